@@ -1,0 +1,148 @@
+"""The cache for home-made harnesses."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from evalcache.canonical import decode, encode_payload
+from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
+from evalcache.engine.plan import Plan
+from evalcache.engine.settings import Settings, current, store_location
+from evalcache.errors import ResponseError, StoreError
+from evalcache.identity import memory
+from evalcache.identity.config import build_identity, config_fields
+from evalcache.identity.weights import checkpoint_id
+from evalcache.keys import Entry, ModelIdentity, Request, make_entry
+from evalcache.store.layout import open_store, unusable
+from evalcache.store.shelf import Shelf, require_distinct
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Who answers.
+
+    `weights` is a checkpoint's path, a Hub name or a torch module. Without it, the model is known
+    by `name` and `version` alone. `config` holds every setting that could change an answer.
+    """
+
+    name: str
+    _: dataclasses.KW_ONLY
+    weights: Any = None
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    version: str | None = None
+
+
+class Store:
+    """A store of responses. Inside a run or a session, it follows that one's options."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._location = None if path is None else store_location(path)
+        if not self._settings().off:
+            open_store(self._settings().store)
+
+    def get_or_compute(
+        self,
+        model: Model,
+        requests: Iterable[Request],
+        compute: Callable[[list[Request]], Iterable[Any]],
+    ) -> list[Any]:
+        """One response for each request, in order, calling `compute` on the missing ones.
+
+        Identical requests in one call are separate draws. `compute` gets the misses in chunks,
+        and returns None for a request that failed, which is passed on and not stored.
+        """
+        settings, asked = self._settings(), list(requests)
+        plan = Plan(settings, _identify(model, settings), asked)
+        plan.start()
+        for chunk in make_chunks(plan, LOCAL_CHUNK):
+            reply = compute([asked[index] for index in chunk])
+            plan.commit(chunk, _as_list(reply).copy, failed=lambda value: value is None)
+        return plan.results()
+
+    def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
+        """The stored response to each request, or None."""
+        settings = self._settings()
+        identity = _identify(model, settings)
+        entries = [make_entry(identity.id, request, draw) for request in requests]
+        found = _on_shelves(settings, identity, entries, Shelf.read)
+        return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
+
+    def put(
+        self, model: Model, requests: Iterable[Request], responses: Iterable[Any], *, draw: int = 0
+    ) -> list[Any]:
+        """Store responses, and return those that now count: a key's first writer wins."""
+        settings = self._settings()
+        if settings.replay:
+            raise StoreError("A replay writes nothing. To store responses, run without --replay.")
+        identity = _identify(model, settings)
+        entries = [make_entry(identity.id, request, draw) for request in requests]
+        values = _as_list(responses)
+        if len(values) != len(entries):
+            raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
+        require_distinct(entries)
+        payloads = {e.key: encode_payload(v) for e, v in zip(entries, values, strict=True)}
+        answered = [e for e, value in zip(entries, values, strict=True) if value is not None]
+        payloads |= _on_shelves(
+            settings,
+            identity,
+            answered,
+            lambda shelf, members: shelf.write(members, [payloads[e.key] for e in members]),
+        )
+        return [decode(payloads[entry.key]) for entry in entries]
+
+    def _settings(self) -> Settings:
+        settings = current() or Settings(store_location())
+        return dataclasses.replace(settings, store=self._location or settings.store)
+
+
+def _as_list(responses: Iterable[Any]) -> list[Any]:
+    # Iterating over these would give each request a letter or a key as its answer.
+    if isinstance(responses, str | bytes | Mapping | set) or not isinstance(responses, Iterable):
+        raise ResponseError(
+            f"Expected a list with one response for each request, not a {type(responses).__name__}."
+        )
+    return list(responses)
+
+
+def _on_shelves(
+    settings: Settings,
+    model: ModelIdentity,
+    entries: Sequence[Entry],
+    act: Callable[[Shelf, list[Entry]], dict[bytes, bytes]],
+) -> dict[bytes, bytes]:
+    payloads: dict[bytes, bytes] = {}
+    if settings.off or model.doubt:
+        return payloads
+    files = open_store(settings.store)
+    tasks: dict[str, list[Entry]] = {}
+    for entry in entries:
+        tasks.setdefault(entry.task, []).append(entry)
+    try:
+        for task, members in tasks.items():
+            payloads |= act(Shelf(files, model, task), members)
+    except OSError as error:
+        raise unusable(files, error) from error
+    return payloads
+
+
+def _identify(model: Model, settings: Settings) -> ModelIdentity:
+    facts: dict[str, Any] = {"harness": "api", "version": model.version}
+    doubt = None
+    if model.weights is None or settings.off:
+        facts["name"] = model.name
+    elif memory.is_module(model.weights):
+        facts["weights"] = f"tensors:{memory.module_digest(model.weights)}"
+        doubt = None if model.version else memory.blind_spot(model.weights)
+    else:
+        facts["weights"] = checkpoint_id(os.fspath(model.weights), settings.digests)
+    return build_identity(
+        model.name,
+        config_fields(model.config),
+        facts=facts,
+        runtime={},
+        verified=model.weights is not None,
+        strict=settings.strict,
+        version=settings.model_version,
+        doubt=doubt,
+    )

@@ -1,0 +1,1 @@
+"""Loaded at the start of every Python process under `evalcache run`."""

@@ -1,0 +1,74 @@
+"""Waits for a harness to be imported, then loads its adapter.
+
+It stands alone and runs on Python 3.6 and later, to stop even a child that lacks evalcache.
+"""
+
+import os
+import sys
+
+VARIABLE = "EVALCACHE_RUN"
+ADAPTERS = {"lighteval": "evalcache.adapters.lighteval.attach"}
+
+_at_start = os.environ.get(VARIABLE)
+
+
+def run_settings() -> "str | None":
+    # A script that rebuilds its environment must not fall back to the stock cache.
+    return os.environ.get(VARIABLE) or _at_start
+
+
+class EvalcacheWatch:
+    """An import finder that finds nothing. It only sees what is asked for."""
+
+    def __init__(self) -> None:
+        self._waiting = dict(ADAPTERS)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # Asking whether a harness is installed is no use of it, so wait for a submodule.
+        package, dot, _ = name.partition(".")
+        if dot and package in self._waiting and run_settings():
+            self.attach(package)
+
+    def attach(self, package: str) -> None:
+        adapter = self._waiting.get(package)
+        if adapter is None:
+            return
+        from importlib import import_module
+
+        try:
+            module = import_module(adapter)
+        except (ImportError, SyntaxError) as error:
+            _stop(package, error)
+        else:
+            module.attach()
+            self._waiting.pop(package, None)
+
+
+def _stop(package: str, error: Exception) -> None:
+    import json
+
+    message = (
+        f"{sys.executable} uses {package} but cannot import evalcache ({error}). Install it "
+        f"there too, from your evalcache checkout: {sys.executable} -m pip install ."
+    )
+    sys.stderr.write("evalcache: ERROR: " + message + "\n")
+    for folder in json.loads(run_settings() or "{}").get("journals", []):
+        if os.path.isdir(folder):
+            with open(os.path.join(folder, str(os.getpid()) + ".jsonl"), "a") as journal:
+                journal.write(json.dumps({"error": message}) + "\n")
+    raise SystemExit(2)
+
+
+def install() -> None:
+    """Start watching, once, though this file can be loaded under two names."""
+    watches = [finder for finder in sys.meta_path if type(finder).__name__ == "EvalcacheWatch"]
+    watch = watches[0] if watches else EvalcacheWatch()
+    if not watches:
+        sys.meta_path.insert(0, watch)
+    for package in ADAPTERS:
+        if package in sys.modules:
+            watch.attach(package)  # type: ignore[attr-defined]
+
+
+if _at_start:
+    install()

@@ -1,0 +1,152 @@
+"""One call of a request method: its lookup, and the backend calls that fill its misses."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from evalcache.adapters.hooks import replaced
+from evalcache.adapters.lighteval import backends, requests, transformers
+from evalcache.adapters.lighteval.state import State
+from evalcache.engine import journal
+from evalcache.engine.chunks import make_chunks, progress
+from evalcache.engine.plan import Plan
+from evalcache.engine.ranks import Ranks
+from evalcache.engine.report import plural
+from evalcache.engine.settings import Settings
+from evalcache.keys import ModelIdentity
+
+
+class Call:
+    def __init__(
+        self,
+        model: Any,
+        method: str,
+        docs: Sequence[Any],
+        options: dict[str, Any],
+        settings: Settings,
+        identity: ModelIdentity,
+        ranks: Ranks,
+        drawn: Counter[bytes],
+    ) -> None:
+        self.method = method
+        self.docs = docs
+        self._model = model
+        self._options = options
+        self._backend = backends.backend_of(type(model))
+        self._batch_sizes: dict[int, int] = {}
+        self._limits = None
+        if self._backend is backends.TRANSFORMERS and method == "greedy_until":
+            prompter = State.of(model).weightless or model
+            with State.of(prompter).working():
+                self._limits = transformers.prompt_limits(prompter, docs)
+
+        extras = [options] * len(docs)
+        if cut := {i: limit for i, limit in enumerate(self._limits or ()) if limit.cuts}:
+            for index, limit in cut.items():
+                extras[index] = {**options, "prompt_cut_to": limit.tokens}
+            if ranks.is_leader:
+                journal.warn(
+                    settings,
+                    f"lighteval cuts the start off {plural(len(cut), 'prompt')}, "
+                    "with or without a cache.",
+                )
+        custom = not backends.is_built_in(type(model))
+        asked = requests.to_requests(docs, method, extras, custom=custom)
+        self.plan = Plan(settings, identity, asked, ranks=ranks, drawn=drawn)
+
+    def run(self) -> list[Any]:
+        with self._chunks() as chunks:
+            for chunk in chunks:
+                with self._backend_ready(chunk):
+                    reply = self._ask(chunk)
+                self._commit(chunk, reply)
+        return self.plan.results(requests.response_builder())
+
+    async def run_async(self) -> list[Any]:
+        with self._chunks() as chunks:
+            for chunk in chunks:
+                with self._backend_ready(chunk):
+                    reply = self._ask(chunk)
+                    if inspect.isawaitable(reply):
+                        reply = await reply
+                self._commit(chunk, reply)
+        return self.plan.results(requests.response_builder())
+
+    def _ask(self, chunk: list[int]) -> Any:
+        docs = [requests.for_backend(self.docs[index]) for index in chunk]
+        method = getattr(self._model, self.method)
+        return method(docs, *self._options.get("args", ()), **self._options.get("kwargs", {}))
+
+    def _commit(self, chunk: list[int], reply: Any) -> None:
+        empty_is_failure = self._backend.empty_is_failure
+        failed = functools.partial(requests.is_failure, empty_is_failure=empty_is_failure)
+        self.plan.commit(chunk, lambda: requests.to_values(reply), failed)
+
+    def _group(self, index: int) -> Hashable:
+        if self.method != "greedy_until":
+            return None
+        crowded = self._limits[index].crowded_length if self._limits else None
+        return requests.generation_settings(self.docs[index]), crowded
+
+    @contextlib.contextmanager
+    def _chunks(self) -> Iterator[Iterator[list[int]]]:
+        size = backends.chunk_size(self._backend, backends.config_of(self._model))
+        chunks = make_chunks(
+            self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
+        )
+        with contextlib.ExitStack() as stack:
+            advance = stack.enter_context(progress(self.plan, shown=len(chunks) > 1))
+            if len(chunks) > 1:
+                _quieten(type(self._model), stack)
+
+            def counted() -> Iterator[list[int]]:
+                for chunk in chunks:
+                    yield chunk
+                    advance(len(chunk))
+
+            yield counted()
+
+    @contextlib.contextmanager
+    def _backend_ready(self, chunk: list[int]) -> Iterator[None]:
+        model = self._model
+        with State.of(model).working(), contextlib.ExitStack() as stack:
+            if getattr(sys.modules.get("litellm"), "cache", None) is not None:
+                # It would answer our misses with old data.
+                stack.enter_context(replaced(sys.modules["litellm"], "cache", None))
+            if self._backend is backends.TRANSFORMERS:
+                stack.enter_context(transformers.probing_once(model, self._batch_sizes))
+                if self._limits:
+                    stack.enter_context(transformers.pinned(model, self._limits[chunk[0]]))
+                entry = self.plan.entries[chunk[0]]
+                resumed = entry.draw or len(self.plan.misses) < len(self.docs)
+                if resumed and backends.is_sampled(model.config):
+                    stack.enter_context(transformers.fresh_stream(entry.key))
+            yield
+
+
+def _quieten(cls: type, stack: contextlib.ExitStack) -> None:
+    """A backend would draw its bars and repeat its warnings for every chunk."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        fresh = record.levelno > logging.WARNING or message not in said
+        said.add(message)
+        return fresh
+
+    for name in {"lighteval.data", *(base.__module__ for base in cls.__mro__)}:
+        module = sys.modules.get(name)
+        if module and name.startswith("lighteval."):
+            logging.getLogger(name).addFilter(is_new)
+            stack.callback(logging.getLogger(name).removeFilter, is_new)
+            if hasattr(module, "tqdm"):
+                stack.enter_context(replaced(module, "tqdm", _no_bar))
+
+
+def _no_bar(iterable: Any = None, *args: Any, **options: Any) -> Any:
+    return sys.modules["tqdm"].tqdm(iterable, disable=True)

@@ -1,0 +1,212 @@
+"""Which model a lighteval model object is."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evalcache.adapters.lighteval import backends, live
+from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
+from evalcache.adapters.lighteval.state import State, own
+from evalcache.engine.ranks import world_size
+from evalcache.engine.settings import Settings
+from evalcache.identity import memory
+from evalcache.identity.config import build_identity, config_fields
+from evalcache.identity.source import class_source, file_digest
+from evalcache.identity.weights import checkpoint_id
+from evalcache.keys import ModelIdentity
+
+_NOT_USER_CODE = frozenset({"lighteval", "evalcache", "torch"})
+# They turn a doc into a prompt, for every backend.
+_SHARED_SOURCES = ("data.py", "models/model_input.py", "tasks/prompt_manager.py")
+_ROUTING_VARIABLE = re.compile(r".*_(API_BASE|BASE_URL|ENDPOINT)")
+_DEPLOYMENT_VARIABLE = re.compile(r".*_(API_VERSION|PROJECT|LOCATION)")
+_NANOTRON_RUN_OPTIONS = re.compile(
+    r"lighteval_config\.(logging\..*|tasks\.(tasks|custom_tasks|max_samples|dataset_loading.*))"
+)
+_TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "max_total_tokens")
+
+
+def identify(model: Any, settings: Settings) -> ModelIdentity:
+    state, cls = State.of(model), type(model)
+    backend, config = backend_of(cls), config_of(model)
+    fields = config_fields(config)
+    name = str(fields.get("model_name") or fields.get("endpoint_name") or cls.__name__)
+    if settings.off:
+        return build_identity(
+            name, {}, facts={"name": name}, runtime={}, verified=False, strict=False, version=None
+        )
+
+    facts: dict[str, Any] = {
+        "harness": f"lighteval {_version('lighteval')}",
+        "backend": cls.__qualname__,
+        "source": sorted(source[:16] for source in state.sources | sources(cls)),
+    }
+    fields.pop("model_definition_file_path", None)
+    with state.working():
+        changes, doubt = _in_memory(model, settings)
+    checkpoints = state.checkpoints
+    if checkpoints is None and backend.checkpoint_fields and not live.modules(model):
+        # Built before we were watching: the files may have changed since they were loaded.
+        checkpoints = find_checkpoints(cls, config, {}, settings)
+        facts["loaded_unseen"] = True
+    for field, checkpoint in (checkpoints or {}).items():
+        facts["weights" if field == "model_name" else f"weights.{field}"] = checkpoint
+        fields.pop(field, None)
+    if backend.checkpoint_fields:
+        for field in (*backend.checkpoint_fields, "revision"):
+            fields.pop(field, None)
+    if not is_built_in(cls):
+        arguments = {k: v for k, v in state.arguments.items() if k not in (checkpoints or {})}
+        fields |= {f"argument.{k}": v for k, v in live.plain_values(arguments).items()}
+    _add_backend_facts(model, backend, fields, facts)
+
+    return build_identity(
+        name,
+        fields | changes,
+        facts=facts,
+        runtime=_runtime(model, backend),
+        verified=is_built_in(cls) and not backend.is_remote and "loaded_unseen" not in facts,
+        strict=settings.strict,
+        version=settings.model_version,
+        doubt=doubt,
+    )
+
+
+def find_checkpoints(
+    cls: type, config: Any, arguments: dict[str, Any], settings: Settings
+) -> dict[str, str]:
+    """Identify the files that constructing this class would load, by the field that names each."""
+    backend, fields = backend_of(cls), config_fields(config)
+    found = {}
+    for field in backend.checkpoint_fields:
+        if name := fields.get(field):
+            found[field] = checkpoint_id(name, settings.digests, **_load_options(field, fields))
+    if backend is backends.NANOTRON:
+        found["checkpoint_path"] = checkpoint_id(arguments["checkpoint_path"], settings.digests)
+    elif not is_built_in(cls) and not backend.is_remote:
+        for field, value in {**arguments, **fields}.items():
+            if field not in found and _is_checkpoint(value):
+                # The name stays too: custom code may read more into it than its files.
+                found[f"{field}.files"] = checkpoint_id(os.fspath(value), settings.digests)
+    return found
+
+
+def sources(cls: type) -> set[str]:
+    root = Path(next(iter(sys.modules["lighteval"].__path__)))
+    modules = {base.__module__ for base in cls.__mro__ if base.__module__.startswith("lighteval.")}
+    files = [root / name for name in _SHARED_SOURCES if (root / name).is_file()]
+    files += [Path(str(sys.modules[module].__file__)) for module in modules]
+    return set(map(_installed_source, files)) | class_source(cls, _NOT_USER_CODE)
+
+
+_installed_source = functools.cache(file_digest)
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _is_checkpoint(value: object) -> bool:
+    if not isinstance(value, str | Path) or not value:
+        return False
+    path, weights = Path(value), {".safetensors", ".gguf", ".pt", ".pth", ".bin", ".ckpt", ".onnx"}
+    try:
+        if path.is_dir():
+            return any(f.suffix in weights or f.name == "config.json" for f in path.iterdir())
+        return path.suffix in weights and path.is_file()
+    except (OSError, ValueError):  # A prompt, say, too long to be a path.
+        return False
+
+
+def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
+    if field == "base_model":
+        return {}
+    revision = "/".join(filter(None, [fields.get("revision"), fields.get("subfolder")]))
+    options = {"revision": revision or None}
+    if field == "model_name":
+        for option in ("cache_dir", "token", "subfolder", "local_files_only"):
+            if value := fields.get(f"model_loading_kwargs.{option}"):
+                options[option] = value
+    return options
+
+
+def _in_memory(model: Any, settings: Settings) -> tuple[dict[str, Any], str | None]:
+    """What the model's config and files do not tell, and any reason to doubt even that."""
+    state = State.of(model)
+    if state.load or state.untouched:
+        return {}, None
+    if state.was_deferred and settings.model_version and not is_built_in(type(model)):
+        return {}, None  # The user vouches for it, so a warm run need not load it.
+    now = live.snapshot(model)
+    for name, inner in live.inner_models(model):
+        now[f"inner.{name}"] = identify(inner, settings).id
+    before = state.baseline or {}
+    changes = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
+    return changes, next(filter(None, map(memory.blind_spot, live.modules(model).values())), None)
+
+
+def _add_backend_facts(
+    model: Any, backend: Backend, fields: dict[str, Any], facts: dict[str, Any]
+) -> None:
+    attributes = own(model)
+    if backend is backends.LITELLM:
+        fields.pop("base_url", None)
+        facts.update(_litellm_route(attributes["model"], attributes["base_url"]))
+    elif backend is backends.NANOTRON:
+        for field in list(filter(_NANOTRON_RUN_OPTIONS.fullmatch, fields)):
+            del fields[field]
+    elif backend.name == "endpoint":
+        if info := fields.pop("model_info", None):
+            facts["server"] = {name: info.get(name) for name in _TGI_MODEL_INFO}
+        facts["repository"] = attributes.get("name")
+    elif "transformers" in backend.packages and fields.get("dtype") is None:
+        # Version 4 loads in float32 by default, and version 5 in the checkpoint's own type.
+        facts["default_dtype_of"] = int((_version("transformers") or "0").partition(".")[0])
+
+
+def _litellm_route(name: str, base_url: str | None) -> dict[str, Any]:
+    """Where LiteLLM will send the calls. With no `base_url`, its globals and variables decide."""
+    import litellm
+
+    name = litellm.model_alias_map.get(name, name)
+    try:
+        _, provider, _, default_url = litellm.get_llm_provider(name, api_base=base_url)
+    except litellm.BadRequestError:  # The calls will fail too, and say why.
+        provider, default_url = "", None
+    family = re.split("[_-]", provider.removeprefix("text-completion-").removeprefix("custom_"))[0]
+
+    def variables(pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:
+        for variable, value in sorted(os.environ.items()):
+            if value and variable.startswith(family.upper()) and pattern.fullmatch(variable):
+                yield variable, value
+
+    urls = [default_url, litellm.api_base, *dict(variables(_ROUTING_VARIABLE)).values()]
+    return {
+        "name": name,
+        "url": [url.rstrip("/") for url in dict.fromkeys([base_url] if base_url else urls) if url],
+        "deployment": dict(variables(_DEPLOYMENT_VARIABLE)),
+    }
+
+
+def _runtime(model: Any, backend: Backend) -> dict[str, Any]:
+    runtime: dict[str, Any] = {package: _version(package) for package in backend.packages}
+    if not backend.is_remote:
+        runtime |= {"ranks": world_size(), "machine": platform.machine()}
+    # The config says "cuda" wherever it runs.
+    if accelerator := live.accelerator(model):
+        device = accelerator.device
+        is_gpu = device.type == "cuda"
+        runtime["hardware"] = (
+            sys.modules["torch"].cuda.get_device_name(device) if is_gpu else device.type
+        )
+    return runtime

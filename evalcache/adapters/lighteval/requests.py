@@ -1,0 +1,177 @@
+"""lighteval's docs as our requests, and its responses as plain data."""
+
+import copy
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from evalcache.canonical import encode_key, encoded_once
+from evalcache.errors import ResponseError
+from evalcache.identity.source import file_digest
+from evalcache.keys import Request
+
+METHODS = {
+    "greedy_until": "GENERATIVE",
+    "loglikelihood": "LOGPROBS",
+    "loglikelihood_rolling": "PERPLEXITY",
+}
+
+_NEVER_KEYED = frozenset({"id", "sampling_methods"})
+_NAMED_APART = frozenset({"query", "choices", "task_name"})
+# No built-in backend reads these. A field that a later lighteval adds is keyed.
+_FOR_METRICS = frozenset({"gold_index", "specific", "original_query", "fewshot_sorting_class"})
+_SUBCLASS = "__class__"
+
+
+class RowId(str):
+    """A doc's id that also knows its split. A Doc has slots, so there is no other place."""
+
+    split_name = ""
+
+    @classmethod
+    def of(cls, row: str, split_name: str) -> "RowId":
+        row_id = cls(row)
+        row_id.split_name = split_name
+        return row_id
+
+
+def to_requests(
+    docs: Sequence[Any], method: str, extras: Sequence[Mapping[str, Any]], *, custom: bool
+) -> Iterator[Request]:
+    """`extras` holds, for each doc, what else shapes its response."""
+    skipped = _NEVER_KEYED | _NAMED_APART | (frozenset() if custom else _FOR_METRICS)
+    shots: dict[int, object] = {}
+
+    def shot(doc: Any) -> object:
+        if id(doc) not in shots:
+            if custom:
+                seen = _fields(doc, _NEVER_KEYED) if dataclasses.is_dataclass(doc) else doc
+            else:
+                answer = doc.get_golds()[:1]
+                seen = {"query": doc.query, "instruction": doc.instruction, "answer": answer}
+            shots[id(doc)] = encoded_once(seen, "A few-shot example")
+        return shots[id(doc)]
+
+    for doc, extra in zip(docs, extras, strict=True):
+        params = _fields(doc, skipped)
+        if doc.fewshot_samples:
+            params["fewshot_samples"] = list(map(shot, doc.fewshot_samples))
+        params.update(extra)
+        yield Request(
+            doc.query,
+            choices=doc.choices,
+            task=doc.task_name or "",
+            split=getattr(doc.id, "split_name", ""),
+            method=method,
+            params=params,
+        )
+
+
+def generation_settings(doc: Any) -> Hashable:
+    """Backends take these from the first doc of a batch, so a call must not mix them."""
+    grammar = doc.generation_grammar and encode_key(doc.generation_grammar, "generation_grammar")
+    stop = tuple(doc.stop_sequences or ())
+    return doc.num_samples, doc.use_logits, stop, doc.generation_size, grammar
+
+
+def length(doc: Any, method: str) -> int:
+    """The measure by which lighteval sorts docs into batches."""
+    choices = () if method == "greedy_until" else doc.choices or ()
+    return operator.length_hint(doc.query) + max(map(operator.length_hint, choices), default=0)
+
+
+def for_backend(doc: Any) -> Any:
+    """A copy, so that a backend's edits reach neither later requests nor only the cold run."""
+    twin = object.__new__(type(doc))
+    for name, value in _members(doc, frozenset()).items():
+        setattr(twin, name, copy.copy(value) if type(value) in (list, dict) else value)
+    return twin
+
+
+def to_values(reply: Any) -> list[dict[str, Any]]:
+    from lighteval.models.model_output import ModelResponse
+
+    if not isinstance(reply, list | tuple):
+        raise _not_responses(reply)
+    values: list[Any] = []
+    for response in reply:
+        if type(response) is ModelResponse:
+            values.append(vars(response))
+        elif isinstance(response, ModelResponse):
+            values.append({**_members(response, frozenset()), _SUBCLASS: type(response).__name__})
+        else:
+            raise _not_responses(response)
+    return values
+
+
+def response_builder() -> Callable[[dict[str, Any]], Any]:
+    from lighteval.models.model_output import ModelResponse
+
+    def build(value: dict[str, Any]) -> Any:
+        if _SUBCLASS not in value:
+            response = object.__new__(ModelResponse)
+            response.__dict__ = value
+            return response
+        name = value[_SUBCLASS]
+        kind = next((c for c in _subclasses(ModelResponse) if c.__name__ == name), ModelResponse)
+        response = object.__new__(kind)
+        for field in value.keys() - {_SUBCLASS}:
+            setattr(response, field, value[field])
+        return response
+
+    return build
+
+
+def is_failure(value: dict[str, Any], *, empty_is_failure: bool) -> bool:
+    text = value["text"]
+    return type(text) is list and (None in text or (empty_is_failure and text == [""]))
+
+
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for subclass in reversed(cls.__subclasses__()):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _not_responses(value: object) -> ResponseError:
+    return ResponseError(
+        f"The model returned a {type(value).__name__}, so nothing of that call was stored. "
+        "Make it return a list with one ModelResponse for each doc."
+    )
+
+
+@functools.cache
+def _reader(cls: Any, skipped: frozenset[str]) -> tuple[list[str], Callable[[Any], Any]]:
+    names = [field.name for field in dataclasses.fields(cls) if field.name not in skipped]
+    return names, operator.attrgetter(*names)
+
+
+def _members(instance: Any, skipped: frozenset[str]) -> dict[str, Any]:
+    kind: Any = type(instance)
+    names, read = _reader(kind, skipped)
+    members = dict(zip(names, read(instance), strict=True))
+    if added := getattr(instance, "__dict__", None):
+        members.update({name: value for name, value in added.items() if name not in skipped})
+    return members
+
+
+def _fields(doc: Any, skipped: frozenset[str]) -> dict[str, Any]:
+    fields = _members(doc, skipped)
+    if type(fields["stop_sequences"]) is tuple:
+        fields["stop_sequences"] = list(fields["stop_sequences"])
+    if type(fields["images"]) in (list, tuple):
+        fields["images"] = list(map(_image, fields["images"]))
+    return fields
+
+
+def _image(image: Any) -> Any:
+    """Processors also take an image by its path, and then the file is what counts."""
+    try:
+        if isinstance(image, str | Path) and Path(image).is_file():
+            return {"file": file_digest(image)}
+    except OSError:  # Too long for a path: an inline image.
+        pass
+    return image

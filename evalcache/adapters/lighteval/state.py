@@ -1,0 +1,68 @@
+"""What evalcache knows about one lighteval model object."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+HOLLOW = "_evalcache_hollow"
+_SLOT = "_evalcache_state"
+
+# True while a backend works for us. Whatever it calls then is part of that one request.
+inside: ContextVar[bool] = ContextVar("evalcache_inside", default=False)
+
+
+def own(model: Any) -> dict[str, Any]:
+    """A model's attributes, read without waking it or counting as a touch."""
+    attributes: dict[str, Any] = object.__getattribute__(model, "__dict__")
+    return attributes
+
+
+@dataclasses.dataclass
+class State:
+    # Set by the constructor, if it ran under evalcache.
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: Any = None
+    checkpoints: dict[str, str] | None = None
+    sources: set[str] = dataclasses.field(default_factory=set)
+    started_ranks: bool = False
+    # The constructor, while a Pipeline's model waits for its first miss.
+    load: Callable[[], None] | None = None
+    weightless: Any = None
+    was_deferred: bool = False
+
+    # A built-in model that no outside code has touched is still what its files say. At the first
+    # touch we note how it stands in memory, to see later what was changed.
+    untouched: bool = False
+    baseline: dict[str, Any] | None = None
+    # The earlier value of each attribute that outside code has assigned.
+    assigned: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    busy: int = 0
+    joining_pipeline: bool = False
+    drawn: Counter[bytes] = dataclasses.field(default_factory=Counter)
+    prepared: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(model: Any) -> "State":
+        return State.find(model) or own(model).setdefault(_SLOT, State())
+
+    @staticmethod
+    def find(model: Any) -> "State | None":
+        try:
+            return own(model).get(_SLOT)
+        except AttributeError:
+            return None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Mark what happens to the model as ours or its own, in any thread."""
+        self.busy += 1
+        token = inside.set(True)
+        try:
+            yield
+        finally:
+            inside.reset(token)
+            self.busy -= 1

@@ -1,0 +1,110 @@
+"""Makes the transformers backend answer a doc the same way in any company.
+
+It cuts every prompt of a call to a length that it takes from one doc, the longest in characters.
+Misses and chunks are other calls than the uncached one, so they would be cut at other lengths.
+"""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from evalcache.adapters.hooks import replaced
+from evalcache.adapters.lighteval.requests import generation_settings
+from evalcache.adapters.lighteval.state import State
+
+_TOKENIZER_BATCH = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptLimit:
+    # Where lighteval would cut this doc's prompt, given all the docs at once.
+    tokens: int
+    cuts: bool
+    # Set if the prompt leaves too little room to generate. It would shorten the answers of its
+    # whole batch, so it goes only with prompts of its own length.
+    crowded_length: int | None
+
+
+def without_weights(cls: Any, config: Any) -> Any:
+    """The model as its constructor builds it, tokenizer and prompts included, but hollow."""
+    import torch
+
+    model = object.__new__(cls)
+
+    def create_nothing() -> Any:
+        config.model_parallel = model.init_model_parallel(config.model_parallel)[0]
+        hollow = torch.nn.Module()
+        hollow.weight = torch.nn.Parameter(torch.zeros(1))
+        return hollow
+
+    with State.of(model).working(), replaced(model, "_create_auto_model", create_nothing):
+        model.__init__(config)
+    return model
+
+
+def prompt_limits(model: Any, docs: Sequence[Any]) -> list[PromptLimit] | None:
+    if model.continuous_batching:
+        return None
+    prompts = [model.prompt_manager.prepare_prompt(doc) for doc in docs]
+    lengths = []
+    for start in range(0, len(prompts), _TOKENIZER_BATCH):
+        batch = prompts[start : start + _TOKENIZER_BATCH]
+        encoded = model.tokenizer(batch, add_special_tokens=model.add_special_tokens, verbose=False)
+        lengths += list(map(len, encoded["input_ids"]))
+
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, doc in enumerate(docs):
+        groups[generation_settings(doc)].append(index)
+    limits = {}
+    for members in groups.values():
+        longest = max(members, key=lambda index: len(docs[index].query))
+        size = docs[longest].generation_size
+        limit = model.generation_config_dict.get("max_new_tokens")
+        if limit is None:
+            limit = model.max_length
+            if size is not None:
+                tokens = model.tokenizer(prompts[longest], verbose=False)["input_ids"]
+                limit = min(limit, len(tokens) + size)
+        for index in members:
+            kept = min(lengths[index], limit)
+            crowded = size is not None and size > 1 and kept + size > model.max_length
+            limits[index] = PromptLimit(limit, lengths[index] > limit, kept if crowded else None)
+    return [limits[index] for index in range(len(docs))]
+
+
+def pinned(model: Any, limit: PromptLimit) -> contextlib.AbstractContextManager[None]:
+    """The backend reads this entry as its prompt limit, then overwrites it before it generates."""
+    settings = {**model.generation_config_dict, "max_new_tokens": limit.tokens}
+    return replaced(model, "generation_config_dict", settings)
+
+
+def probing_once(model: Any, found: dict[int, int]) -> contextlib.AbstractContextManager[None]:
+    """Reuse a batch size that was found for inputs at least as long."""
+    probe = model._get_batch_size
+
+    def _get_batch_size(max_input_length: int, override_bs: int | None, **options: Any) -> Any:
+        if override_bs is not None:
+            return override_bs
+        if not any(length >= max_input_length for length in found):
+            found[max_input_length] = probe(max_input_length, override_bs, **options)
+        return max(size for length, size in found.items() if length >= max_input_length)
+
+    return replaced(model, "_get_batch_size", _get_batch_size)
+
+
+@contextlib.contextmanager
+def fresh_stream(key: bytes) -> Iterator[None]:
+    """Sample from a stream of this chunk's own.
+
+    A seeded script starts its stream again when it resumes, so its new draws would be copies of
+    the stored ones.
+    """
+    import torch
+
+    seed = int(torch.randint(2**62, ())) ^ int.from_bytes(key[:7], "big")
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        torch.manual_seed(seed)
+        yield

@@ -1,0 +1,211 @@
+"""The one encoding of values: MessagePack, with extension types for what it lacks.
+
+Keys and payloads share it. A payload must decode to what went in, so it takes plain data only.
+A key is never turned back into objects, so it may also describe images, arrays and the like.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+from msgspec.msgpack import Ext
+
+from evalcache.errors import EncodingError
+
+_TUPLE, _SURROGATE_TEXT, _BIG_INT, _PAIRS, _DESCRIBED = 1, 2, 3, 4, 5
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, msgspec.Raw})
+_TEXTUAL = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction)
+_EXIF_ORIENTATION = 0x0112
+
+_pack = msgspec.msgpack.Encoder().encode
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    """Stands in a key for an object that is not plain data."""
+
+    kind: str
+    value: Any
+
+
+class _Unencodable(Exception):
+    def __init__(self, value: object) -> None:
+        self.kind = type(value).__qualname__
+        self.path = ""
+
+
+def encode_payload(value: object, name: str = "response") -> bytes:
+    """Encode plain data so that `decode` returns it bit for bit. Tensors become lists."""
+    return _encode(value, name, _as_plain_data)
+
+
+def encode_key(value: object, name: str) -> bytes:
+    """Encode a value so that different values never give the same bytes."""
+    return _encode(value, name, _describe)
+
+
+def encoded_once(value: object, name: str) -> object:
+    """A stand-in for a value that many keys share. It encodes to the same bytes, faster."""
+    return msgspec.Raw(encode_key(value, name))
+
+
+def hasher(purpose: str) -> blake3:
+    """BLAKE3, tagged with the key version and with what the digest is for."""
+    return blake3(f"evalcache/1/{purpose}\0".encode())
+
+
+def digest(purpose: str, value: object) -> str:
+    return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
+
+
+def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> bytes:
+    try:
+        try:
+            return _pack(_lower(value, convert, _ATOMS))
+        except (UnicodeEncodeError, OverflowError):
+            # Lone surrogates and huge integers are rare, so only this second pass looks for them.
+            return _pack(_lower(value, convert, _ATOMS - {str, int}))
+    except _Unencodable as error:
+        raise EncodingError(
+            f"{name}{error.path} holds a {error.kind}, which has no stable encoding. "
+            "Use plain data there: text, numbers, bytes, lists, tuples or dicts."
+        ) from None
+    except RecursionError:
+        raise EncodingError(f"{name} contains itself or is nested too deeply.") from None
+
+
+def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) -> Any:
+    """Rewrite a value in MessagePack's own types. msgspec alone would blur several of ours."""
+    kind = type(value)
+    if kind in atoms:
+        return value
+    if kind is list:
+        if atoms.issuperset(map(type, value)):
+            return value
+        return list(_lower_members(dict(enumerate(value)), convert, atoms).values())
+    if kind is dict:
+        members = _lower_members(dict(value), convert, atoms)
+        if all(type(key) is str and (str in atoms or _is_utf8(key)) for key in members):
+            return members
+        pairs = [[_lower(key, convert, atoms), member] for key, member in members.items()]
+        return Ext(_PAIRS, _pack(pairs))
+    if kind is tuple:
+        return Ext(_TUPLE, _pack(_lower(list(value), convert, atoms)))
+    if kind is str:
+        if _is_utf8(value):
+            return value
+        return Ext(_SURROGATE_TEXT, value.encode("utf-8", "surrogatepass"))
+    if kind is int:
+        if -(2**63) <= value < 2**64:
+            return value
+        return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
+    if kind is Described and convert is _describe:
+        return Ext(_DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms)]))
+    return _lower(convert(value), convert, atoms)
+
+
+def _lower_members(
+    members: dict[Any, Any], convert: Callable[[Any], Any], atoms: frozenset[type]
+) -> dict[Any, Any]:
+    for key, member in members.items():
+        if type(member) not in atoms:
+            try:
+                members[key] = _lower(member, convert, atoms)
+            except _Unencodable as error:
+                error.path = (f".{key}" if type(key) is str else f"[{key}]") + error.path
+                raise
+    return members
+
+
+def _is_utf8(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """isinstance for an optional library: if it is not loaded, it made no such value."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_array(value: object) -> bool:
+    return _is_instance(value, "numpy", "ndarray") or _is_instance(value, "torch", "Tensor")
+
+
+def _as_plain_data(value: Any) -> Any:
+    if _is_array(value) or _is_instance(value, "numpy", "generic"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise _Unencodable(value)
+
+
+def _describe(value: Any) -> Any:
+    kind = type(value).__qualname__
+    if isinstance(value, enum.Enum):
+        return Described(kind, value.value)
+    if _is_array(value):
+        return Described("array", [str(value.dtype), list(value.shape), value.tolist()])
+    if _is_instance(value, "PIL.Image", "Image"):
+        return _describe_image(value)
+    if _is_instance(value, "pydantic", "BaseModel"):
+        return Described(kind, dict(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return Described(kind, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+    if isinstance(value, set | frozenset):
+        return Described("set", sorted(encode_key(member, "a set member") for member in value))
+    if isinstance(value, PurePath):
+        return Described("path", value.as_posix())
+    if isinstance(value, (*_TEXTUAL, uuid.UUID)) or _is_instance(value, "torch", "dtype"):
+        return Described(kind, str(value))
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, list | tuple):
+        return Described(kind, list(value))
+    return _as_plain_data(value)
+
+
+def _describe_image(image: Any) -> Described:
+    pixels = hasher("pixels").update(image.tobytes()).hexdigest()
+    # The last three change what a processor sees once it converts or uprights the image.
+    return Described(
+        "image",
+        {
+            "mode": image.mode,
+            "size": list(image.size),
+            "pixels": pixels,
+            "palette": image.getpalette(None),
+            "transparency": image.info.get("transparency"),
+            "orientation": image.getexif().get(_EXIF_ORIENTATION),
+        },
+    )
+
+
+def _raise_extension(code: int, data: memoryview) -> Any:
+    if code == _TUPLE:
+        return tuple(decode(data))
+    if code == _SURROGATE_TEXT:
+        return bytes(data).decode("utf-8", "surrogatepass")
+    if code == _BIG_INT:
+        return int.from_bytes(data, "big", signed=True)
+    if code == _PAIRS:
+        return dict(decode(data))
+    if code == _DESCRIBED:
+        return Described(*decode(data))
+    raise msgspec.DecodeError(f"unknown extension type {code}")
+
+
+decode: Callable[[bytes | memoryview], Any] = msgspec.msgpack.Decoder(
+    ext_hook=_raise_extension
+).decode

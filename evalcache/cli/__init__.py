@@ -1,0 +1,1 @@
+"""Arguments and rendering. The logic is in the layers below."""

@@ -1,0 +1,45 @@
+"""The `evalcache` command. Commands import what they need when run, so that --help is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from evalcache import __version__
+from evalcache.cli import run, verify
+from evalcache.errors import EvalcacheError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(verify.verify)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"evalcache {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def evalcache(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """A response cache for LLM evaluation harnesses that never serves a wrong answer."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="evalcache")
+    except EvalcacheError as error:
+        from evalcache.engine.journal import say
+
+        say(f"ERROR: {error}")
+        sys.exit(2)

@@ -1,0 +1,59 @@
+"""`evalcache run`."""
+
+from typing import Annotated
+
+import typer
+
+from evalcache.cli import options
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    store: options.Store = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Make a miss an error, and write nothing.")
+    ] = False,
+    off: Annotated[
+        bool, typer.Option("--off", help="Use no cache at all, not even the harness's.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Key batch size, device and library versions too.")
+    ] = False,
+    model_version: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Name the weights behind an API or a custom model."),
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Store responses after every N requests; 0 for one call."),
+    ] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the counts there as JSON.")
+    ] = None,
+) -> None:
+    """Run a command with evalcache as its harness's cache.
+
+    Example: evalcache run -- lighteval accelerate model_name=gpt2 gsm8k
+    """
+    from evalcache._session import running
+    from evalcache.cli.process import exit_like, run_command
+    from evalcache.engine import journal
+    from evalcache.engine.settings import Settings, current, store_location
+
+    settings = Settings(
+        store_location(store),
+        replay=replay,
+        off=off,
+        strict=strict,
+        model_version=model_version,
+        checkpoint_every=checkpoint_every,
+        command_line=True,
+    )
+    with running(settings, report):
+        try:
+            status = run_command(command)
+        except OSError as error:
+            message = f"Cannot run {command[0]}: {error.strerror}. Check the command after --."
+            journal.note(current() or settings, {"error": message})
+            status = 2
+    exit_like(status)

@@ -1,0 +1,1 @@
+"""The one path that every harness takes: plan, compute the misses, commit, report."""

@@ -1,0 +1,52 @@
+"""What each process did, noted as it happens, so that even a killed run can be reported."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evalcache.engine.settings import Settings
+from evalcache.keys import ModelIdentity
+
+_warned: set[tuple[str, ...]] = set()
+
+
+def count(settings: Settings, model: ModelIdentity, task: str, **counts: Any) -> None:
+    about = {"name": model.name, "id": model.id, "verified": model.verified}
+    note(settings, {"model": about, "task": task, "counts": counts})
+
+
+def warn(settings: Settings, message: str) -> None:
+    """Tell the user now, and again in the summary. Once for each run is enough."""
+    mark = (*settings.journals, message)
+    if mark not in _warned:
+        _warned.add(mark)
+        say(f"WARNING: {message}")
+        note(settings, {"warning": message})
+
+
+def note(settings: Settings, event: dict[str, Any]) -> None:
+    for folder in settings.journals:
+        # A rank on another machine has no such folder. Counts are not worth failing a run.
+        with contextlib.suppress(OSError), Path(folder, f"{os.getpid()}.jsonl").open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+
+def events(folder: str) -> Iterator[dict[str, Any]]:
+    for path in sorted(Path(folder).glob("*.jsonl")):
+        for line in path.read_text().splitlines():
+            with contextlib.suppress(ValueError):  # Cut short by a kill.
+                yield json.loads(line)
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
+        print(f"evalcache: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name or a prompt cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,37 @@
+"""Expected failures. Each message says what happened and how to mend it."""
+
+
+class EvalcacheError(Exception):
+    """Base of every error that evalcache raises on purpose."""
+
+
+class EncodingError(EvalcacheError):
+    """A value has no canonical encoding, so it can be neither keyed nor stored."""
+
+
+class IdentityError(EvalcacheError):
+    """The model could not be identified, so no stored response can be trusted for it."""
+
+
+class StoreError(EvalcacheError):
+    """The store cannot be used."""
+
+
+class DuplicateSampleError(StoreError):
+    """One write held the same key twice. Nothing was written."""
+
+
+class AmbiguousEntryError(StoreError):
+    """The store holds two different responses for one key."""
+
+
+class ReplayMissError(EvalcacheError):
+    """A replay asked for a response that the store does not hold."""
+
+
+class ResponseError(EvalcacheError):
+    """A backend's reply cannot be matched to its requests. Nothing of it was stored."""
+
+
+class AttachError(EvalcacheError):
+    """evalcache could not take over a harness's cache."""

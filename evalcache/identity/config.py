@@ -1,0 +1,84 @@
+"""Which settings of a model are keyed. A field that is not named here is."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from evalcache.canonical import encode_key
+from evalcache.identity.secrets import is_secret, without_secrets
+from evalcache.keys import ModelIdentity
+
+OPERATIONAL = frozenset({
+    "api_max_retry", "api_retry_multiplier", "api_retry_sleep", "cache_dir", "concurrent_requests",
+    "gpu_memory_utilization", "local_files_only", "low_cpu_mem_usage", "max_retries",
+    "mem_fraction_static", "num_retries", "org_to_bill", "parallel_calls_count", "reuse_existing",
+    "swap_space", "timeout", "verbose",
+})  # fmt: skip
+
+EXECUTION = frozenset({
+    "batch_size", "compile", "data_parallel_size", "device", "device_map", "dp_size",
+    "max_num_batched_tokens", "max_num_seqs", "model_parallel", "pipeline_parallel_size",
+    "tensor_parallel_size", "tp_size",
+})  # fmt: skip
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    """The fields of a config of any common kind. Nested configs get dotted names."""
+    return dict(_flatten(config if isinstance(config, Mapping) else _members(config), ""))
+
+
+def build_identity(
+    name: str,
+    config: Mapping[str, Any],
+    *,
+    facts: Mapping[str, Any],
+    runtime: Mapping[str, Any],
+    verified: bool,
+    strict: bool,
+    version: str | None,
+    doubt: str | None = None,
+) -> ModelIdentity:
+    """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`."""
+    keyed = without_secrets(facts)
+    execution = dict(runtime)
+    for field, value in config.items():
+        parts = field.split(".")
+        if parts[-1] in OPERATIONAL or any(map(is_secret, parts)):
+            continue
+        value = without_secrets(value)
+        encode_key(value, f"The model's setting {field}")
+        if parts[-1] in EXECUTION:
+            execution[field] = value
+        else:
+            keyed[f"config.{field}"] = value
+    if strict:
+        keyed.update({f"execution.{field}": value for field, value in execution.items()})
+    if version is not None:
+        keyed["model_version"] = version
+        doubt = None
+    return ModelIdentity(without_secrets(name), keyed, execution, verified, doubt)
+
+
+def _is_config(value: object) -> bool:
+    kind = type(value)
+    return hasattr(kind, "model_fields") or dataclasses.is_dataclass(kind)
+
+
+def _members(config: Any) -> dict[str, Any]:
+    if hasattr(type(config), "model_fields"):
+        return dict(config)
+    if dataclasses.is_dataclass(config):
+        return {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
+    declared = {k: v for k, v in vars(type(config)).items() if isinstance(v, str | int | float)}
+    public = {**declared, **getattr(config, "__dict__", {})}
+    return {name: value for name, value in public.items() if not name.startswith("_")}
+
+
+def _flatten(members: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in members.items():
+        if _is_config(value):
+            yield from _flatten(_members(value), f"{prefix}{name}.")
+        elif isinstance(value, Mapping) and str(name).endswith(("_kwargs", "_parameters")):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,0 +1,99 @@
+"""Digests of checkpoint folders, remembered so that unchanged weights are read once."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from blake3 import blake3
+
+from evalcache.canonical import digest
+from evalcache.errors import IdentityError
+
+# A file can change twice within one tick of a coarse clock, and keep its timestamps.
+SETTLE_NS = 2_000_000_000
+_READ_SIZE = 8 << 20
+
+_SKIPPED_FOLDER = re.compile(
+    r"\..*|__pycache__|checkpoint-\d+|global_step\d+|format-\d+|logs|optimizer|runs|wandb"
+)
+_SKIPPED_FILE = re.compile(
+    r"\..*|README\.md|.*\.(log|out|err)|events\.out\.tfevents\..*"
+    r"|(optimizer|scheduler|scaler|rng_state|random_states)([_.-].*)?\.(pt|pth|bin|pkl)"
+    r"|trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json"
+    r"|(GENERATIVE|LOGPROBS|PERPLEXITY)\.parquet|results_\d{4}-.*\.json|details_.*\.parquet"
+)
+
+
+class FileDigests:
+    """Remembers file digests in this process and, given a folder, between processes."""
+
+    def __init__(self, folder: Path | None = None, *, writable: bool = True) -> None:
+        self._folder = folder
+        self._writable = writable
+        self._known: dict[str, str] = {}
+
+    def of_path(self, path: Path) -> str:
+        """Digest of a file, or of all in a folder that can affect inference. Not of its place."""
+        try:
+            if path.is_file():
+                return self._of_file(path)
+            files = {f.relative_to(path).as_posix(): self._of_file(f) for f in _model_files(path)}
+        except OSError as error:
+            raise IdentityError(
+                f"Cannot read {error.filename or path} to identify the model: {error.strerror}. "
+                "Make it readable, or move it out of the model's folder."
+            ) from error
+        return digest("folder", files)
+
+    def _of_file(self, path: Path) -> str:
+        stamp, changed_ns = _stamp(path)
+        if known := self._known.get(stamp) or self._recall(stamp):
+            return known
+        settled = time.time_ns() - changed_ns > SETTLE_NS
+        content = blake3(max_threads=blake3.AUTO)
+        with path.open("rb") as file:
+            while block := file.read(_READ_SIZE):
+                content.update(block)
+        if _stamp(path)[0] != stamp:
+            raise IdentityError(f"{path} is being written. Run again when it is complete.")
+        if settled:
+            self._remember(stamp, content.hexdigest())
+        return content.hexdigest()
+
+    def _recall(self, stamp: str) -> str | None:
+        if self._folder is None:
+            return None
+        try:
+            content, _, seal = (self._folder / stamp).read_text("ascii").partition(" ")
+        except (OSError, ValueError):
+            return None
+        return content if seal == digest("memo", [stamp, content]) else None
+
+    def _remember(self, stamp: str, content: str) -> None:
+        self._known[stamp] = content
+        if self._folder is not None and self._writable:
+            # The seal exposes a torn note, and a lost one costs only time.
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                (self._folder / stamp).write_text(f"{content} {digest('memo', [stamp, content])}")
+
+
+def _stamp(path: Path) -> tuple[str, int]:
+    stat = path.stat()
+    marks = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return digest("stamp", marks)[:32], max(stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def _model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    for child in sorted(folder.iterdir(), key=os.fspath):
+        if child.is_dir():
+            if not _SKIPPED_FOLDER.fullmatch(child.name):
+                yield from _model_files(child, ancestors | {real})
+        elif child.is_file() and not _SKIPPED_FILE.fullmatch(child.name):
+            yield child

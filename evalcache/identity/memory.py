@@ -1,0 +1,102 @@
+"""Digests of torch modules and tokenizers as they stand in memory."""
+
+import json
+import sys
+from typing import Any
+
+from blake3 import blake3
+
+from evalcache.canonical import digest
+
+# Where a model came from, not what it computes.
+_PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version"}
+_ADAPTER_SWITCHES = {"_active_adapter", "_disable_adapters"}
+_FRAMEWORKS = {"accelerate", "deepspeed", "peft", "torch", "transformers"}
+
+
+def is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def module_digest(module: Any) -> str:
+    """Digest of a module's tensors, layer settings and configs, whatever device holds them."""
+    state = {**dict(module.named_buffers()), **module.state_dict()}
+    configs = [getattr(module, name, None) for name in ("config", "generation_config")]
+    return digest(
+        "module",
+        [
+            {name: _content(value) for name, value in sorted(state.items())},
+            [
+                [name, type(layer).__name__, _settings(layer)]
+                for name, layer in module.named_modules()
+            ],
+            [_config_text(config) for config in configs if hasattr(config, "to_json_string")],
+        ],
+    )
+
+
+def blind_spot(module: Any) -> str | None:
+    """Why `module_digest` may not change when this module's answers do, if there is a reason."""
+    if any(tensor.is_meta for tensor in module.state_dict().values() if hasattr(tensor, "is_meta")):
+        return "some of its weights are offloaded"
+    for layer in module.modules():
+        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+        if "forward" in vars(layer):
+            hooks.append(layer.forward)
+        for hook in hooks:
+            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if home.partition(".")[0] not in _FRAMEWORKS:
+                return "it has a forward hook, whose effect cannot be hashed"
+    return None
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Each call leaves its own padding and truncation behind in these two.
+        rules = json.dumps({**rules, "padding": None, "truncation": None}, sort_keys=True)
+    else:
+        rules = json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    names = ("chat_template", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
+    special = json.dumps(tokenizer.special_tokens_map, sort_keys=True, default=str)
+    return digest("tokenizer", [rules, special, [getattr(tokenizer, n, None) for n in names]])
+
+
+def _settings(layer: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in sorted(vars(layer).items())
+        if (name in _ADAPTER_SWITCHES or not name.startswith("_"))
+        and name not in _PROVENANCE
+        and _is_setting(value)
+    }
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_setting, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return type(value) in (bool, int, float, str)
+
+
+def _config_text(config: Any) -> str:
+    fields = json.loads(config.to_json_string(use_diff=False))
+    return json.dumps({k: v for k, v in fields.items() if k not in _PROVENANCE}, sort_keys=True)
+
+
+def _content(value: Any) -> Any:
+    import torch
+
+    if isinstance(value, list | tuple):
+        return [_content(member) for member in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "__tensor_flatten__"):  # Sharded and quantised tensors wrap plain ones.
+        return [_content(getattr(value, name)) for name in value.__tensor_flatten__()[0]]
+    if value.is_meta:
+        return None
+    if value.is_quantized:
+        value = value.dequantize()
+    raw = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return [str(value.dtype), list(value.shape), blake3(raw, max_threads=blake3.AUTO).hexdigest()]

@@ -1,0 +1,76 @@
+"""Names the weights behind a folder or a Hub name, without loading them."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evalcache.errors import IdentityError
+from evalcache.identity.files import FileDigests
+
+_HUB_ENTRY_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "params.json")
+_CODE_IN_OTHER_REPO = re.compile(r'"([\w.-]+/[\w.-]+)--[\w.]+"')
+
+
+def checkpoint_id(name: str, digests: FileDigests, subfolder: str = "", **hub_options: Any) -> str:
+    """Identify what `from_pretrained(name)` would load, with any base model and remote code."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        parts = [f"files:{digests.of_path(path)}"]
+        if subfolder:
+            parts.append(f"files:{digests.of_path(path / subfolder)}")
+    else:
+        path = _hub_snapshot(name, subfolder, hub_options)
+        parts = [f"commit:{path.name}"]
+    hub_options.pop("revision", None)
+    parts += [
+        checkpoint_id(other, digests, **hub_options)
+        for other in _dependencies(path / subfolder)
+        if other != name
+    ]
+    return "+".join(parts)
+
+
+def _hub_snapshot(repo: str, subfolder: str, options: dict[str, Any]) -> Path:
+    """Fetch one small file as the loader would, so the commit is its commit, online or not."""
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError as error:
+        raise IdentityError(
+            f"{repo!r} is not a local path. For a Hub model, run: pip install huggingface_hub"
+        ) from error
+
+    reason: Exception | None = None
+    for filename in _HUB_ENTRY_FILES:
+        relative = Path(subfolder, filename)
+        try:
+            file = Path(hf_hub_download(repo, relative.as_posix(), **options))
+        except EntryNotFoundError as error:
+            reason = error
+        except Exception as error:  # The client raises its HTTP library's errors too.
+            reason = error
+            break
+        else:
+            return file.parents[len(relative.parts) - 1]
+    raise IdentityError(
+        f"{repo!r} is neither a local path nor a Hub model that can be read from here "
+        f"({type(reason).__name__}). Check the name and revision, or run: hf auth login"
+    ) from reason
+
+
+def _dependencies(folder: Path) -> Iterator[str]:
+    adapter = folder / "adapter_config.json"
+    if adapter.is_file():
+        try:
+            base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+        except ValueError as error:
+            raise IdentityError(f"{adapter} is not valid JSON: {error}.") from error
+        if base:
+            yield base
+    for name in ("config.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            text = (folder / name).read_text("utf-8", "replace")
+            for auto_map in re.findall(r'"auto_map"\s*:\s*\{[^}]*\}', text):
+                yield from sorted(set(_CODE_IN_OTHER_REPO.findall(auto_map)))

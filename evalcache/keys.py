@@ -1,0 +1,93 @@
+"""What names a response: the model, the request and the draw."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from evalcache.canonical import digest, encode_key, hasher
+
+_new_entry_hash = hasher("entry").copy
+_new_sample_hash = hasher("sample").copy
+
+
+@dataclass(frozen=True)
+class Request:
+    """One question for a model. `params` must hold all else that reaches the model."""
+
+    query: Any
+    _: KW_ONLY
+    choices: Sequence[Any] | None = ()
+    task: str = ""
+    split: str = ""
+    method: str = "generate"
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """A model as the cache sees it. Only `keyed` decides which responses are its own."""
+
+    name: str
+    keyed: Mapping[str, Any]
+    execution: Mapping[str, Any]
+    verified: bool
+    # Why this identity may miss a change of the model. If set, nothing is read or stored.
+    doubt: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        return digest("model", dict(sorted(self.keyed.items())))
+
+
+class Entry(NamedTuple):
+    """A request under its key, encoded before any backend could edit it."""
+
+    key: bytes
+    task: str
+    split: str
+    request: bytes
+    draw: int
+
+
+def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str:
+    """Name a question by its content, wherever it stands in its data set."""
+    encoded = encode_key([split, query, _listed(choices)], "sample")
+    return _new_sample_hash().update(encoded).hexdigest()
+
+
+def entry_key(model_id: str, request: bytes, draw: int) -> bytes:
+    prefix = model_id.encode() + draw.to_bytes(8, "big")
+    return _new_entry_hash().update(prefix).update(request).digest()
+
+
+def make_entry(model_id: str, request: Request, draw: int = 0) -> Entry:
+    fields = {
+        "task": request.task,
+        "method": request.method,
+        "split": request.split,
+        "query": request.query,
+        "choices": _listed(request.choices),
+        # Order inside a value stays: a model sees the order of a JSON schema's properties.
+        "params": dict(sorted(request.params.items())),
+    }
+    encoded = encode_key(fields, "request")
+    return Entry(entry_key(model_id, encoded, draw), request.task, request.split, encoded, draw)
+
+
+def make_entries(model_id: str, requests: Iterable[Request], drawn: Counter[bytes]) -> list[Entry]:
+    """Key requests, giving the n-th identical one draw n. `drawn` counts those seen so far."""
+    entries = []
+    for request in requests:
+        entry = make_entry(model_id, request)
+        draw = drawn.get(entry.key, 0)
+        drawn[entry.key] = draw + 1
+        if draw:
+            entry = entry._replace(key=entry_key(model_id, entry.request, draw), draw=draw)
+        entries.append(entry)
+    return entries
+
+
+def _listed(choices: Sequence[Any] | None) -> Any:
+    return list(choices) if isinstance(choices, tuple) else choices

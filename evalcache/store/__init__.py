@@ -1,0 +1,1 @@
+"""Immutable, checksummed parquet segments, and the rules for writing and reading them."""

@@ -1,0 +1,66 @@
+"""The folders of a store, and its format version."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+
+from evalcache.canonical import digest
+from evalcache.errors import StoreError
+from evalcache.store.files import SEGMENT_SUFFIX, Files, open_files
+
+# The version is a folder's name: no flipped bit changes it, and copied stores merge.
+FORMAT = 1
+ROOT = f"format-{FORMAT}"
+RESPONSES = f"{ROOT}/responses"
+DIGESTS = f"{ROOT}/digests"
+SET_ASIDE = f"{ROOT}/set-aside"
+_HASHED = re.compile("[0-9a-f]{16,32}")
+
+
+def open_store(location: str) -> Files:
+    """Open a store without writing to it. One that does not exist yet is empty."""
+    files = open_files(location)
+    try:
+        names = files.children("")
+    except OSError as error:
+        raise unusable(files, error) from error
+    versions = [int(m[1]) for name in names if (m := re.fullmatch(r"format-(\d+)", name))]
+    if max(versions, default=FORMAT) > FORMAT:
+        raise StoreError(
+            f"The store {location} has format {max(versions)}, and this evalcache reads up to "
+            f"{FORMAT}. Upgrade evalcache, or name another store with: --store FOLDER"
+        )
+    return files
+
+
+def open_existing_store(location: str) -> Files:
+    """For commands that inspect a store: a mistyped path must not pass as a clean one."""
+    files = open_store(location)
+    if ROOT not in files.children(""):
+        raise StoreError(f"There is no store at {location}. Name one with: --store FOLDER")
+    return files
+
+
+def unusable(files: Files, error: OSError) -> StoreError:
+    return StoreError(
+        f"Cannot use the store {files.location}: {error.strerror or error}. "
+        "Mend that, or name another store with: --store FOLDER"
+    )
+
+
+def shelf_folder(model_id: str, task: str) -> str:
+    return f"{RESPONSES}/{model_id[:32]}/{digest('task', task)[:16]}"
+
+
+def segment_names(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.endswith(SEGMENT_SUFFIX) and not name.startswith(".")]
+
+
+def fix_command(files: Files) -> str:
+    return f"evalcache verify --fix --store {shlex.quote(files.location)}"
+
+
+def shelf_folders(files: Files) -> Iterator[str]:
+    for model in filter(_HASHED.fullmatch, files.children(RESPONSES)):
+        for task in filter(_HASHED.fullmatch, files.children(f"{RESPONSES}/{model}")):
+            yield f"{RESPONSES}/{model}/{task}"
