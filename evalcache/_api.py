@@ -7,6 +7,7 @@ from typing import Any
 
 from evalcache.canonical import decode, encode_payload
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
+from evalcache.engine.exits import explained
 from evalcache.engine.plan import Plan
 from evalcache.engine.settings import Settings, current, store_location
 from evalcache.errors import ResponseError, StoreError
@@ -41,6 +42,7 @@ class Store:
         if not self._settings().off:
             open_store(self._settings().store)
 
+    @explained()
     def get_or_compute(
         self,
         model: Model,
@@ -60,6 +62,7 @@ class Store:
             plan.commit(chunk, _as_list(reply).copy, failed=lambda value: value is None)
         return plan.results()
 
+    @explained()
     def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
         """The stored response to each request, or None."""
         settings = self._settings()
@@ -68,6 +71,7 @@ class Store:
         found = _on_shelves(settings, identity, entries, Shelf.read)
         return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
 
+    @explained()
     def put(
         self, model: Model, requests: Iterable[Request], responses: Iterable[Any], *, draw: int = 0
     ) -> list[Any]:

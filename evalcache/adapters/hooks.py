@@ -1,4 +1,4 @@
-"""What adapters share: patching modules as they load, and stopping a harness cleanly."""
+"""Patching a harness's modules as they load."""
 
 import contextlib
 import importlib.abc
@@ -9,9 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from evalcache.engine import journal
-from evalcache.engine.settings import current
-from evalcache.errors import EvalcacheError
+from evalcache.engine.exits import explained
 
 # Entered before a module's code runs, and left after.
 Patch = Callable[[Any], AbstractContextManager[None]]
@@ -37,18 +35,6 @@ def after(apply: Callable[[Any], None]) -> Patch:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """If one of our errors ends a command, it does so as a sentence, with exit status 2."""
-    try:
-        yield
-    except EvalcacheError as error:
-        settings = current()
-        if settings and settings.command_line:
-            _explain_if_uncaught(error)
-        raise
-
-
-@contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute for a while."""
     own = vars(owner)
@@ -61,21 +47,6 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
         else:
             delattr(owner, name)
-
-
-def _explain_if_uncaught(expected: EvalcacheError) -> None:
-    # Set as late as this because a harness's command line installs a hook of its own.
-    fallback = sys.excepthook
-
-    def explain(kind: Any, error: BaseException, traceback: Any) -> None:
-        if error is not expected or not (settings := current()):
-            fallback(kind, error, traceback)
-            return
-        journal.note(settings, {"error": str(error)})
-        journal.say(f"ERROR: {error}")
-        raise SystemExit(2)
-
-    sys.excepthook = explain
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -89,8 +89,10 @@ def _inspect(files: Files, name: str) -> _Inspection | None:
             return _read_all(Segment(file), Segment(file, check_pages=True))
     except PermissionError:
         raise
-    except FileNotFoundError:  # Other upkeep has replaced it.
-        return _Inspection([], b"", 0, False)
+    except FileNotFoundError:
+        folder, _, base = name.rpartition("/")
+        replaced_meanwhile = base not in files.children(folder)
+        return _Inspection([], b"", 0, False) if replaced_meanwhile else None
     except DAMAGE:
         return None
 

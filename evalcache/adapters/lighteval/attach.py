@@ -12,10 +12,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.hooks import Patch, after, explained, patch_on_import, replaced
+from evalcache.adapters.hooks import Patch, after, patch_on_import, replaced
 from evalcache.adapters.lighteval import evaluation, models
 from evalcache.adapters.lighteval.requests import METHODS, RowId
 from evalcache.adapters.lighteval.state import HOLLOW, State
+from evalcache.engine.exits import explained
 from evalcache.engine.settings import current
 from evalcache.errors import AttachError
 from evalcache.identity.secrets import is_secret, without_secrets

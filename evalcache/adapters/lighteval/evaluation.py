@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from evalcache.adapters.hooks import explained
 from evalcache.adapters.lighteval import live
 from evalcache.adapters.lighteval.backends import config_of, is_sampled
 from evalcache.adapters.lighteval.call import Call
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.engine.exits import explained
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings
 from evalcache.keys import ModelIdentity

@@ -12,11 +12,11 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.hooks import explained
 from evalcache.adapters.lighteval import evaluation, identity, live, transformers
 from evalcache.adapters.lighteval.backends import CUSTOM, TRANSFORMERS, backend_of, is_built_in
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside, own
+from evalcache.engine.exits import explained
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings, current
 from evalcache.errors import IdentityError

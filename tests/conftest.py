@@ -1,0 +1,48 @@
+import os
+import runpy
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.commands import OFFLINE
+
+runpy.run_path(str(OFFLINE / "sitecustomize.py"))
+# Two test processes share two cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with its default store there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVALCACHE_STORE", str(tmp_path / "store"))
+    return tmp_path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def datasets_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    os.environ["HF_DATASETS_CACHE"] = str(folder)
+    import datasets
+
+    datasets.config.HF_DATASETS_CACHE = folder
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    from tests.support.checkpoints import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def api_server():
+    from tests.support.openai_server import serving
+
+    with serving() as server:
+        yield server

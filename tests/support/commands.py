@@ -1,0 +1,60 @@
+"""Runs the installed commands as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+OFFLINE = ROOT / "docs" / "demo" / "offline"
+BIN = Path(sys.executable).parent
+EVALCACHE = str(BIN / "evalcache")
+
+
+def environment(**variables):
+    return {
+        **os.environ,
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": f"{OFFLINE}{os.pathsep}{ROOT}",
+        **variables,
+    }
+
+
+def execute(*command, env=None, **options):
+    return subprocess.run(
+        list(map(str, command)),
+        env=environment(**env or {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+
+
+def evalcache(*arguments, **options):
+    return execute(EVALCACHE, *arguments, **options)
+
+
+def run_ok(*command, flags=(), **options):
+    """`evalcache run`, which must succeed. Returns its report."""
+    done = evalcache("run", "--report", "report.json", *flags, "--", *command, **options)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(Path("report.json").read_text())
+
+
+def counts(report):
+    return report["hits"], report["misses"]
+
+
+def tree(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{name} is public data that is not part of this checkout")
+    return path

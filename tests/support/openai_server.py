@@ -1,0 +1,71 @@
+"""An OpenAI-style chat server on loopback."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.requests = []
+        # By prompt: an HTTP status to fail with, or None for null content.
+        self.failures = {}
+        self.answer = lambda body: prompt_of(body).upper()
+
+    def take_prompts(self):
+        prompts = sorted(map(prompt_of, self.requests))
+        self.requests.clear()
+        return prompts
+
+
+def prompt_of(body):
+    return body["messages"][-1]["content"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        failure = self.server.failures.get(prompt_of(body), 200)
+        choices = [
+            {
+                "index": index,
+                "finish_reason": "stop",
+                "message": {"role": "assistant", "content": failure and self.server.answer(body)},
+            }
+            for index in range(body.get("n") or 1)
+        ]
+        reply = {
+            "id": f"reply-{len(self.server.requests)}",
+            "object": "chat.completion",
+            "created": 0,
+            "model": body["model"],
+            "choices": choices,
+            "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
+        }
+        status = failure or 200
+        data = json.dumps(reply if status == 200 else {"error": {"message": "no"}}).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("x-should-retry", "false")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
