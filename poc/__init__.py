@@ -1,0 +1,1 @@
+"""Shows the faults of evaluation harnesses' caches, on whichever versions are importable."""

@@ -1,0 +1,1 @@
+"""Faults of lighteval's sample cache. Each case says what a user does, and checks what they get."""
