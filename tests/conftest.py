@@ -40,6 +40,21 @@ def tiny_checkpoint(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.support.s3_server import serving
+
+    with serving(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_store(s3_server, monkeypatch, scratch):
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3_server.bucket}/{scratch.name}"
+
+
 @pytest.fixture
 def api_server():
     from tests.support.openai_server import serving

@@ -139,17 +139,18 @@ class Plan:
                 journal.say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
 
     def _require_writable(self, shelf: Shelf) -> None:
+        run = (self.settings.store, *self.settings.journals)
+        if run in _writing:
+            return  # If the store fails from here on, the run must still finish.
         try:
             shelf.check_writable()
         except OSError as error:
-            if self.settings.store in _stores_in_use:
-                return  # It failed mid-run, and the run must still finish.
             raise StoreError(
                 f"{plural(len(self.misses), 'response')} must be computed, but the store "
                 f"{self.settings.store} cannot be written: {error.strerror or error}. "
-                "Name another with --store FOLDER, or run uncached with --off."
+                "Name another with --store STORE, or run uncached with --off."
             ) from error
-        _stores_in_use.add(self.settings.store)
+        _writing.add(run)
 
     def _settle(
         self, indices: Sequence[int], values: Sequence[Any], failed: Callable[[Any], bool]
@@ -204,7 +205,7 @@ class Plan:
         journal.count(self.settings, self.model, task, **counts)
 
 
-_stores_in_use: set[str] = set()
+_writing: set[tuple[str, ...]] = set()
 
 
 @contextlib.contextmanager

@@ -46,7 +46,9 @@ def store_location(given: str | os.PathLike[str] | None = None) -> str:
     if given is None and (settings := current()):
         return settings.store
     location = os.fspath(given or os.environ.get("EVALCACHE_STORE") or user_cache_dir("evalcache"))
-    return location if "://" in location else str(Path(location).expanduser().absolute())
+    if "://" in location:
+        return location.rstrip("/")
+    return str(Path(location).expanduser().absolute())
 
 
 @functools.lru_cache(maxsize=16)
@@ -56,4 +58,5 @@ def _parse(text: str) -> Settings:
 
 @functools.lru_cache(maxsize=16)
 def _digests(store: str, *, writable: bool) -> FileDigests:
-    return FileDigests(Path(store) / DIGESTS, writable=writable)
+    home = user_cache_dir("evalcache") if "://" in store else store
+    return FileDigests(Path(home) / DIGESTS, writable=writable)

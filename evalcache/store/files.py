@@ -5,12 +5,10 @@ import os
 import secrets
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 from filelock import FileLock
-
-from evalcache.errors import StoreError
 
 LOCK_TIMEOUT_SECONDS = 60
 SEGMENT_SUFFIX = ".parquet"
@@ -18,11 +16,18 @@ SEGMENT_SUFFIX = ".parquet"
 Build = Callable[[Collection[str]], bytes | None]
 
 
+class FileInfo(NamedTuple):
+    size: int
+    modified: float
+
+
 class Files(Protocol):
     location: str
 
     def children(self, folder: str) -> list[str]:
         """The names in a folder, or none if there is no such folder."""
+
+    def listing(self, folder: str) -> dict[str, FileInfo]: ...
 
     def open(self, name: str) -> Any:
         """A file that pyarrow can seek in. Raises FileNotFoundError if it is gone."""
@@ -34,6 +39,11 @@ class Files(Protocol):
         """
 
     def move(self, name: str, to: str) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
+    def exclusive(self, folder: str) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other upkeep, though not readers or writers, out of a folder, if locks exist."""
 
     def check_writable(self, folder: str) -> None:
         """Raise OSError if `publish` could not work."""
@@ -51,6 +61,14 @@ class LocalFiles:
             return sorted(os.listdir(self._root / folder))  # noqa: PTH208
         except FileNotFoundError:
             return []
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        found = {}
+        for name in self.children(folder):
+            with contextlib.suppress(FileNotFoundError):
+                stat = (self._root / folder / name).lstat()
+                found[name] = FileInfo(stat.st_size, stat.st_mtime)
+        return found
 
     def open(self, name: str) -> Any:
         return pa.OSFile(os.fsencode(self._root / name))
@@ -80,6 +98,12 @@ class LocalFiles:
         target.parent.mkdir(parents=True, exist_ok=True)
         (self._root / name).replace(target)
 
+    def delete(self, name: str) -> None:
+        (self._root / name).unlink(missing_ok=True)
+
+    def exclusive(self, folder: str) -> contextlib.AbstractContextManager[Any]:
+        return self._lock(self._root / folder, ".upkeep.lock")
+
     def check_writable(self, folder: str) -> None:
         path = self._root / folder
         with self._lock(path):
@@ -90,17 +114,11 @@ class LocalFiles:
                 probe.unlink(missing_ok=True)
 
     @staticmethod
-    def _lock(folder: Path) -> FileLock:
+    def _lock(folder: Path, name: str = ".lock") -> FileLock:
         folder.mkdir(parents=True, exist_ok=True)
         # The folder's mode came from the umask, so whoever may write there may also lock.
         mode = folder.stat().st_mode & 0o666
-        return FileLock(folder / ".lock", timeout=LOCK_TIMEOUT_SECONDS, mode=mode)
-
-
-def open_files(location: str) -> Files:
-    if "://" in location:
-        raise StoreError("A store is a folder, not a URL. Name one with: --store FOLDER")
-    return LocalFiles(location)
+        return FileLock(folder / name, timeout=LOCK_TIMEOUT_SECONDS, mode=mode)
 
 
 def _sync_folder(path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
-from evalcache.store.files import SEGMENT_SUFFIX, Files, open_files
+from evalcache.store.files import SEGMENT_SUFFIX, Files, LocalFiles
 
 # The version is a folder's name: no flipped bit changes it, and copied stores merge.
 FORMAT = 1
@@ -19,7 +19,7 @@ _HASHED = re.compile("[0-9a-f]{16,32}")
 
 def open_store(location: str) -> Files:
     """Open a store without writing to it. One that does not exist yet is empty."""
-    files = open_files(location)
+    files = _open_files(location)
     try:
         names = files.children("")
     except OSError as error:
@@ -28,23 +28,39 @@ def open_store(location: str) -> Files:
     if max(versions, default=FORMAT) > FORMAT:
         raise StoreError(
             f"The store {location} has format {max(versions)}, and this evalcache reads up to "
-            f"{FORMAT}. Upgrade evalcache, or name another store with: --store FOLDER"
+            f"{FORMAT}. Upgrade evalcache, or name another store with: --store STORE"
         )
     return files
+
+
+def _open_files(location: str) -> Files:
+    if "://" not in location:
+        return LocalFiles(location)
+    if not re.fullmatch(r"s3://[\w.-]+(/.*)?", location):
+        # The text is not repeated, as it may hold a password.
+        raise StoreError(
+            "A store is a folder or s3://BUCKET/PREFIX, with any credentials in the usual AWS "
+            "variables or files. Name one with: --store STORE"
+        )
+    try:
+        from evalcache.store.s3 import S3Files
+    except ImportError as error:
+        raise StoreError("A store in S3 needs the extra `s3`. Run: pip install boto3") from error
+    return S3Files(location)
 
 
 def open_existing_store(location: str) -> Files:
     """For commands that inspect a store: a mistyped path must not pass as a clean one."""
     files = open_store(location)
     if ROOT not in files.children(""):
-        raise StoreError(f"There is no store at {location}. Name one with: --store FOLDER")
+        raise StoreError(f"There is no store at {location}. Name one with: --store STORE")
     return files
 
 
 def unusable(files: Files, error: OSError) -> StoreError:
     return StoreError(
         f"Cannot use the store {files.location}: {error.strerror or error}. "
-        "Mend that, or name another store with: --store FOLDER"
+        "Mend that, or name another store with: --store STORE"
     )
 
 

@@ -1,0 +1,30 @@
+import json
+import socket
+from pathlib import Path
+
+from tests.lighteval_adapter import ranks_script
+from tests.lighteval_adapter.ranks_script import QUESTIONS, responses
+from tests.support.commands import run_ok
+from tests.support.s3_server import free_ports
+
+
+def test_two_ranks_get_what_one_gets(tiny_checkpoint):
+    expected = responses(tiny_checkpoint, QUESTIONS, off=True)
+    responses(tiny_checkpoint, QUESTIONS[:4], store="half")
+    responses(tiny_checkpoint, QUESTIONS[1:], store="nearly")
+
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    command = ["torchrun", "--nproc-per-node=2", *rendezvous, ranks_script.__file__]
+    variables = {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    report = run_ok(*command, tiny_checkpoint, env=variables)
+
+    for rank in "01":
+        assert json.loads(Path(f"rank-{rank}.json").read_text()) == {
+            **dict.fromkeys(["cold", "warm", "half warm", "one miss"], expected),
+            "error on rank 0": "ReplayMissError",
+            "different data": "EvalcacheError",
+        }
+    # Counted once, not once for each rank: two methods, and 7 + 3 + 1 new questions.
+    assert (report["stored"], report["hits"]) == (22, 34)
+    assert not Path("unseen/format-1/responses").exists()
+    assert responses(tiny_checkpoint, QUESTIONS, store="cold", replay=True) == expected
