@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The version that the tests were written against. Empty takes whatever lighteval asks for.
 TORCH ?= torch==2.13.0
 
-.PHONY: test lint demo
+.PHONY: test lint demo bench
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -17,6 +17,9 @@ lint: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python docs/demo/run.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -137,6 +137,7 @@ def _identify(model: Model, settings: Settings) -> ModelIdentity:
         facts["name"] = model.name
     elif memory.is_module(model.weights):
         facts["weights"] = f"tensors:{memory.module_digest(model.weights)}"
+        facts["autocast"] = memory.autocast()
         doubt = None if model.version else memory.blind_spot(model.weights)
     else:
         facts["weights"] = checkpoint_id(os.fspath(model.weights), settings.digests)

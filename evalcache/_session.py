@@ -73,8 +73,11 @@ def running(settings: Settings, report_path: PathLike | None) -> Iterator[Sessio
                 yield opened
         finally:
             opened._final = opened.report
-            for line in summary(opened.report, settings):
-                journal.say(line)
+            # Rank 0 counts for all, so another rank's own session has nothing to sum up.
+            follows = any("follower" in event for event in journal.events(folder))
+            if opened.report["requests"] or not follows:
+                for line in summary(opened.report, settings):
+                    journal.say(line)
             if report_file:
                 _write_report(report_file, opened.report)
 

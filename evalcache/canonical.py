@@ -167,7 +167,9 @@ def _describe(value: Any) -> Any:
         return Described("set", sorted(encode_key(member, "a set member") for member in value))
     if isinstance(value, PurePath):
         return Described("path", value.as_posix())
-    if isinstance(value, (*_TEXTUAL, uuid.UUID)) or _is_instance(value, "torch", "dtype"):
+    if isinstance(value, (*_TEXTUAL, uuid.UUID)) or any(
+        _is_instance(value, "torch", name) for name in ("dtype", "device")
+    ):
         return Described(kind, str(value))
     if isinstance(value, str):
         return "".join(value)

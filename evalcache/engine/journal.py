@@ -44,7 +44,8 @@ def events(folder: str) -> Iterator[dict[str, Any]]:
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
-        print(f"evalcache: {printable(message)}", file=sys.stderr, flush=True)
+        # In one write, or the lines of several ranks run into each other.
+        print(f"evalcache: {printable(message)}\n", end="", file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:

@@ -67,6 +67,8 @@ class Plan:
 
     def start(self) -> None:
         """Count the requests, and raise now whatever would stop the misses from being stored."""
+        if not self.ranks.is_leader:
+            journal.note(self.settings, {"follower": True})
         self.ranks.lead(self._start)
 
     def commit(

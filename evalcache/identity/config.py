@@ -42,7 +42,7 @@ def build_identity(
     keyed = without_secrets(facts)
     execution = dict(runtime)
     for field, value in config.items():
-        parts = field.split(".")
+        parts = field.lower().split(".")
         if parts[-1] in OPERATIONAL or any(map(is_secret, parts)):
             continue
         value = without_secrets(value)

@@ -7,11 +7,13 @@ from typing import Any
 from blake3 import blake3
 
 from evalcache.canonical import digest
+from evalcache.identity.source import survey_class
+from evalcache.identity.values import settings_among
 
 # Where a model came from, not what it computes.
 _PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version"}
 _ADAPTER_SWITCHES = {"_active_adapter", "_disable_adapters"}
-_FRAMEWORKS = {"accelerate", "deepspeed", "peft", "torch", "transformers"}
+_FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transformers"})
 
 
 def is_module(value: object) -> bool:
@@ -19,7 +21,7 @@ def is_module(value: object) -> bool:
 
 
 def module_digest(module: Any) -> str:
-    """Digest of a module's tensors, layer settings and configs, whatever device holds them."""
+    """Digest of a module's tensors, code, layer settings and configs, on any device."""
     state = {**dict(module.named_buffers()), **module.state_dict()}
     configs = [getattr(module, name, None) for name in ("config", "generation_config")]
     return digest(
@@ -30,6 +32,7 @@ def module_digest(module: Any) -> str:
                 [name, type(layer).__name__, _settings(layer)]
                 for name, layer in module.named_modules()
             ],
+            sorted(map(code_digest, {type(layer) for layer in module.modules()})),
             [_config_text(config) for config in configs if hasattr(config, "to_json_string")],
         ],
     )
@@ -62,22 +65,31 @@ def tokenizer_digest(tokenizer: Any) -> str:
     return digest("tokenizer", [rules, special, [getattr(tokenizer, n, None) for n in names]])
 
 
+def autocast() -> dict[str, str]:
+    """The lower precision that the calling code has asked torch for, by kind of device."""
+    torch = sys.modules.get("torch")
+    if not hasattr(torch, "get_autocast_dtype"):
+        return {}
+    devices = [device for device in ("cpu", "cuda") if torch and torch.is_autocast_enabled(device)]
+    return {device: str(sys.modules["torch"].get_autocast_dtype(device)) for device in devices}
+
+
+def code_digest(cls: type) -> str:
+    """Digest of a class that the user may have written or edited."""
+    survey = survey_class(cls, _FRAMEWORKS | {"lighteval"})
+    return digest("code", [cls.__name__, sorted(survey.sources), settings_among(survey.values)])
+
+
 def _settings(layer: Any) -> dict[str, Any]:
-    return {
+    members = vars(layer)
+    tensor = sys.modules["torch"].Tensor
+    named = {
         name: value
-        for name, value in sorted(vars(layer).items())
-        if (name in _ADAPTER_SWITCHES or not name.startswith("_"))
-        and name not in _PROVENANCE
-        and _is_setting(value)
+        for name, value in sorted(members.items())
+        if (name in _ADAPTER_SWITCHES or not name.startswith("_")) and name not in _PROVENANCE
     }
-
-
-def _is_setting(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_setting, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
-    return type(value) in (bool, int, float, str)
+    loose = {name: _content(v) for name, v in sorted(members.items()) if isinstance(v, tensor)}
+    return settings_among(named) | loose
 
 
 def _config_text(config: Any) -> str:

@@ -33,7 +33,9 @@ def is_secret(name: object) -> bool:
 def without_secrets(value: Any) -> Any:
     """The value without its secret members and without the credentials in its URLs."""
     if isinstance(value, Mapping):
-        return {k: without_secrets(v) for k, v in value.items() if not is_secret(k)}
+        # Only text is a credential. A schema's property may be called "password" too.
+        kept = {k: v for k, v in value.items() if not (is_secret(k) and isinstance(v, str))}
+        return {k: without_secrets(v) for k, v in kept.items()}
     if type(value) in (list, tuple):
         return type(value)(map(without_secrets, value))
     if isinstance(value, str) and _URL.fullmatch(value):

@@ -191,3 +191,20 @@ def test_a_model_in_memory_is_its_tensors_and_settings(change):
     model = Model("m", weights=net)
     assert shares_answers(model, model)
     assert not shares_answers(model, model, lambda: change(net))
+
+
+def test_a_schema_s_properties_are_not_taken_for_secrets():
+    first, second = (
+        configured(schema={name: {"type": "string"}}) for name in ("password", "token")
+    )
+    assert not shares_answers(first, second)
+
+
+def test_a_layer_s_code_counts():
+    def network(expression):
+        scope = {"torch": torch, "__name__": "__main__"}
+        exec(f"class Layer(torch.nn.Module):\n def forward(self, x): return {expression}", scope)
+        return Model("m", weights=scope["Layer"]())
+
+    assert shares_answers(network("x"), network("x"))
+    assert not shares_answers(network("x"), network("-x"))

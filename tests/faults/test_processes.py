@@ -2,6 +2,7 @@ import os
 import random
 import resource
 import stat
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.support.stores import MODEL, answer, fill, recomputed, requests, segm
 
 
 def write_until_killed(pipe, store):
-    done = []
+    done, tempfile.tempdir = [], str(Path(store).parent)
 
     def compute(asked):
         pipe.send(done)  # Being asked for more means that these are committed.
@@ -27,8 +28,7 @@ def write_until_killed(pipe, store):
         evalcache.Store().get_or_compute(MODEL, requests(range(3000)), compute)
 
 
-def test_kill_9_at_any_point_loses_no_committed_row(scratch, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(scratch))
+def test_kill_9_at_any_point_loses_no_committed_row(scratch):
     rng, store, committed = random.Random(0), str(scratch / "store"), []
     for _ in range(50):
         process, pipe = start(write_until_killed, store)

@@ -17,9 +17,8 @@ QUESTIONS = [f"question {'x' * n}" for n in range(7)]
 def responses(checkpoint, questions, **options):
     rows = task({"test": questions}, metrics=[Metrics.exact_match, Metrics.loglikelihood_acc])
     with evalcache.session(**options):
-        pipeline = make_pipeline(local_model(checkpoint, batch_size=1), rows)
         try:
-            outputs = pipeline._run_model()
+            outputs = make_pipeline(local_model(checkpoint, batch_size=1), rows)._run_model()
         except evalcache.EvalcacheError as error:
             return type(error).__name__
     return {

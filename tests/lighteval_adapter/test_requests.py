@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import itertools
+import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,3 +161,40 @@ def test_a_response_keeps_its_class_and_added_fields():
         [Priced(text=["a"], cost=0.5)],
         (1, 0),
     )
+
+
+def test_threads_that_ask_a_sampling_model_get_a_draw_each():
+    barrier, counter = threading.Barrier(8), itertools.count()
+
+    class Sampler(Echo):
+        def respond(self, doc):
+            return ModelResponse(text=[str(next(counter))])
+
+    def ask(model):
+        barrier.wait()
+        return model.greedy_until([doc("q")])[0].text[0]
+
+    with evalcache.session(), ThreadPoolExecutor(8) as pool:
+        model = Sampler(ModelConfig(model_name="s", generation_parameters={"temperature": 1}))
+        assert len(set(pool.map(ask, [model] * 8))) == 8
+
+
+def test_a_model_that_fans_out_to_itself_keeps_its_draws_apart():
+    counter = itertools.count()
+
+    class Fanning(Echo):
+        def greedy_until(self, docs):
+            if len(docs) == 1:
+                return [ModelResponse(text=[str(next(counter))])]
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda each: self.greedy_until([each])[0], docs))
+
+    responses, counts = call(Fanning(), [doc("q")] * 4)
+    assert (len({response.text[0] for response in responses}), counts) == (4, (0, 4))
+
+
+def test_a_method_can_be_pickled_for_another_process():
+    with evalcache.session() as session:
+        method = pickle.loads(pickle.dumps(Echo().greedy_until))
+        assert method([doc("q")])[0].text == ["Q"]
+    assert session.report["stored"] == 1

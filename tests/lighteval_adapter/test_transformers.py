@@ -7,6 +7,7 @@ import torch
 from lighteval.metrics.metrics import Metrics
 from lighteval.models.transformers.delta_model import DeltaModelConfig
 from lighteval.models.transformers.transformers_model import TransformersModel
+from lighteval.tasks.prompt_manager import PromptManager
 from transformers import AutoModelForCausalLM
 
 import evalcache
@@ -14,6 +15,11 @@ from tests.support.checkpoints import CONTEXT, change_one_weight, save_tiny_mode
 from tests.support.harness import call, doc, evaluate, local_model, make_pipeline, task
 
 ROWS = {"test": ["one", "two two", "three three three"]}
+
+
+class Shouting(PromptManager):
+    def prepare_prompt(self, doc):
+        return super().prepare_prompt(doc).upper()
 
 
 @pytest.fixture
@@ -155,6 +161,8 @@ def test_a_training_loop_gets_the_answers_of_each_step(checkpoint):
         lambda model: model.model.transformer.wte.weight.data[0, 0].add_(1),
         lambda model: model.generation_config_dict.update(repetition_penalty=5.0),
         lambda model: setattr(model.prompt_manager, "system_prompt", "Be brief."),
+        lambda model: setattr(model.prompt_manager, "__class__", Shouting),
+        lambda model: setattr(model.model.lm_head, "steering", torch.ones(2)),
         lambda model: model.tokenizer.add_tokens(["new token"]),
         lambda model: setattr(model.model.generation_config, "no_repeat_ngram_size", 1),
     ],
@@ -184,13 +192,75 @@ def test_a_hooked_model_is_not_cached_unless_vouched_for(checkpoint, capsys):
     assert [call(model, [doc("q")], model_version="v")[1] for _ in range(2)] == [(0, 1), (1, 0)]
 
 
+def test_a_checkpoint_may_go_away_once_the_pipeline_is_built(checkpoint):
+    expected = evaluate(local_model(checkpoint), task(ROWS), off=True).scores
+    with evalcache.session():
+        pipeline = make_pipeline(local_model(checkpoint), task(ROWS))
+        shutil.rmtree(checkpoint)
+        pipeline.evaluate()
+    assert pipeline.get_results()["results"]["all"] == expected
+
+
 def test_a_checkpoint_replaced_before_it_loads_is_an_error(checkpoint):
+    evaluate(local_model(checkpoint), task(ROWS))
     with evalcache.session():
         pipeline = make_pipeline(local_model(checkpoint), task(ROWS))
         save_tiny_model(checkpoint, seed=1)
         with pytest.raises(evalcache.EvalcacheError, match="files changed"):
-            pipeline.evaluate()
+            pipeline.model.greedy_until([doc("new")])
+
+
+def logprob(model, **options):
+    return call(model, [doc("q")], "loglikelihood", **options)[0][0].logprobs
+
+
+def test_copying_over_a_loaded_checkpoint_does_not_poison_its_key(checkpoint, tiny_checkpoint):
+    newer = save_tiny_model(Path("newer"), seed=1)
+    with evalcache.session():
+        loaded = TransformersModel(local_model(checkpoint))
+        shutil.copyfile(newer / "model.safetensors", checkpoint / "model.safetensors")
+        assert logprob(loaded) == logprob(loaded, off=True)
+        original = TransformersModel(local_model(tiny_checkpoint))
+        assert logprob(original) == logprob(original, off=True)
+
+
+def test_copying_over_a_checkpoint_in_mid_run_stores_nothing_more(checkpoint, monkeypatch):
+    newer = save_tiny_model(Path("newer"), seed=1)
+    generate = TransformersModel._padded_greedy_until
+
+    def overwrite_then_generate(self, docs):
+        shutil.copyfile(newer / "model.safetensors", checkpoint / "model.safetensors")
+        return generate(self, docs)
+
+    monkeypatch.setattr(TransformersModel, "_padded_greedy_until", overwrite_then_generate)
+    with pytest.raises(evalcache.EvalcacheError, match="overwritten in place"):
+        evaluate(local_model(checkpoint), task(ROWS))
     assert not list(Path("store").rglob("*.parquet"))
+
+
+def test_an_edited_config_does_not_pass_for_the_one_a_model_was_built_with(checkpoint):
+    with evalcache.session():
+        edited = TransformersModel(local_model(checkpoint))
+        edited.config.system_prompt = "Be brief."
+        built = TransformersModel(local_model(checkpoint, system_prompt="Be brief."))
+        assert logprob(edited) != logprob(built) == logprob(built, off=True)
+
+
+def test_a_waiting_model_loads_with_the_config_that_it_was_given(checkpoint):
+    evaluate(local_model(checkpoint, system_prompt="first"), task(ROWS))
+    with evalcache.session():
+        config = local_model(checkpoint, system_prompt="first")
+        pipeline = make_pipeline(config, task(ROWS))
+        config.system_prompt = "second"
+        first = TransformersModel(local_model(checkpoint, system_prompt="first"))
+        assert logprob(pipeline.model) == logprob(first, off=True)
+
+
+def test_autocast_is_keyed(checkpoint):
+    model = TransformersModel(local_model(checkpoint))
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = logprob(model)
+    assert logprob(model) == logprob(model, off=True) != rough
 
 
 def test_prompts_are_cut_where_stock_lighteval_cuts_them_whatever_is_cached(checkpoint):

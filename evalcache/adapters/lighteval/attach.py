@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from evalcache.adapters.hooks import Patch, after, patch_on_import, replaced
-from evalcache.adapters.lighteval import evaluation, models
+from evalcache.adapters.lighteval import construction, evaluation, models
 from evalcache.adapters.lighteval.requests import METHODS, RowId
-from evalcache.adapters.lighteval.state import HOLLOW, State
+from evalcache.adapters.lighteval.state import HOLLOW, State, inside
 from evalcache.engine.exits import explained
 from evalcache.engine.settings import current
 from evalcache.errors import AttachError
@@ -75,7 +75,7 @@ def _patch_stock_cache(module: Any) -> None:
 
     @functools.wraps(build)
     def __init__(self: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
-        if current() or models.is_inside():
+        if current() or inside.get():
             # The real one makes folders and reads every stored row.
             vars(self).update({HOLLOW: True, "model_config": model_config})
         else:
@@ -128,12 +128,14 @@ def _patch_pipeline(module: Any) -> None:
         finally:
             if state := State.find(vars(self).get("model")):
                 state.joining_pipeline = False
-        if current():
+        if settings := current():
+            with explained():
+                evaluation.load_if_needed(self, settings)
             _hide_secrets(self.evaluation_tracker.general_config_logger)
 
     @functools.wraps(build_model)
     def _init_model(self: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
-        with models.deferring(model_config):
+        with construction.deferring(model_config):
             model = build_model(self, model_config, *args, **kwargs)
         if isinstance(model, module.LightevalModel):
             State.of(model).joining_pipeline = True

@@ -22,19 +22,27 @@ class Backend:
     is_remote: bool = False
     can_wait: bool = False
     empty_is_failure: bool = False
+    # Its tensors and its random stream are in this process.
+    runs_on_torch: bool = False
 
 
 _TORCH = ("torch", "transformers")
 TRANSFORMERS = Backend(
-    "transformers", ("model_name", "base_model", "tokenizer"), _TORCH, can_wait=True
+    "transformers",
+    ("model_name", "base_model", "tokenizer"),
+    _TORCH,
+    can_wait=True,
+    runs_on_torch=True,
 )
-CUSTOM = Backend("custom", can_wait=True)
+CUSTOM = Backend("custom")
 LITELLM = Backend("litellm", (), ("litellm",), _API_CHUNK, is_remote=True, empty_is_failure=True)
 NANOTRON = Backend("nanotron", (), ("torch", "nanotron"))
 
 _BY_CLASS = {
     "TransformersModel": TRANSFORMERS,
-    "VLMTransformersModel": Backend("vlm", ("model_name", "processor"), _TORCH, can_wait=True),
+    "VLMTransformersModel": Backend(
+        "vlm", ("model_name", "processor"), _TORCH, can_wait=True, runs_on_torch=True
+    ),
     "VLLMModel": Backend(
         "vllm", ("model_name", "tokenizer"), (*_TORCH, "vllm"), _ENGINE_CHUNK, can_wait=True
     ),

@@ -1,6 +1,7 @@
 """One call of a request method: its lookup, and the backend calls that fill its misses."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import logging
@@ -10,7 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.hooks import replaced
-from evalcache.adapters.lighteval import backends, requests, transformers
+from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
 from evalcache.engine import journal
 from evalcache.engine.chunks import make_chunks, progress
@@ -18,7 +19,11 @@ from evalcache.engine.plan import Plan
 from evalcache.engine.ranks import Ranks
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
+from evalcache.errors import IdentityError
 from evalcache.keys import ModelIdentity
+
+# The ids of the docs that backends are working on.
+lent: set[int] = set()
 
 
 class Call:
@@ -62,30 +67,39 @@ class Call:
     def run(self) -> list[Any]:
         with self._chunks() as chunks:
             for chunk in chunks:
-                with self._backend_ready(chunk):
-                    reply = self._ask(chunk)
+                with self._backend_ready(chunk) as docs:
+                    reply = self._ask(docs)
                 self._commit(chunk, reply)
         return self.plan.results(requests.response_builder())
 
     async def run_async(self) -> list[Any]:
         with self._chunks() as chunks:
             for chunk in chunks:
-                with self._backend_ready(chunk):
-                    reply = self._ask(chunk)
+                with self._backend_ready(chunk) as docs:
+                    reply = self._ask(docs)
                     if inspect.isawaitable(reply):
                         reply = await reply
                 self._commit(chunk, reply)
         return self.plan.results(requests.response_builder())
 
-    def _ask(self, chunk: list[int]) -> Any:
-        docs = [requests.for_backend(self.docs[index]) for index in chunk]
+    def _ask(self, docs: list[Any]) -> Any:
         method = getattr(self._model, self.method)
         return method(docs, *self._options.get("args", ()), **self._options.get("kwargs", {}))
 
     def _commit(self, chunk: list[int], reply: Any) -> None:
         empty_is_failure = self._backend.empty_is_failure
         failed = functools.partial(requests.is_failure, empty_is_failure=empty_is_failure)
-        self.plan.commit(chunk, lambda: requests.to_values(reply), failed)
+
+        def values() -> list[dict[str, Any]]:
+            if live.was_overwritten(self._model) and not self.plan.settings.off:
+                State.of(self._model).untouched = False
+                raise IdentityError(
+                    "The checkpoint was overwritten in place during the run, which changes the "
+                    "weights of a model on the CPU. Evaluate a copy that nothing writes to."
+                )
+            return requests.to_values(reply)
+
+        self.plan.commit(chunk, values, failed)
 
     def _group(self, index: int) -> Hashable:
         if self.method != "greedy_until":
@@ -112,9 +126,13 @@ class Call:
             yield counted()
 
     @contextlib.contextmanager
-    def _backend_ready(self, chunk: list[int]) -> Iterator[None]:
+    def _backend_ready(self, chunk: list[int]) -> Iterator[list[Any]]:
+        """Yields the docs to send."""
         model = self._model
+        docs = [requests.for_backend(self.docs[index]) for index in chunk]
         with State.of(model).working(), contextlib.ExitStack() as stack:
+            lent.update(ids := set(map(id, docs)))
+            stack.callback(lent.difference_update, ids)
             if getattr(sys.modules.get("litellm"), "cache", None) is not None:
                 # It would answer our misses with old data.
                 stack.enter_context(replaced(sys.modules["litellm"], "cache", None))
@@ -122,11 +140,15 @@ class Call:
                 stack.enter_context(transformers.probing_once(model, self._batch_sizes))
                 if self._limits:
                     stack.enter_context(transformers.pinned(model, self._limits[chunk[0]]))
+            if self._backend.name == "inference-providers":
+                # Each call runs its own event loop, and a used client is tied to the last one.
+                stack.enter_context(replaced(model, "client", copy.copy(model.client)))
+            if self._backend.runs_on_torch:
                 entry = self.plan.entries[chunk[0]]
                 resumed = entry.draw or len(self.plan.misses) < len(self.docs)
                 if resumed and backends.is_sampled(model.config):
                     stack.enter_context(transformers.fresh_stream(entry.key))
-            yield
+            yield docs
 
 
 def _quieten(cls: type, stack: contextlib.ExitStack) -> None:

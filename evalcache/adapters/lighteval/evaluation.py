@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.lighteval import live
-from evalcache.adapters.lighteval.backends import config_of, is_sampled
-from evalcache.adapters.lighteval.call import Call
+from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
+from evalcache.adapters.lighteval.call import Call, lent
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import State, own
@@ -20,9 +20,26 @@ from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings
 from evalcache.keys import ModelIdentity
 
+# Threads that ask a sampling model the same question must get different draws.
+_drawing = threading.Lock()
 
-def launched_as_rank() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+def load_if_needed(pipeline: Any, settings: Settings) -> None:
+    """Load local weights as the Pipeline is built, like lighteval, unless all answers are stored.
+
+    A training loop may replace or delete its checkpoint before it calls `evaluate`.
+    """
+    model = pipeline.model
+    state = State.find(model)
+    checkpoints = (state and state.checkpoints) or {}
+    is_local = any("files:" in checkpoint for checkpoint in checkpoints.values())
+    if state and state.load and is_local and not settings.replay:
+        ranks = _ranks(model, settings, pipeline)
+        identity = _agreed_identity(model, settings, ranks)
+        for method, docs in _wanted(pipeline).items():
+            if Call(model, method, docs, {}, settings, identity, ranks, Counter()).plan.misses:
+                ranks.each(state.load)
+                return
 
 
 @contextlib.contextmanager
@@ -32,13 +49,8 @@ def preflight(pipeline: Any, settings: Settings) -> Iterator[None]:
     # Stock order is that of a set, and ranks that disagree on it would hang.
     for kind in sorted(docs):
         docs[kind] = docs.pop(kind)
-    by_name = {kind.name: members for kind, members in docs.items()}
-    wanted = {method: by_name[kind] for method, kind in METHODS.items() if kind in by_name}
-    if model.is_async:
-        wanted.pop("loglikelihood_rolling", None)  # The async Pipeline never asks for it.
-    together = bool(pipeline.accelerator or pipeline.parallel_context)
-    state = State.of(model)
-    calls = _prepare(model, settings, wanted, {}, Counter(), together=together)
+    ranks, state = _ranks(model, settings, pipeline), State.of(model)
+    calls = _prepare(model, settings, _wanted(pipeline), {}, Counter(), ranks)
     state.prepared = {call.method: call for call in calls}
     try:
         yield
@@ -47,39 +59,74 @@ def preflight(pipeline: Any, settings: Settings) -> Iterator[None]:
 
 
 def cached_method(model: Any, method: str, settings: Settings) -> Callable[..., Any]:
-    state = State.of(model)
     uncached = object.__getattribute__(model, method)
-
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if not args:  # Called by keyword, under whatever name this model gives its docs.
-            args = (kwargs.pop("docs" if "docs" in kwargs else next(iter(kwargs))),)
-        call: Call | None = state.prepared.get(method)
-        if call and call.docs is args[0]:
-            del state.prepared[method]
-            return call
-        docs = [args[0]] if dataclasses.is_dataclass(args[0]) else list(args[0])
-        options = {"args": list(args[1:]), "kwargs": kwargs} if args[1:] or kwargs else {}
-        # Asking a sampling model again means asking for another sample.
-        sampled = is_sampled(config_of(model))
-        drawn = state.drawn if sampled else Counter()
-        [call] = _prepare(model, settings, {method: docs}, options, drawn, together=False)
-        if sampled:
-            state.drawn = call.plan.drawn
-        return call
-
-    @functools.wraps(uncached)
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        with explained():
-            return begin(args, kwargs).run()
-
-    @functools.wraps(uncached)
-    async def answer_async(*args: Any, **kwargs: Any) -> Any:
-        with explained():
-            return await begin(args, kwargs).run_async()
-
     # A Pipeline goes by the flag alone, and a model that is not loaded yet may not have set it.
-    awaited = method not in state.prepared and inspect.iscoroutinefunction(inspect.unwrap(uncached))
-    return answer_async if model.is_async or awaited else answer
+    is_direct = method not in State.of(model).prepared
+    awaited = model.is_async or (
+        is_direct and inspect.iscoroutinefunction(inspect.unwrap(uncached))
+    )
+    # A partial, so that it can be pickled like the method that it stands for.
+    answer = functools.partial(_answer_async if awaited else _answer, model, method, settings)
+    return functools.update_wrapper(answer, uncached, updated=())
+
+
+def _answer(model: Any, method: str, settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
+    with explained():
+        if call := _begin(model, method, settings, args, kwargs):
+            return call.run()
+    with State.of(model).working():
+        return getattr(model, method)(*args, **kwargs)
+
+
+async def _answer_async(
+    model: Any, method: str, settings: Settings, /, *args: Any, **kwargs: Any
+) -> Any:
+    with explained():
+        if call := _begin(model, method, settings, args, kwargs):
+            return await call.run_async()
+    with State.of(model).working():
+        return await getattr(model, method)(*args, **kwargs)
+
+
+def _begin(
+    model: Any, method: str, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call | None:
+    """None if the call is a backend's own, made from a worker thread while it answers us."""
+    state, named = State.of(model), dict(kwargs)
+    # If called by keyword, the docs go by whatever name this model gives them.
+    given = args[0] if args else named.pop("docs" if "docs" in named else next(iter(named)))
+    call: Call | None = state.prepared.get(method)
+    if call and call.docs is given:
+        del state.prepared[method]
+        return call
+    docs = [given] if dataclasses.is_dataclass(given) else list(given)
+    if docs and id(docs[0]) in lent:
+        return None
+    options = {"args": list(args[1:]), "kwargs": named} if args[1:] or named else {}
+    ranks = _ranks(model, settings, None)
+    if not is_sampled(config_of(model)):
+        return _prepare(model, settings, {method: docs}, options, Counter(), ranks)[0]
+    with _drawing:  # Asking a sampling model again means asking for another sample.
+        [call] = _prepare(model, settings, {method: docs}, options, state.drawn, ranks)
+        state.drawn = call.plan.drawn
+    return call
+
+
+def _wanted(pipeline: Any) -> dict[str, Sequence[Any]]:
+    by_name = {kind.name: docs for kind, docs in pipeline.sampling_docs.items()}
+    if pipeline.model.is_async:
+        by_name.pop("PERPLEXITY", None)  # The async Pipeline never asks for it.
+    return {method: by_name[kind] for method, kind in METHODS.items() if kind in by_name}
+
+
+def _ranks(model: Any, settings: Settings, pipeline: Any) -> Ranks:
+    """The ranks that make this same call. A custom model, called directly, may hold a shard."""
+    if world_size() == 1 or settings.off or not (pipeline or backend_of(type(model)) is not CUSTOM):
+        return ALONE
+    groups = [live.accelerator(model), own(model).get("parallel_context")]
+    if pipeline:
+        groups += [pipeline.accelerator, pipeline.parallel_context, State.of(model).started_ranks]
+    return TorchRanks() if any(groups) else ALONE
 
 
 def _prepare(
@@ -88,20 +135,15 @@ def _prepare(
     wanted: dict[str, Sequence[Any]],
     options: dict[str, Any],
     drawn: Counter[bytes],
-    *,
-    together: bool,
+    ranks: Ranks,
 ) -> list[Call]:
-    state = State.of(model)
-    together = together or bool(live.accelerator(model) or own(model).get("parallel_context"))
-    ranks = TorchRanks() if world_size() > 1 and (together or state.started_ranks) else ALONE
-
     def look_up(identity: ModelIdentity) -> list[Call]:
         return [
             Call(model, method, docs, options, settings, identity, ranks, drawn)
             for method, docs in wanted.items()
         ]
 
-    identity = _agreed_identity(model, settings, ranks)
+    state, identity = State.of(model), _agreed_identity(model, settings, ranks)
     calls = look_up(identity)
     # A custom model shows its weights only once it is loaded, so a miss is not final till then.
     if state.load and not identity.verified and any(call.plan.misses for call in calls):

@@ -13,11 +13,14 @@ from typing import Any
 from evalcache.adapters.lighteval import backends, live
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.canonical import encode_key
+from evalcache.engine import journal
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
-from evalcache.identity.source import class_source, file_digest
+from evalcache.identity.source import Survey, file_digest, survey_class
+from evalcache.identity.values import detached, is_scalar, settings_among
 from evalcache.identity.weights import checkpoint_id
 from evalcache.keys import ModelIdentity
 
@@ -35,18 +38,22 @@ _TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "
 def identify(model: Any, settings: Settings) -> ModelIdentity:
     state, cls = State.of(model), type(model)
     backend, config = backend_of(cls), config_of(model)
-    fields = config_fields(config)
-    name = str(fields.get("model_name") or fields.get("endpoint_name") or cls.__name__)
+    name = getattr(config, "model_name", None) or getattr(config, "endpoint_name", None)
+    name = str(name or cls.__name__)
     if settings.off:
         return build_identity(
             name, {}, facts={"name": name}, runtime={}, verified=False, strict=False, version=None
         )
 
+    survey = survey_of(cls)
+    fields = _with_edits(state.built_with, inputs(config, survey, settings))
     facts: dict[str, Any] = {
         "harness": f"lighteval {_version('lighteval')}",
         "backend": cls.__qualname__,
-        "source": sorted(source[:16] for source in state.sources | sources(cls)),
+        "source": sorted(source[:16] for source in state.sources | survey.sources),
     }
+    if not backend.is_remote and (precision := memory.autocast()):
+        facts["autocast"] = precision
     fields.pop("model_definition_file_path", None)
     with state.working():
         changes, doubt = _in_memory(model, settings)
@@ -62,8 +69,7 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         for field in (*backend.checkpoint_fields, "revision"):
             fields.pop(field, None)
     if not is_built_in(cls):
-        arguments = {k: v for k, v in state.arguments.items() if k not in (checkpoints or {})}
-        fields |= {f"argument.{k}": v for k, v in live.plain_values(arguments).items()}
+        fields |= _custom_fields(model, survey, settings)
     _add_backend_facts(model, backend, fields, facts)
 
     return build_identity(
@@ -97,12 +103,62 @@ def find_checkpoints(
     return found
 
 
-def sources(cls: type) -> set[str]:
+def survey_of(cls: type) -> Survey:
     root = Path(next(iter(sys.modules["lighteval"].__path__)))
     modules = {base.__module__ for base in cls.__mro__ if base.__module__.startswith("lighteval.")}
     files = [root / name for name in _SHARED_SOURCES if (root / name).is_file()]
     files += [Path(str(sys.modules[module].__file__)) for module in modules]
-    return set(map(_installed_source, files)) | class_source(cls, _NOT_USER_CODE)
+    survey = survey_class(cls, _NOT_USER_CODE)
+    survey.sources |= set(map(_installed_source, files))
+    return survey
+
+
+def inputs(config: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
+    """A copy of the config's fields and of the outside values that the model's code reads."""
+    fields: dict[str, Any] = detached(config_fields(config or {}))
+    if not settings.model_version:
+        fields |= {f"global.{k}": v for k, v in settings_among(survey.values).items()}
+    return fields
+
+
+def _with_edits(built: dict[str, Any] | None, now: dict[str, Any]) -> dict[str, Any]:
+    if built is None:
+        return now
+    edits = {k: v for k, v in now.items() if k not in built or not _same(built[k], v)}
+    return built | {f"edited.{name}": value for name, value in edits.items()}
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first is second or encode_key(first, "A setting") == encode_key(second, "A setting")
+
+
+def _custom_fields(model: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
+    state, attributes = State.of(model), own(model)
+    if state.arguments is None:
+        # We did not see its constructor. What that left behind stands for its arguments.
+        state.arguments = settings_among(attributes)
+    fields = {
+        f"argument.{name}": value
+        for name, value in state.arguments.items()
+        if name not in (state.checkpoints or {})
+        and (is_scalar(value) or name not in survey.tallies)
+    }
+    earlier = settings_among(state.assigned)
+    for name, value in settings_among({k: attributes.get(k) for k in state.assigned}).items():
+        if name not in survey.tallies and not (name in earlier and _same(earlier[name], value)):
+            fields[f"assigned.{name}"] = value
+    if not settings.model_version:
+        for name, value in survey.values.items():
+            if memory.is_module(value):
+                fields[f"global.{name}.weights"] = f"tensors:{memory.module_digest(value)}"
+        if survey.reads_environment:
+            journal.warn(
+                settings,
+                f"{type(model).__name__} reads environment variables or the command line, which "
+                "are not keyed. If they change its answers, name each state with: "
+                "--model-version NAME",
+            )
+    return fields
 
 
 _installed_source = functools.cache(file_digest)
@@ -143,6 +199,8 @@ def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
 def _in_memory(model: Any, settings: Settings) -> tuple[dict[str, Any], str | None]:
     """What the model's config and files do not tell, and any reason to doubt even that."""
     state = State.of(model)
+    if live.was_overwritten(model):
+        state.untouched = False
     if state.load or state.untouched:
         return {}, None
     if state.was_deferred and settings.model_version and not is_built_in(type(model)):
@@ -169,6 +227,8 @@ def _add_backend_facts(
         if info := fields.pop("model_info", None):
             facts["server"] = {name: info.get(name) for name in _TGI_MODEL_INFO}
         facts["repository"] = attributes.get("name")
+        # Its chat template is applied here, not by the server.
+        facts["tokenizer"] = memory.tokenizer_digest(attributes["_tokenizer"])
     elif "transformers" in backend.packages and fields.get("dtype") is None:
         # Version 4 loads in float32 by default, and version 5 in the checkpoint's own type.
         facts["default_dtype_of"] = int((_version("transformers") or "0").partition(".")[0])

@@ -1,9 +1,9 @@
 """How a lighteval model stands in memory, where its config and files cannot tell."""
 
-import enum
+import contextlib
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, is_built_i
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.canonical import digest
 from evalcache.identity import memory
+from evalcache.identity.values import is_scalar, settings_among
 
 # The copies of its config that a built-in backend really reads.
 _WORKING_SETTINGS = (
@@ -31,7 +32,7 @@ def snapshot(model: Any) -> dict[str, Any]:
     if backend is not CUSTOM:
         settings = {name: attributes.get(name) for name in _WORKING_SETTINGS}
         if prompts := attributes.get("prompt_manager"):
-            settings["prompts"] = [prompts.system_prompt, prompts.use_chat_template]
+            settings["prompts"] = [settings_among(vars(prompts)), memory.code_digest(type(prompts))]
         if not backend.is_remote:
             settings["max_length"] = attributes.get("_max_length")
         state |= {name: digest("setting", {name: value}) for name, value in settings.items()}
@@ -41,11 +42,6 @@ def snapshot(model: Any) -> dict[str, Any]:
                 state[f"{name}.tokenizer"] = memory.tokenizer_digest(value)
             elif hasattr(type(value), "to_json_string") and "rocessor" in type(value).__name__:
                 state[name] = digest("processor", value.to_json_string())
-    if not is_built_in(type(model)):
-        before = State.of(model).assigned
-        now = plain_values({name: attributes.get(name) for name in before})
-        earlier = plain_values(before)
-        state |= {k: v for k, v in now.items() if k not in earlier or earlier[k] != v}
     return state
 
 
@@ -66,15 +62,33 @@ def accelerator(model: Any) -> Any:
     return own(model if weightless is None else weightless).get("accelerator")
 
 
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are settings. A list or a client is more likely a log or a connection."""
-    return {name: value for name, value in values.items() if _is_plain(value)}
+def weight_files(folder: str) -> dict[str, tuple[int, int, int]]:
+    """The inode, size and mtime of each file that a loader may map into memory."""
+    marks = {}
+    for pattern in ("*.safetensors", "*.bin"):
+        for file in Path(folder).expanduser().absolute().glob(pattern):
+            with contextlib.suppress(OSError):
+                stat = file.stat()
+                marks[str(file)] = stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return marks
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | bytes | int | float | PurePath | enum.Enum)
+def was_overwritten(model: Any) -> bool:
+    """Whether a file behind the model's tensors was rewritten in place since the last look.
+
+    On the CPU, tensors are mapped from their file, so `cp` changes the weights of a loaded model.
+    """
+    state = State.of(model)
+    if not state.mapped_files:
+        return False
+    before = state.mapped_files
+    now = weight_files(str(Path(next(iter(before))).parent))
+    state.mapped_files = {f: now[f] for f in before if f in now and now[f][0] == before[f][0]}
+    return any(mark != before[file] for file, mark in state.mapped_files.items()) and any(
+        tensor.device.type == "cpu"
+        for net in modules(model).values()
+        for tensor in net.parameters()
+    )
 
 
 def _is_lighteval_model(value: object) -> bool:
@@ -91,7 +105,7 @@ def _held(model: Any) -> Iterator[tuple[str, Any]]:
     for _ in range(1 if is_built_in(type(model)) else _SEARCH_DEPTH):
         below: list[tuple[str, Any]] = []
         for name, value in level:
-            if id(value) in seen or _is_plain(value) or isinstance(value, type | ModuleType):
+            if id(value) in seen or is_scalar(value) or isinstance(value, type | ModuleType):
                 continue
             seen.add(id(value))
             yield name, value

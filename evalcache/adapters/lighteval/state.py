@@ -23,10 +23,14 @@ def own(model: Any) -> dict[str, Any]:
 @dataclasses.dataclass
 class State:
     # Set by the constructor, if it ran under evalcache.
-    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arguments: dict[str, Any] | None = None
     config: Any = None
     checkpoints: dict[str, str] | None = None
     sources: set[str] = dataclasses.field(default_factory=set)
+    # Its config and the globals that it reads, as the constructor found them. It may have kept
+    # copies, so a later edit does not make it the model that the new values would build.
+    built_with: dict[str, Any] | None = None
+    mapped_files: dict[str, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
     started_ranks: bool = False
     # The constructor, while a Pipeline's model waits for its first miss.
     load: Callable[[], None] | None = None

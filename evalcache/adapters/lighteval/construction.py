@@ -1,0 +1,139 @@
+"""Notes what a model is built from, and lets a Pipeline's model wait for its first miss."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from evalcache.adapters.lighteval import identity, live, transformers
+from evalcache.adapters.lighteval.backends import (
+    CUSTOM,
+    TRANSFORMERS,
+    backend_of,
+    config_of,
+    is_built_in,
+)
+from evalcache.adapters.lighteval.state import State, own
+from evalcache.engine.exits import explained
+from evalcache.engine.ranks import world_size
+from evalcache.engine.settings import Settings, current
+from evalcache.errors import IdentityError
+from evalcache.identity.values import settings_among
+
+_WATCHED = "_evalcache_watched"
+_pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", default=None)
+
+
+@contextlib.contextmanager
+def deferring(config: Any) -> Iterator[None]:
+    """A model that is built from this config may wait for its first miss before it loads."""
+    token = _pipeline_config.set(config)
+    try:
+        yield
+    finally:
+        _pipeline_config.reset(token)
+
+
+def watch(owner: Any) -> None:
+    """Wrap the constructor that this class defines."""
+    construct = vars(owner)["__init__"]
+    if hasattr(construct, _WATCHED):
+        return
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        settings, state = current(), State.find(self)
+        if not settings or (state and state.busy):
+            construct(self, *args, **kwargs)
+            return
+        bound = inspect.signature(construct).bind(self, *args, **kwargs)
+        arguments = dict(list(bound.arguments.items())[1:])
+        for name, parameter in bound.signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments |= arguments.pop(name, {})
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                arguments |= {f"{name}.{n}": v for n, v in enumerate(arguments.pop(name, ()))}
+        with explained():
+            _begin(self, functools.partial(construct, self, *args, **kwargs), arguments, settings)
+
+    setattr(__init__, _WATCHED, True)
+    owner.__init__ = __init__
+
+
+def _begin(
+    model: Any, construct: Callable[[], None], arguments: dict[str, Any], settings: Settings
+) -> None:
+    cls, state = type(model), State.of(model)
+    backend, survey = backend_of(cls), identity.survey_of(cls)
+    config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
+    plain = settings_among(arguments)
+    state.config, state.arguments, state.sources = config, plain, survey.sources
+    state.baseline, state.untouched = None, False
+
+    def find_checkpoints() -> dict[str, str] | None:
+        if settings.off or (config is None and backend is not CUSTOM):
+            return None
+        return identity.find_checkpoints(cls, config or {}, plain, settings)
+
+    def require_same_files() -> None:
+        if find_checkpoints() != state.checkpoints:
+            raise IdentityError(
+                "The model's files changed before it was loaded, so it is not known which "
+                "weights would answer. Run again when the checkpoint is complete."
+            )
+
+    def load() -> None:
+        was_alone = world_size() == 1
+        if backend.runs_on_torch and config:
+            state.mapped_files = live.weight_files(config.model_name)
+        with state.working():
+            construct()
+        state.load = state.weightless = None
+        state.started_ranks = was_alone and world_size() > 1
+        state.untouched = is_built_in(cls) and not settings.off
+        state.built_with = identity.inputs(config_of(model), identity.survey_of(cls), settings)
+        if backend.checkpoint_fields:
+            require_same_files()
+
+    state.checkpoints = find_checkpoints()
+    if settings.off or not _may_wait(cls, config):
+        load()
+        return
+
+    def load_later() -> None:
+        with _as_it_was(config, original):
+            require_same_files()
+            load()
+
+    _pipeline_config.set(None)
+    state.load, state.was_deferred = load_later, True
+    own(model)["config"] = config
+    if backend is TRANSFORMERS:
+        state.weightless = transformers.without_weights(cls, config)
+    original = copy.deepcopy(vars(config))
+    state.built_with = identity.inputs(config, survey, settings)
+
+
+def _may_wait(cls: type, config: Any) -> bool:
+    if config is None or config is not _pipeline_config.get():
+        return False
+    backend = backend_of(cls)
+    if backend is CUSTOM:
+        # Under torchrun it may start the process group, which the first lookup needs.
+        return os.environ.get("WORLD_SIZE", "1") == "1"
+    return backend.can_wait and is_built_in(cls)
+
+
+@contextlib.contextmanager
+def _as_it_was(config: Any, original: dict[str, Any]) -> Iterator[None]:
+    """A script may have edited the config since, to build its next Pipeline."""
+    edits = {name: value for name, value in vars(config).items() if original.get(name) != value}
+    vars(config).update({name: original.get(name) for name in edits})
+    try:
+        yield
+    finally:
+        vars(config).update(edits)

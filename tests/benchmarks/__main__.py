@@ -1,0 +1,22 @@
+"""`make bench`, or `make bench ONLY="pipeline store"`. Compare ratios within one run only."""
+
+import importlib
+import os
+import runpy
+import sys
+import tempfile
+
+from tests.support.commands import OFFLINE
+
+GROUPS = ["pipeline", "store", "model", "commands"]
+
+if __name__ == "__main__":
+    runpy.run_path(str(OFFLINE / "sitecustomize.py"))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(HF_DATASETS_CACHE=f"{scratch}/datasets", EVALCACHE_STORE=f"{scratch}/s")
+        groups = [importlib.import_module(f"tests.benchmarks.{n}") for n in sys.argv[1:] or GROUPS]
+        os.chdir(scratch)
+        print("| Measure | Result | Target | Met |\n|---|---|---|---|")
+        for group in groups:
+            for measure, result, target, met in group.run():
+                print(f"| {measure} | {result} | {target} | {'yes' if met else 'NO'} |", flush=True)

@@ -1,0 +1,65 @@
+"""MMLU-sized records, and timers."""
+
+import contextlib
+import gc
+import io
+import random
+import string
+import sys
+import time
+
+import numpy as np
+
+from tests.support.commands import execute
+
+ROWS = 14_000
+_rng = random.Random(0)
+_WORDS = [
+    "".join(_rng.choices(string.ascii_lowercase, k=_rng.randint(2, 9))) for _ in range(30_000)
+]
+
+
+def prompts(count, seed=0):
+    """About 1.5 KB each, with no repeats for a compressor to find."""
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(_WORDS, k=230)) for _ in range(count)]
+
+
+def token_rows(count):
+    return np.random.default_rng(0).integers(0, 50_000, (count, 350))
+
+
+def response_fields(tokens):
+    return {"input_tokens": tokens.tolist(), "text": [" A"], "output_tokens": [[317]]}
+
+
+def timed(work, clock=time.process_time):
+    gc.collect()
+    with contextlib.redirect_stderr(io.StringIO()):
+        start = clock()
+        result = work()
+        elapsed = clock() - start
+    del result  # Freeing it is not part of the work.
+    return elapsed
+
+
+def best_of(times, work, clock=time.perf_counter):
+    """`work` takes the number of the attempt."""
+    return min(timed(lambda attempt=attempt: work(attempt), clock) for attempt in range(times))
+
+
+def measure_process(*command):
+    """Wall seconds, peak megabytes and stdout of a command."""
+    # A fresh parent, because a child's peak starts at that of the process that forks it.
+    script = (
+        "import resource, subprocess, sys, time; start = time.perf_counter()\n"
+        "subprocess.run(sys.argv[1:], check=True)\n"
+        "print(time.perf_counter() - start, resource.getrusage(-1).ru_maxrss / 1024)"
+    )
+    done = execute(sys.executable, "-c", script, *command, env={"PYTHONPATH": ""}, check=True)
+    output, _, last = done.stdout.strip().rpartition("\n")
+    return (*map(float, last.split()), output)
+
+
+def versus(ours, theirs, name):
+    return f"{theirs / ours:.1f}x: {ours:.3f} s, {name} {theirs:.3f} s"
