@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from evalcache.canonical import decode, encode_payload
+from evalcache.canonical import decode, store_and_load
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
 from evalcache.engine.exits import explained
 from evalcache.engine.plan import Plan
@@ -63,6 +64,7 @@ class Store:
         return plan.results()
 
     @explained()
+    @gc_paused()
     def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
         """The stored response to each request, or None."""
         settings = self._settings()
@@ -72,6 +74,7 @@ class Store:
         return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
 
     @explained()
+    @gc_paused()
     def put(
         self, model: Model, requests: Iterable[Request], responses: Iterable[Any], *, draw: int = 0
     ) -> list[Any]:
@@ -85,15 +88,14 @@ class Store:
         if len(values) != len(entries):
             raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
         require_distinct(entries)
-        payloads = {e.key: encode_payload(v) for e, v in zip(entries, values, strict=True)}
-        answered = [e for e, value in zip(entries, values, strict=True) if value is not None]
-        payloads |= _on_shelves(
+        own = {e.key: store_and_load(value) for e, value in zip(entries, values, strict=True)}
+        earlier = _on_shelves(
             settings,
             identity,
-            answered,
-            lambda shelf, members: shelf.write(members, [payloads[e.key] for e in members]),
+            [entry for entry in entries if own[entry.key][1] is not None],
+            lambda shelf, members: shelf.write(members, [own[e.key][0] for e in members]),
         )
-        return [decode(payloads[entry.key]) for entry in entries]
+        return [decode(earlier[key]) if key in earlier else own[key][1] for key in own]
 
     def _settings(self) -> Settings:
         settings = current() or Settings(store_location())

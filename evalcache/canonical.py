@@ -11,7 +11,7 @@ import enum
 import fractions
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +23,7 @@ from evalcache.errors import EncodingError
 
 _TUPLE, _SURROGATE_TEXT, _BIG_INT, _PAIRS, _DESCRIBED = 1, 2, 3, 4, 5
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, msgspec.Raw})
+_TEXT = frozenset({str})
 _TEXTUAL = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction)
 _EXIF_ORIENTATION = 0x0112
 
@@ -43,14 +44,15 @@ class _Unencodable(Exception):
         self.path = ""
 
 
-def encode_payload(value: object, name: str = "response") -> bytes:
-    """Encode plain data so that `decode` returns it bit for bit. Tensors become lists."""
-    return _encode(value, name, _as_plain_data)
+def store_and_load(value: object) -> tuple[bytes, Any]:
+    """A response's payload, and what `decode` makes of it: the same data, tensors as lists."""
+    payload, as_it_is = _encode(value, "response", _as_plain_data)
+    return payload, value if as_it_is else decode(payload)
 
 
 def encode_key(value: object, name: str) -> bytes:
     """Encode a value so that different values never give the same bytes."""
-    return _encode(value, name, _describe)
+    return _encode(value, name, _describe)[0]
 
 
 def encoded_once(value: object, name: str) -> object:
@@ -67,13 +69,14 @@ def digest(purpose: str, value: object) -> str:
     return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
 
 
-def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> bytes:
+def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[bytes, bool]:
     try:
         try:
-            return _pack(_lower(value, convert, _ATOMS))
+            lowered = _lower(value, convert, _ATOMS)
+            return _pack(lowered), lowered is value
         except (UnicodeEncodeError, OverflowError):
             # Lone surrogates and huge integers are rare, so only this second pass looks for them.
-            return _pack(_lower(value, convert, _ATOMS - {str, int}))
+            return _pack(_lower(value, convert, _ATOMS - {str, int})), False
     except _Unencodable as error:
         raise EncodingError(
             f"{name}{error.path} holds a {error.kind}, which has no stable encoding. "
@@ -84,17 +87,17 @@ def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> bytes:
 
 
 def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) -> Any:
-    """Rewrite a value in MessagePack's own types. msgspec alone would blur several of ours."""
+    """Rewrite a value in MessagePack's own types, if need be. msgspec alone would blur ours."""
     kind = type(value)
     if kind in atoms:
         return value
     if kind is list:
         if atoms.issuperset(map(type, value)):
             return value
-        return list(_lower_members(dict(enumerate(value)), convert, atoms).values())
+        return _lower_members(value, enumerate(value), convert, atoms)
     if kind is dict:
-        members = _lower_members(dict(value), convert, atoms)
-        if all(type(key) is str and (str in atoms or _is_utf8(key)) for key in members):
+        members = _lower_members(value, value.items(), convert, atoms)
+        if _TEXT.issuperset(map(type, value)) and (str in atoms or all(map(_is_utf8, value))):
             return members
         pairs = [[_lower(key, convert, atoms), member] for key, member in members.items()]
         return Ext(_PAIRS, _pack(pairs))
@@ -114,16 +117,26 @@ def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) ->
 
 
 def _lower_members(
-    members: dict[Any, Any], convert: Callable[[Any], Any], atoms: frozenset[type]
-) -> dict[Any, Any]:
-    for key, member in members.items():
-        if type(member) not in atoms:
-            try:
-                members[key] = _lower(member, convert, atoms)
-            except _Unencodable as error:
-                error.path = (f".{key}" if type(key) is str else f"[{key}]") + error.path
-                raise
-    return members
+    container: Any,
+    members: Iterable[tuple[Any, Any]],
+    convert: Callable[[Any], Any],
+    atoms: frozenset[type],
+) -> Any:
+    result = container
+    for key, member in members:
+        kind = type(member)
+        if kind in atoms or (kind is list and (not member or atoms.issuperset(map(type, member)))):
+            continue
+        try:
+            lowered = _lower(member, convert, atoms)
+        except _Unencodable as error:
+            error.path = (f".{key}" if type(key) is str else f"[{key}]") + error.path
+            raise
+        if lowered is not member:
+            if result is container:
+                result = container.copy()
+            result[key] = lowered
+    return result
 
 
 def _is_utf8(text: str) -> bool:

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+
+from blake3 import blake3
 
 from evalcache.canonical import digest, encode_key, hasher
 
-_new_entry_hash = hasher("entry").copy
 _new_sample_hash = hasher("sample").copy
 
 
@@ -58,8 +59,12 @@ def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str
 
 
 def entry_key(model_id: str, request: bytes, draw: int) -> bytes:
-    prefix = model_id.encode() + draw.to_bytes(8, "big")
-    return _new_entry_hash().update(prefix).update(request).digest()
+    return _hash_after(model_id, draw).copy().update(request).digest()
+
+
+@lru_cache(maxsize=1024)
+def _hash_after(model_id: str, draw: int) -> blake3:
+    return hasher("entry").update(model_id.encode() + draw.to_bytes(8, "big"))
 
 
 def make_entry(model_id: str, request: Request, draw: int = 0) -> Entry:
@@ -70,7 +75,7 @@ def make_entry(model_id: str, request: Request, draw: int = 0) -> Entry:
         "query": request.query,
         "choices": _listed(request.choices),
         # Order inside a value stays: a model sees the order of a JSON schema's properties.
-        "params": dict(sorted(request.params.items())),
+        "params": {name: request.params[name] for name in sorted(request.params)},
     }
     encoded = encode_key(fields, "request")
     return Entry(entry_key(model_id, encoded, draw), request.task, request.split, encoded, draw)

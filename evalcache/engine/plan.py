@@ -1,14 +1,12 @@
 """One list of requests on its way through the cache."""
 
-import contextlib
-import dataclasses
-import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from evalcache.canonical import decode, encode_payload, hasher
+from evalcache.canonical import decode, hasher, store_and_load
 from evalcache.engine import journal
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
@@ -22,11 +20,6 @@ from evalcache.errors import (
 from evalcache.keys import Entry, ModelIdentity, Request, make_entries
 from evalcache.store import layout
 from evalcache.store.shelf import Shelf, describe_request
-
-
-@dataclasses.dataclass(frozen=True)
-class _Unstorable:
-    value: Any
 
 
 class Plan:
@@ -53,7 +46,7 @@ class Plan:
         self.entries: list[Entry] = []
 
         def key_requests() -> bytes:
-            with _gc_paused():
+            with gc_paused():
                 self.entries = make_entries(model.id, requests, self.drawn)
             return hasher("plan").update(b"".join([e.key for e in self.entries])).digest()
 
@@ -62,8 +55,10 @@ class Plan:
                 "The ranks of this run hold different requests, so their answers would be mixed "
                 "up. Give every rank the same data, order and seeds."
             )
-        self._payloads: list[bytes | _Unstorable | None] = list(ranks.lead(self._look_up))
-        self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]
+        payloads = ranks.lead(self._look_up)
+        self.misses = [index for index, payload in enumerate(payloads) if payload is None]
+        self._payloads = payloads
+        self._computed: dict[int, Any] = {}
 
     def start(self) -> None:
         """Count the requests, and raise now whatever would stop the misses from being stored."""
@@ -79,16 +74,15 @@ class Plan:
     ) -> None:
         """Take the values that `reply` gives for these misses, and store all but failures."""
         settled = self.ranks.lead(lambda: self._settle(indices, reply(), failed))
-        for index, payload in zip(indices, settled, strict=True):
-            self._payloads[index] = payload
+        self._computed.update(zip(indices, settled, strict=True))
 
     def results(self, build: Callable[[Any], Any] = lambda value: value) -> list[Any]:
-        """One response for each request, in order. Fresh ones are decoded like stored ones."""
-        if None in self._payloads:
-            raise ResponseError("Some requests were never answered.")
-        payloads: list[Any] = self._payloads
-        with _gc_paused():
-            return [build(decode(p) if type(p) is bytes else p.value) for p in payloads]
+        """One response for each request, in order. A fresh one is as it would be read back."""
+        with gc_paused():
+            return [
+                build(self._computed[index] if payload is None else decode(payload))
+                for index, payload in enumerate(self._payloads)
+            ]
 
     def _by_task(self, indices: Iterable[int]) -> dict[str, list[int]]:
         tasks = defaultdict(list)
@@ -103,7 +97,7 @@ class Plan:
             for task, indices in self._by_task(range(len(self.entries))).items():
                 shelf = self._shelves[task] = Shelf(files, self.model, task)
                 try:
-                    with _gc_paused():
+                    with gc_paused():
                         stored = shelf.read([self.entries[index] for index in indices])
                 except OSError as error:
                     raise layout.unusable(files, error) from error
@@ -156,35 +150,33 @@ class Plan:
 
     def _settle(
         self, indices: Sequence[int], values: Sequence[Any], failed: Callable[[Any], bool]
-    ) -> list[bytes | _Unstorable]:
+    ) -> list[Any]:
         if len(values) != len(indices):
             raise ResponseError(
                 f"{self.model.name} returned {plural(len(values), 'response')} for "
                 f"{plural(len(indices), 'request')}. They cannot be matched up, so none was "
                 "stored. Make it return one for each request, in order."
             )
-        settled = {i: self._encode(value) for i, value in zip(indices, values, strict=True)}
-        failures = {i for i, value in zip(indices, values, strict=True) if failed(value)}
+        settled = dict(zip(indices, values, strict=True))
         for task, members in self._by_task(indices).items():
-            good = {
-                index: payload
-                for index in members
-                if index not in failures and isinstance(payload := settled[index], bytes)
-            }
-            adopted = self._write(task, good) if good and self._uses_store else None
-            settled.update(adopted or {})
-            stored = 0 if adopted is None else len(good) - len(adopted)
-            self._count(task, stored=stored, failed=len(failures.intersection(members)))
+            failures, payloads = 0, {}
+            for index in members:
+                try:
+                    payload, settled[index] = store_and_load(settled[index])
+                except EncodingError as error:
+                    # The work is paid for, so the run goes on with it.
+                    if self._uses_store:
+                        journal.warn(self.settings, f"Some responses were not stored: {error}")
+                    continue
+                if failed(settled[index]):
+                    failures += 1
+                else:
+                    payloads[index] = payload
+            adopted = self._write(task, payloads) if payloads and self._uses_store else None
+            settled.update({index: decode(payload) for index, payload in (adopted or {}).items()})
+            stored = 0 if adopted is None else len(payloads) - len(adopted)
+            self._count(task, stored=stored, failed=failures)
         return [settled[index] for index in indices]
-
-    def _encode(self, value: Any) -> bytes | _Unstorable:
-        try:
-            return encode_payload(value)
-        except EncodingError as error:
-            # The work is paid for, so the run goes on with it.
-            if self._uses_store:
-                journal.warn(self.settings, f"Some responses were not stored: {error}")
-            return _Unstorable(value)
 
     def _write(self, task: str, payloads: dict[int, bytes]) -> dict[int, bytes] | None:
         """Returns the payloads that another writer stored first, or None if the store failed."""
@@ -208,15 +200,3 @@ class Plan:
 
 
 _writing: set[tuple[str, ...]] = set()
-
-
-@contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
-    """We make many small objects and no cycles. Collecting meanwhile would add a third."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

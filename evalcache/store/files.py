@@ -71,7 +71,7 @@ class LocalFiles:
         return found
 
     def open(self, name: str) -> Any:
-        return pa.OSFile(os.fsencode(self._root / name))
+        return pa.OSFile(os.fsencode(f"{self.location}/{name}"))
 
     def publish(self, folder: str, build: Build) -> str | None:
         path = self._root / folder

@@ -16,7 +16,9 @@ DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryErr
 
 _INDEX, _ABOUT = b"evalcache.index", b"evalcache.about"
 _SEAL_SIZE = 16
+_ZSTD_LEVEL = 1
 _new_row_hash = hasher("row").copy
+_new_footer_hash = hasher("footer").copy
 
 
 class Row(NamedTuple):
@@ -50,7 +52,7 @@ def build_segment(rows: Sequence[Row], about: bytes) -> bytes:
         sink,
         _SCHEMA,
         compression=dict.fromkeys(("payload", "request", "origin", "draw"), "zstd"),
-        compression_level=dict.fromkeys(("payload", "request"), 3),
+        compression_level=dict.fromkeys(("payload", "request"), _ZSTD_LEVEL),
         use_dictionary=["split", "origin"],
         write_statistics=False,
         write_page_checksum=True,
@@ -74,7 +76,7 @@ class Segment:
         self._footer = metadata.metadata or {}
         self.group_count: int = metadata.num_row_groups
         self.row_count: int = metadata.num_rows
-        if not set(Row._fields) <= set(metadata.schema.names):
+        if metadata.num_columns < len(Row._fields):
             raise ValueError("not a segment")
 
     def about(self) -> bytes | None:
@@ -116,7 +118,7 @@ def _as_integers(block: bytes) -> Sequence[int]:
 
 
 def _seal(data: bytes) -> bytes:
-    return hasher("footer").update(data).digest(_SEAL_SIZE)
+    return _new_footer_hash().update(data).digest(_SEAL_SIZE)
 
 
 def _sealed(data: bytes) -> bytes:

@@ -145,7 +145,8 @@ def _candidate_groups(segment: Segment, prefixes: set[int]) -> tuple[list[int], 
     index = segment.index()
     if index is None:
         return list(range(segment.group_count)), -1
-    groups, rows = [], 0
+    groups: list[int] = []
+    rows = 0
     for start in range(0, len(index), ROW_GROUP_SIZE):
         members = index[start : start + ROW_GROUP_SIZE]
         if not prefixes.isdisjoint(members):

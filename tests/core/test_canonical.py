@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from evalcache.canonical import decode, encode_key, encode_payload, encoded_once
+from evalcache.canonical import decode, encode_key, encoded_once, store_and_load
 from evalcache.errors import EncodingError
 
 texts = st.text(st.characters(exclude_categories=[]))
@@ -40,7 +40,8 @@ def exact(value):
 @given(values)
 @example([float("nan"), float("-inf"), -0.0, 2**64, -(2**63) - 1, "\ud83d\ude00", {"\udc80": "\0"}])
 def test_a_payload_comes_back_bit_for_bit(value):
-    assert exact(decode(encode_payload(value))) == exact(value)
+    payload, fresh = store_and_load(value)
+    assert exact(decode(payload)) == exact(fresh) == exact(value)
 
 
 @given(values)
@@ -74,7 +75,7 @@ def test_tensors_come_back_as_lists():
         "half": torch.ones(1).bfloat16(),
     }
     expected = {"ids": [[1, -1]], "logit": float(np.float32(0.1)), "half": [1.0]}
-    assert exact(decode(encode_payload(value))) == exact(expected)
+    assert exact(store_and_load(value)[1]) == exact(expected)
 
 
 def test_an_image_is_keyed_by_what_it_shows():
@@ -88,10 +89,10 @@ def test_an_image_is_keyed_by_what_it_shows():
     assert len(set(keys)) == 3
 
 
-@pytest.mark.parametrize("encode", [encode_key, encode_payload])
+@pytest.mark.parametrize("encode", [lambda value: encode_key(value, "response"), store_and_load])
 def test_an_unencodable_value_is_named(encode):
-    with pytest.raises(EncodingError, match=r"request\.tools\[1\]\.run holds a function"):
-        encode({"tools": [1, {"run": lambda: None}]}, "request")
+    with pytest.raises(EncodingError, match=r"response\.tools\[1\]\.run holds a function"):
+        encode({"tools": [1, {"run": lambda: None}]})
 
 
 def test_a_cycle_is_refused():

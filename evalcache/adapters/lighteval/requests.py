@@ -1,6 +1,5 @@
 """lighteval's docs as our requests, and its responses as plain data."""
 
-import copy
 import dataclasses
 import functools
 import operator
@@ -23,6 +22,7 @@ _NEVER_KEYED = frozenset({"id", "sampling_methods"})
 _NAMED_APART = frozenset({"query", "choices", "task_name"})
 # No built-in backend reads these. A field that a later lighteval adds is keyed.
 _FOR_METRICS = frozenset({"gold_index", "specific", "original_query", "fewshot_sorting_class"})
+_COPIED = frozenset({list, dict})
 _SUBCLASS = "__class__"
 
 
@@ -79,15 +79,17 @@ def generation_settings(doc: Any) -> Hashable:
 
 def length(doc: Any, method: str) -> int:
     """The measure by which lighteval sorts docs into batches."""
-    choices = () if method == "greedy_until" else doc.choices or ()
-    return operator.length_hint(doc.query) + max(map(operator.length_hint, choices), default=0)
+    size = operator.length_hint(doc.query)
+    if method == "greedy_until" or not doc.choices:
+        return size
+    return size + max(map(operator.length_hint, doc.choices))
 
 
 def for_backend(doc: Any) -> Any:
     """A copy, so that a backend's edits reach neither later requests nor only the cold run."""
     twin = object.__new__(type(doc))
     for name, value in _members(doc, frozenset()).items():
-        setattr(twin, name, copy.copy(value) if type(value) in (list, dict) else value)
+        setattr(twin, name, value.copy() if type(value) in _COPIED else value)
     return twin
 
 
@@ -99,7 +101,7 @@ def to_values(reply: Any) -> list[dict[str, Any]]:
     values: list[Any] = []
     for response in reply:
         if type(response) is ModelResponse:
-            values.append(vars(response))
+            values.append(vars(response).copy())
         elif isinstance(response, ModelResponse):
             values.append({**_members(response, frozenset()), _SUBCLASS: type(response).__name__})
         else:
