@@ -2,22 +2,28 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalcache.canonical import decode, store_and_load
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
 from evalcache.engine.exits import explained
-from evalcache.engine.plan import Plan
+from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.settings import Settings, current, store_location
 from evalcache.errors import ResponseError, StoreError
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
 from evalcache.identity.weights import checkpoint_id
 from evalcache.keys import Entry, ModelIdentity, Request, make_entry
-from evalcache.store.layout import open_store, unusable
+from evalcache.store.catalog import survey
+from evalcache.store.layout import in_use, open_store
+from evalcache.store.records import COLUMNS, records
 from evalcache.store.shelf import Shelf, require_distinct
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +62,16 @@ class Store:
         and returns None for a request that failed, which is passed on and not stored.
         """
         settings, asked = self._settings(), list(requests)
-        plan = Plan(settings, _identify(model, settings), asked)
+
+        def is_deterministic(index: int) -> bool:
+            return not (asked[index].params.get("temperature") or model.config.get("temperature"))
+
+        rules = Rules(is_deterministic=is_deterministic)
+        plan = Plan(settings, _identify(model, settings), asked, rules)
         plan.start()
         for chunk in make_chunks(plan, LOCAL_CHUNK):
             reply = compute([asked[index] for index in chunk])
-            plan.commit(chunk, _as_list(reply).copy, failed=lambda value: value is None)
+            plan.commit(chunk, _as_list(reply).copy)
         return plan.results()
 
     @explained()
@@ -97,6 +108,21 @@ class Store:
         )
         return [decode(earlier[key]) if key in earlier else own[key][1] for key in own]
 
+    def to_dataframe(self, *, model: str | None = None, task: str | None = None) -> "pd.DataFrame":
+        """One row for each entry, with the columns of `evalcache export` and exact values."""
+        import pandas as pd
+
+        files = open_store(self._settings().store)
+
+        def warn(path: str) -> None:
+            warnings.warn(f"Damaged rows of {path} are left out.", stacklevel=1)
+
+        with in_use(files):
+            rows = list(records(files, survey(files, model, task), warn))
+        # As objects, or pandas would refuse text with lone surrogates.
+        frame = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object)
+        return frame.astype({"draw": int, "verified": bool, "migrated": bool})
+
     def _settings(self) -> Settings:
         settings = current() or Settings(store_location())
         return dataclasses.replace(settings, store=self._location or settings.store)
@@ -124,11 +150,9 @@ def _on_shelves(
     tasks: dict[str, list[Entry]] = {}
     for entry in entries:
         tasks.setdefault(entry.task, []).append(entry)
-    try:
+    with in_use(files):
         for task, members in tasks.items():
             payloads |= act(Shelf(files, model, task), members)
-    except OSError as error:
-        raise unusable(files, error) from error
     return payloads
 
 

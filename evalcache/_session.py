@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from evalcache.engine import journal
 from evalcache.engine.report import build_report, summary
 from evalcache.engine.settings import Settings, current, store_location
 from evalcache.errors import EvalcacheError
+from evalcache.store import notes
 from evalcache.store.layout import open_store
 
 PathLike = str | os.PathLike[str]
@@ -24,12 +26,13 @@ class Session:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._run = secrets.token_hex(4)
         self._final: dict[str, Any] | None = None
 
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
-        return self._final or build_report(journal.events(self._folder))
+        return self._final or build_report(self._run, journal.events(self._folder))
 
 
 @contextlib.contextmanager
@@ -41,10 +44,13 @@ def session(
     strict: bool = False,
     model_version: str | None = None,
     checkpoint_every: int | None = None,
+    recheck: int = 0,
     report: PathLike | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
-    settings = Settings(store_location(store), replay, off, strict, model_version, checkpoint_every)
+    settings = Settings(
+        store_location(store), replay, off, strict, model_version, checkpoint_every, recheck
+    )
     with running(settings, report) as opened:
         evalcache_watch.install()
         yield opened
@@ -80,6 +86,9 @@ def running(settings: Settings, report_path: PathLike | None) -> Iterator[Sessio
                     journal.say(line)
             if report_file:
                 _write_report(report_file, opened.report)
+            if opened.report["misses"] and not (settings.off or settings.replay):
+                with contextlib.suppress(OSError, EvalcacheError):
+                    notes.save_run(open_store(settings.store), opened.report)
 
 
 def _within(outer: Settings, inner: Settings) -> Settings:
@@ -93,6 +102,7 @@ def _within(outer: Settings, inner: Settings) -> Settings:
         strict=outer.strict or inner.strict,
         model_version="/".join(dict.fromkeys(versions)) if versions else None,
         checkpoint_every=every,
+        recheck=max(outer.recheck, inner.recheck),
         journals=outer.journals,
         command_line=outer.command_line or inner.command_line,
     )
@@ -103,6 +113,8 @@ def _check(settings: Settings) -> None:
         raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
     if (settings.checkpoint_every or 0) < 0:
         raise EvalcacheError("--checkpoint-every takes a number of requests, or 0 for one call.")
+    if settings.recheck < 0:
+        raise EvalcacheError("--recheck takes a number of hits.")
     if not settings.off:
         open_store(settings.store)
 

@@ -4,11 +4,14 @@ Keys and payloads share it. A payload must decode to what went in, so it takes p
 A key is never turned back into objects, so it may also describe images, arrays and the like.
 """
 
+import base64
 import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
+import json
+import math
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -67,6 +70,21 @@ def hasher(purpose: str) -> blake3:
 
 def digest(purpose: str, value: object) -> str:
     return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
+
+
+def jsonable(value: Any) -> Any:
+    """A decoded value as strict JSON, for people. Bytes become base64, and NaN becomes "NaN"."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Described):
+        return {value.kind: jsonable(value.value)}
+    if isinstance(value, dict):
+        return {str(key): jsonable(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(jsonable, value))
+    return value
 
 
 def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[bytes, bool]:

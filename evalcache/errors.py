@@ -29,6 +29,10 @@ class ReplayMissError(EvalcacheError):
     """A replay asked for a response that the store does not hold."""
 
 
+class RecheckError(EvalcacheError):
+    """A model no longer gives the responses that are stored for it."""
+
+
 class ResponseError(EvalcacheError):
     """A backend's reply cannot be matched to its requests. Nothing of it was stored."""
 

@@ -1,5 +1,6 @@
 """What names a response: the model, the request and the draw."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -50,6 +51,9 @@ class Entry(NamedTuple):
     split: str
     request: bytes
     draw: int
+    # Not keyed. They help to find this entry when a similar request misses.
+    query: Any
+    place: Any
 
 
 def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str:
@@ -67,7 +71,7 @@ def _hash_after(model_id: str, draw: int) -> blake3:
     return hasher("entry").update(model_id.encode() + draw.to_bytes(8, "big"))
 
 
-def make_entry(model_id: str, request: Request, draw: int = 0) -> Entry:
+def make_entry(model_id: str, request: Request, draw: int = 0, place: Any = None) -> Entry:
     fields = {
         "task": request.task,
         "method": request.method,
@@ -78,14 +82,20 @@ def make_entry(model_id: str, request: Request, draw: int = 0) -> Entry:
         "params": {name: request.params[name] for name in sorted(request.params)},
     }
     encoded = encode_key(fields, "request")
-    return Entry(entry_key(model_id, encoded, draw), request.task, request.split, encoded, draw)
+    key = entry_key(model_id, encoded, draw)
+    return Entry(key, request.task, request.split, encoded, draw, request.query, place)
 
 
-def make_entries(model_id: str, requests: Iterable[Request], drawn: Counter[bytes]) -> list[Entry]:
+def make_entries(
+    model_id: str,
+    requests: Iterable[Request],
+    drawn: Counter[bytes],
+    places: Iterable[Any] | None = None,
+) -> list[Entry]:
     """Key requests, giving the n-th identical one draw n. `drawn` counts those seen so far."""
     entries = []
-    for request in requests:
-        entry = make_entry(model_id, request)
+    for request, place in zip(requests, places or itertools.count(), strict=False):
+        entry = make_entry(model_id, request, 0, place)
         draw = drawn.get(entry.key, 0)
         drawn[entry.key] = draw + 1
         if draw:

@@ -55,6 +55,14 @@ def s3_store(s3_server, monkeypatch, scratch):
     return f"s3://{s3_server.bucket}/{scratch.name}"
 
 
+@pytest.fixture(params=["folder", "s3"])
+def any_store(request, monkeypatch):
+    """Makes the default store each kind in turn."""
+    if request.param == "s3":
+        monkeypatch.setenv("EVALCACHE_STORE", request.getfixturevalue("s3_store"))
+    return os.environ["EVALCACHE_STORE"]
+
+
 @pytest.fixture
 def api_server():
     from tests.support.openai_server import serving

@@ -55,7 +55,7 @@ def _stop(package: str, error: Exception) -> None:
     for folder in json.loads(run_settings() or "{}").get("journals", []):
         if os.path.isdir(folder):
             with open(os.path.join(folder, str(os.getpid()) + ".jsonl"), "a") as journal:
-                journal.write(json.dumps({"error": message}) + "\n")
+                journal.write("\n" + json.dumps({"error": message}))
     raise SystemExit(2)
 
 

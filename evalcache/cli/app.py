@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from evalcache import __version__
-from evalcache.cli import run, verify
+from evalcache.cli import contents, explain, run, upkeep
 from evalcache.errors import EvalcacheError
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(verify.verify)
+for _command in (
+    explain.explain,
+    contents.ls,
+    contents.show,
+    contents.export,
+    upkeep.verify,
+    upkeep.rm,
+    upkeep.compact,
+):
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -13,3 +13,8 @@ Store = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Model = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODEL", help="Only this model: a name, or an id's start."),
+]
+Task = Annotated[str | None, typer.Option("--task", metavar="TASK", help="Only this task.")]

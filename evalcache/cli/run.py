@@ -27,6 +27,9 @@ def run(
         int | None,
         typer.Option(metavar="N", help="Store responses after every N requests; 0 for one call."),
     ] = None,
+    recheck: Annotated[
+        int, typer.Option(metavar="N", help="Compute N deterministic hits again, and compare.")
+    ] = 0,
     report: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the counts there as JSON.")
     ] = None,
@@ -47,6 +50,7 @@ def run(
         strict=strict,
         model_version=model_version,
         checkpoint_every=checkpoint_every,
+        recheck=recheck,
         command_line=True,
     )
     with running(settings, report):

@@ -21,8 +21,11 @@ def make_chunks(
     # Repeats of a request stay in one call: a backend that seeds each call would else give
     # them all the same sample.
     groups: dict[Hashable, dict[bytes, list[int]]] = defaultdict(dict)
-    for index in plan.misses:
-        groups[group(index)].setdefault(plan.entries[index].request, []).append(index)
+    rechecks = set(plan.rechecks)
+    for index in plan.pending:
+        groups[index in rechecks, group(index)].setdefault(plan.entries[index].request, []).append(
+            index
+        )
 
     chunks: list[list[int]] = []
     for members in groups.values():
@@ -51,7 +54,7 @@ def progress(plan: Plan, *, shown: bool) -> Iterator[Callable[[int], None]]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, redirect_stdout=False) as bar:
         total = len(plan.entries)
-        task = bar.add_task("evalcache", total=total, completed=total - len(plan.misses))
+        task = bar.add_task("evalcache", total=total, completed=total - len(plan.pending))
 
         def advance(count: int) -> None:
             bar.advance(task, count)

@@ -4,19 +4,51 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from evalcache.canonical import decode, jsonable
+from evalcache.engine.reasons import Reason
 from evalcache.engine.settings import Settings
-from evalcache.keys import ModelIdentity
+from evalcache.keys import Entry, ModelIdentity
+
+EXAMPLES_FOR_REASON = 2
+_REASONS_WITH_EXAMPLES = 10
 
 _warned: set[tuple[str, ...]] = set()
 
 
-def count(settings: Settings, model: ModelIdentity, task: str, **counts: Any) -> None:
+def count(
+    settings: Settings,
+    model: ModelIdentity,
+    task: str,
+    counts: dict[str, int],
+    misses: Sequence[tuple[Entry, Reason]] = (),
+) -> None:
+    reasons: Counter[str] = Counter()
+    examples = []
+    for entry, reason in misses:
+        reasons[reason.text] += 1
+        if reasons[reason.text] <= EXAMPLES_FOR_REASON and len(reasons) <= _REASONS_WITH_EXAMPLES:
+            examples.append(_example(entry, reason))
     about = {"name": model.name, "id": model.id, "verified": model.verified}
-    note(settings, {"model": about, "task": task, "counts": counts})
+    event = {"model": about, "task": task, "counts": counts}
+    note(settings, event | {"reasons": reasons, "examples": examples})
+
+
+def _example(entry: Entry, reason: Reason) -> Any:
+    return jsonable(
+        {
+            "reason": reason.text,
+            "key": entry.key.hex(),
+            "split": entry.split,
+            "query": decode(entry.request)["query"],
+            "nearest_key": reason.nearest_key and reason.nearest_key.hex(),
+            "differences": [difference._asdict() for difference in reason.differences],
+        }
+    )
 
 
 def warn(settings: Settings, message: str) -> None:
@@ -32,7 +64,8 @@ def note(settings: Settings, event: dict[str, Any]) -> None:
     for folder in settings.journals:
         # A rank on another machine has no such folder. Counts are not worth failing a run.
         with contextlib.suppress(OSError), Path(folder, f"{os.getpid()}.jsonl").open("a") as file:
-            file.write(json.dumps(event) + "\n")
+            # The newline comes first, to end a line that a full disk cut short.
+            file.write(f"\n{json.dumps(event)}")
 
 
 def events(folder: str) -> Iterator[dict[str, Any]]:

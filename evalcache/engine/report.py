@@ -1,36 +1,76 @@
 """The report of a run, and its summary for the terminal."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from evalcache.engine.journal import EXAMPLES_FOR_REASON
 from evalcache.engine.settings import Settings
+from evalcache.store.catalog import names_task
 
-COUNTS = ("requests", "hits", "misses", "stored", "failed")
-_MODELS_IN_SUMMARY = 5
+COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
+_MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
 
 
-def build_report(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    report: dict[str, Any] = dict.fromkeys(COUNTS, 0)
+def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    report: dict[str, Any] = _zeros()
     models: dict[str, dict[str, Any]] = {}
+    examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     messages: dict[str, dict[str, None]] = {"warning": {}, "error": {}}
     for event in events:
         for kind in messages.keys() & event.keys():
             messages[kind][event[kind]] = None
         if "counts" not in event:
             continue
-        zeros = dict.fromkeys(COUNTS, 0)
-        model = models.setdefault(event["model"]["id"], {**event["model"], **zeros, "tasks": {}})
-        task = model["tasks"].setdefault(event["task"], {"name": event["task"], **zeros})
+        model_id, name = event["model"]["id"], event["task"]
+        model = models.setdefault(model_id, {**event["model"], **_zeros(), "tasks": {}})
+        task = model["tasks"].setdefault(name, {"name": name, **_zeros()})
         for level in (report, model, task):
-            for name, number in event["counts"].items():
-                level[name] += number
+            for counted, number in event["counts"].items():
+                level[counted] += number
+            level["reasons"] = dict(
+                (Counter(level["reasons"]) + Counter(event["reasons"])).most_common()
+            )
+        for example in event["examples"]:
+            kept = examples.setdefault((model_id, name, example["reason"]), [])
+            if len(kept) < EXAMPLES_FOR_REASON:
+                kept.append({"model_id": model_id, "task": name, **example})
     report["models"] = [
         {**model, "tasks": [task for _, task in sorted(model["tasks"].items())]}
         for model in models.values()
     ]
-    report["warnings"] = list(messages["warning"])
-    report["errors"] = list(messages["error"])
-    return report
+    return report | {
+        "run": run,
+        "warnings": list(messages["warning"]),
+        "errors": list(messages["error"]),
+        "explanations": [example for kept in examples.values() for example in kept],
+    }
+
+
+def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dict[str, Any]:
+    """The report as if only this model and task had run."""
+    events = [
+        {
+            "model": {field: each[field] for field in ("name", "id", "verified")},
+            "task": entry["name"],
+            "counts": {name: entry[name] for name in COUNTS},
+            "reasons": entry["reasons"],
+            "examples": [
+                example
+                for example in report["explanations"]
+                if (example["model_id"], example["task"]) == (each["id"], entry["name"])
+            ],
+        }
+        for each in report["models"]
+        if model in (None, each["name"]) or each["id"].startswith(model)
+        for entry in each["tasks"]
+        if task is None or names_task(task, entry["name"])
+    ]
+    return build_report(report["run"], events) | {k: report[k] for k in ("warnings", "errors")}
+
+
+def _zeros() -> dict[str, Any]:
+    return {**dict.fromkeys(COUNTS, 0), "reasons": {}}
 
 
 def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
@@ -44,6 +84,15 @@ def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
         yield f"off: {plural(report['requests'], 'request')}, nothing read or stored"
     else:
         yield _counts(report)
+        reasons = list(report["reasons"].items())
+        for reason, number in reasons[:_REASONS_IN_SUMMARY]:
+            yield f"  {plural(number, 'miss')}: {reason}"
+        if rest := sum(number for _, number in reasons[_REASONS_IN_SUMMARY:]):
+            yield f"  {plural(rest, 'miss')} for other reasons"
+        if not settings.replay and any(each["differences"] for each in report["explanations"]):
+            yield f"  to see the changes: evalcache explain {report['run']}"
+        if settings.recheck:
+            yield f"  {plural(report['rechecked'], 'deterministic hit')} rechecked"
         for model in report["models"][:_MODELS_IN_SUMMARY]:
             share = f": {model['hits']:,} of {model['requests']:,} reused"
             trust = "" if model["verified"] else " (identity unverified)"

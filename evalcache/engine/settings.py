@@ -22,6 +22,7 @@ class Settings:
     strict: bool = False
     model_version: str | None = None
     checkpoint_every: int | None = None
+    recheck: int = 0
     # One folder for each enclosing run, where every process notes what it did.
     journals: Sequence[str] = ()
     # False inside a notebook or training loop, where an error is the caller's to handle.

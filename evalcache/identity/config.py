@@ -66,12 +66,18 @@ def _is_config(value: object) -> bool:
 
 def _members(config: Any) -> dict[str, Any]:
     if hasattr(type(config), "model_fields"):
-        return dict(config)
+        return {name: _as_declared(config, name, value) for name, value in config}
     if dataclasses.is_dataclass(config):
         return {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
     declared = {k: v for k, v in vars(type(config)).items() if isinstance(v, str | int | float)}
     public = {**declared, **getattr(config, "__dict__", {})}
     return {name: value for name, value in public.items() if not name.startswith("_")}
+
+
+def _as_declared(config: Any, name: str, value: Any) -> Any:
+    """pydantic turns a temperature of 0 into 0.0 if it is given, and not if it is the default."""
+    default = getattr(type(config).model_fields.get(name), "default", None)
+    return default if type(value) is float and type(default) is int and value == default else value
 
 
 def _flatten(members: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

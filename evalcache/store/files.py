@@ -38,11 +38,16 @@ class Files(Protocol):
         No other writer adds one between that listing and ours. `build` may be called again.
         """
 
+    def put(self, name: str, data: bytes) -> None:
+        """Write a small file whose loss would cost no response."""
+
     def move(self, name: str, to: str) -> None: ...
 
     def delete(self, name: str) -> None: ...
 
-    def exclusive(self, folder: str) -> contextlib.AbstractContextManager[Any]:
+    def exclusive(
+        self, folder: str, *, needed: bool = True
+    ) -> contextlib.AbstractContextManager[Any]:
         """Keeps other upkeep, though not readers or writers, out of a folder, if locks exist."""
 
     def check_writable(self, folder: str) -> None:
@@ -93,6 +98,10 @@ class LocalFiles:
         _sync_folder(path)
         return name
 
+    def put(self, name: str, data: bytes) -> None:
+        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self._root / name).write_bytes(data)
+
     def move(self, name: str, to: str) -> None:
         target = self._root / to
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -101,8 +110,12 @@ class LocalFiles:
     def delete(self, name: str) -> None:
         (self._root / name).unlink(missing_ok=True)
 
-    def exclusive(self, folder: str) -> contextlib.AbstractContextManager[Any]:
-        return self._lock(self._root / folder, ".upkeep.lock")
+    def exclusive(
+        self, folder: str, *, needed: bool = True
+    ) -> contextlib.AbstractContextManager[Any]:
+        return (
+            self._lock(self._root / folder, ".upkeep.lock") if needed else contextlib.nullcontext()
+        )
 
     def check_writable(self, folder: str) -> None:
         path = self._root / folder

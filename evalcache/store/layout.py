@@ -1,5 +1,6 @@
 """The folders of a store, and its format version."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ FORMAT = 1
 ROOT = f"format-{FORMAT}"
 RESPONSES = f"{ROOT}/responses"
 DIGESTS = f"{ROOT}/digests"
+RUNS = f"{ROOT}/runs"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")
 
@@ -20,15 +22,14 @@ _HASHED = re.compile("[0-9a-f]{16,32}")
 def open_store(location: str) -> Files:
     """Open a store without writing to it. One that does not exist yet is empty."""
     files = _open_files(location)
-    try:
+    with in_use(files):
         names = files.children("")
-    except OSError as error:
-        raise unusable(files, error) from error
     versions = [int(m[1]) for name in names if (m := re.fullmatch(r"format-(\d+)", name))]
     if max(versions, default=FORMAT) > FORMAT:
         raise StoreError(
             f"The store {location} has format {max(versions)}, and this evalcache reads up to "
-            f"{FORMAT}. Upgrade evalcache, or name another store with: --store STORE"
+            f"{FORMAT}. Upgrade evalcache, or name another store: "
+            "evalcache run --store STORE -- COMMAND"
         )
     return files
 
@@ -57,11 +58,16 @@ def open_existing_store(location: str) -> Files:
     return files
 
 
-def unusable(files: Files, error: OSError) -> StoreError:
-    return StoreError(
-        f"Cannot use the store {files.location}: {error.strerror or error}. "
-        "Mend that, or name another store with: --store STORE"
-    )
+@contextlib.contextmanager
+def in_use(files: Files) -> Iterator[None]:
+    """Turns a failure of the file system into a sentence."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot use the store {files.location}: {error.strerror or error}. "
+            "Mend that, or name another: evalcache run --store STORE -- COMMAND"
+        ) from error
 
 
 def shelf_folder(model_id: str, task: str) -> str:
@@ -72,11 +78,17 @@ def segment_names(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith(SEGMENT_SUFFIX) and not name.startswith(".")]
 
 
-def fix_command(files: Files) -> str:
-    return f"evalcache verify --fix --store {shlex.quote(files.location)}"
+def command(files: Files, words: str) -> str:
+    """A command on this store, ready to paste."""
+    return f"evalcache {words} --store {shlex.quote(files.location)}"
+
+
+def shelves_of(files: Files, model_id: str) -> list[str]:
+    folder = f"{RESPONSES}/{model_id[:32]}"
+    tasks = files.children(folder) if _HASHED.fullmatch(model_id[:32]) else ()
+    return [f"{folder}/{task}" for task in tasks if _HASHED.fullmatch(task)]
 
 
 def shelf_folders(files: Files) -> Iterator[str]:
-    for model in filter(_HASHED.fullmatch, files.children(RESPONSES)):
-        for task in filter(_HASHED.fullmatch, files.children(f"{RESPONSES}/{model}")):
-            yield f"{RESPONSES}/{model}/{task}"
+    for model in files.children(RESPONSES):
+        yield from shelves_of(files, model)

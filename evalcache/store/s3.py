@@ -69,6 +69,10 @@ class S3Files:
             time.sleep(random.SystemRandom().uniform(0, min(1, 0.01 * 2**lost)))
         raise StoreError(f"Other writers kept {self.location} too busy. Run the command again.")
 
+    def put(self, name: str, data: bytes) -> None:
+        with self._errors():
+            self._client.put_object(**self._at(name), Body=data)
+
     def move(self, name: str, to: str) -> None:
         with self._errors():
             self._client.copy_object(**self._at(to), CopySource=self._at(name))
@@ -78,7 +82,9 @@ class S3Files:
         with self._errors():
             self._client.delete_object(**self._at(name))
 
-    def exclusive(self, folder: str) -> contextlib.AbstractContextManager[Any]:
+    def exclusive(
+        self, folder: str, *, needed: bool = True
+    ) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def check_writable(self, folder: str) -> None:

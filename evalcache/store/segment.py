@@ -1,22 +1,29 @@
 """One segment: a parquet file of rows that belong to one model and task."""
 
 import base64
+import struct
+import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalcache.canonical import hasher
+from evalcache.canonical import decode, encode_key, hasher
+from evalcache.keys import Entry
 
 ROW_GROUP_SIZE = 128
+SEGMENT_ROWS = 8192
 PREFIX_SIZE = 8
 # What pyarrow raises on bytes that are not the parquet they claim to be.
 DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryError, OverflowError)
 
 _INDEX, _ABOUT = b"evalcache.index", b"evalcache.about"
+_CLUES, _SUMMARY = b"evalcache.clues", b"evalcache.summary"
 _SEAL_SIZE = 16
 _ZSTD_LEVEL = 1
+_pack_clues = struct.Struct("<II").pack
 _new_row_hash = hasher("row").copy
 _new_footer_hash = hasher("footer").copy
 
@@ -29,6 +36,23 @@ class Row(NamedTuple):
     draw: int
     split: bytes
     origin: bytes
+    clues: bytes
+
+
+# The last five fields of a row that has lost them.
+NO_CONTEXT = (b"", 0, b"", b"", bytes(8))
+
+
+class Summary(NamedTuple):
+    """A segment's rows in brief, so that a listing reads only footers."""
+
+    rows: int
+    splits: dict[str, int]
+    model_names: list[str]
+    verified: bool
+    migrated: int
+    oldest: float
+    newest: float
 
 
 _SCHEMA = pa.schema(
@@ -46,7 +70,7 @@ def key_prefixes(keys: Sequence[bytes]) -> Sequence[int]:
 
 
 def build_segment(rows: Sequence[Row], about: bytes) -> bytes:
-    columns = list(zip(*rows, strict=True))
+    columns: dict[str, Sequence[Any]] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -59,9 +83,36 @@ def build_segment(rows: Sequence[Row], about: bytes) -> bytes:
         store_schema=False,
     ) as writer:
         writer.write_table(pa.table(columns, schema=_SCHEMA), row_group_size=ROW_GROUP_SIZE)
-        index = _prefix_block(columns[0])
-        writer.add_key_value_metadata({_INDEX: _sealed(index), _ABOUT: _sealed(about)})
+        footer = {
+            _INDEX: _prefix_block(columns["key"]),
+            _CLUES: b"".join(columns["clues"]),
+            _ABOUT: about,
+            _SUMMARY: encode_key(_summarise(columns)._asdict(), "summary"),
+        }
+        writer.add_key_value_metadata({name: _sealed(data) for name, data in footer.items()})
     return bytes(sink.getvalue())
+
+
+def clues_of(entry: Entry) -> bytes:
+    """Four bytes for the query and four for its place in the data. A collision costs only time."""
+    query = entry.query
+    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
+    place = f"{entry.task}\0{entry.split}\0{entry.place}".encode(errors="replace")
+    return _pack_clues(zlib.crc32(text), zlib.crc32(place))
+
+
+def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
+    origins = [(decode(o), n) for o, n in Counter(columns["origin"]).items() if o]
+    origins.sort(key=lambda pair: pair[0]["time"])
+    return Summary(
+        rows=len(columns["key"]),
+        splits={decode(s) if s else "": n for s, n in Counter(columns["split"]).items()},
+        model_names=list(dict.fromkeys(origin["model_name"] for origin, _ in origins)),
+        verified=all(origin["verified"] for origin, _ in origins),
+        migrated=sum(count for origin, count in origins if "migrated_from" in origin),
+        oldest=origins[0][0]["time"] if origins else 0,
+        newest=origins[-1][0]["time"] if origins else 0,
+    )
 
 
 class Segment:
@@ -82,6 +133,19 @@ class Segment:
     def about(self) -> bytes | None:
         return _unsealed(self._footer.get(_ABOUT))
 
+    def summary(self) -> Summary | None:
+        encoded = _unsealed(self._footer.get(_SUMMARY))
+        return None if encoded is None else Summary(*map(decode(encoded).get, Summary._fields))
+
+    def clues(self) -> Sequence[int] | None:
+        """Two integers for each row."""
+        block = _unsealed(self._footer.get(_CLUES))
+        return None if block is None else memoryview(block).cast("I")
+
+    def may_hold(self, key_start: bytes) -> bool:
+        block = _unsealed(self._footer.get(_INDEX))
+        return block is None or key_start in block
+
     def index(self) -> Sequence[int] | None:
         """The first bytes of each row's key, from the footer, so a lookup reads no other rows."""
         block = _unsealed(self._footer.get(_INDEX))
@@ -90,7 +154,7 @@ class Segment:
     def read(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
         """The rows of these groups, unchecked. A group that does not decode is left out."""
         try:
-            table = self._parquet.read_row_groups(groups, list(columns), use_threads=False)
+            table = self._parquet.read_row_groups(list(groups), list(columns), use_threads=False)
             values = [table.column(name).to_pylist() for name in columns]
         except DAMAGE:
             if len(groups) > 1:

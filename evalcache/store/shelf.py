@@ -1,5 +1,6 @@
 """The read and write rules, for the segments of one model and task."""
 
+import contextlib
 import time
 from collections.abc import Collection, Iterator, Sequence
 
@@ -12,15 +13,21 @@ from evalcache.store.files import Files
 from evalcache.store.segment import (
     DAMAGE,
     ROW_GROUP_SIZE,
+    SEGMENT_ROWS,
     Row,
     Segment,
     build_segment,
     checksum,
+    clues_of,
     is_intact,
     key_prefixes,
 )
 
 _GROUPS_PER_READ = 64
+
+
+class _Replaced(Exception):
+    """Upkeep replaced a segment after we listed it, and published its successor first."""
 
 
 class Shelf:
@@ -35,44 +42,76 @@ class Shelf:
         self._absent: set[bytes] = set()
         self._searched: set[str] = set()
         self.damaged: set[str] = set()
+        self.has_unreadable = False
+        self._indexed: set[int] = set()
 
     def read(self, entries: Sequence[Entry]) -> dict[bytes, bytes]:
         """The intact payloads of these entries. Files that failed us are noted in `damaged`."""
         while True:
             names = layout.segment_names(self._files.children(self._folder))
-            try:
+            with contextlib.suppress(_Replaced):
                 found = self._search(names, entries)
                 break
-            except FileNotFoundError:
-                # Upkeep replaced a segment meanwhile, and published its successor first.
-                continue
         self._searched = set(names)
         self._absent = {entry.key for entry in entries if entry.key not in found}
         return found
 
-    def write(self, entries: Sequence[Entry], payloads: Sequence[bytes]) -> dict[bytes, bytes]:
-        """Store payloads. The first writer of a key wins: returns those that were there first."""
+    def has_lost(self, key: bytes) -> bool:
+        """Whether a damaged segment lists this key."""
+        return bool(self._indexed) and key_prefixes([key])[0] in self._indexed
+
+    def write(
+        self, entries: Sequence[Entry], payloads: Sequence[bytes], source: str | None = None
+    ) -> dict[bytes, bytes]:
+        """Store payloads. The first writer of a key wins: returns those that were there first.
+
+        `source` names the stock cache file that they were migrated from.
+        """
         require_distinct(entries)
-        keys = {entry.key for entry in entries}
-        skipped = self._searched if keys <= self._absent else set()
-        origin = self._origin()
+        origin = self._origin(source)
+        earlier: dict[bytes, bytes] = {}
+        own: set[str] = set()
         splits = {name: encode_key(name, "split") for name in {entry.split for entry in entries}}
+        # Upkeep holds a whole segment in memory, so none may grow without bound.
+        for start in range(0, len(entries), SEGMENT_ROWS):
+            part = entries[start : start + SEGMENT_ROWS]
+            rows = [
+                Row(
+                    e.key,
+                    checksum(e.key, p),
+                    p,
+                    e.request,
+                    e.draw,
+                    splits[e.split],
+                    origin,
+                    clues_of(e),
+                )
+                for e, p in zip(part, payloads[start:], strict=False)
+            ]
+            earlier |= self._publish(part, rows, own)
+        return earlier
+
+    def _publish(
+        self, entries: Sequence[Entry], rows: list[Row], own: set[str]
+    ) -> dict[bytes, bytes]:
+        keys = {entry.key for entry in entries}
+        skipped = self._searched if keys <= self._absent else own
         earlier: dict[bytes, bytes] = {}
 
         def build(names: Collection[str]) -> bytes | None:
             unseen = [name for name in layout.segment_names(names) if name not in skipped]
             earlier.update(self._search(unseen, entries))
-            rows = [
-                Row(key, checksum(key, payload), payload, request, draw, splits[split], origin)
-                for (key, _, split, request, draw), payload in zip(entries, payloads, strict=True)
-                if key not in earlier
-            ]
-            return build_segment(rows, self._about()) if rows else None
+            new = [row for row in rows if row.key not in earlier]
+            return build_segment(new, self._about()) if new else None
 
-        name = self._files.publish(self._folder, build)
+        while True:
+            with contextlib.suppress(_Replaced):
+                name = self._files.publish(self._folder, build)
+                break
         self._absent -= keys
         if name:
             self._searched.add(name)
+            own.add(name)
         return earlier
 
     def check_writable(self) -> None:
@@ -82,14 +121,14 @@ class Shelf:
         model = fit_to_store(self._model.keyed)
         return encode_key({"model_id": self._model.id, "model": model, "task": self._task}, "model")
 
-    def _origin(self) -> bytes:
+    def _origin(self, source: str | None) -> bytes:
         origin = {
             "time": time.time(),
             "model_name": self._model.name,
             "verified": self._model.verified,
             "execution": dict(self._model.execution),
         }
-        return encode_key(origin, "origin")
+        return encode_key(origin | ({"migrated_from": source} if source else {}), "origin")
 
     def _search(self, names: Sequence[str], entries: Sequence[Entry]) -> dict[bytes, bytes]:
         if not names:
@@ -103,12 +142,8 @@ class Shelf:
                 if key not in wanted:
                     continue
                 if found.setdefault(key, payload) != payload:
-                    question = describe_request(wanted[key].request)
-                    raise AmbiguousEntryError(
-                        f"The store holds two different responses to {question}, "
-                        f"in {self._path(homes[key])} and {self._path(name)}. To set both aside "
-                        f"and have it computed again, run: {layout.fix_command(self._files)}"
-                    )
+                    paths = (f"{self._folder}/{each}" for each in (homes[key], name))
+                    raise ambiguous(self._files, wanted[key].request, *paths)
                 homes[key] = name
         return found
 
@@ -126,15 +161,15 @@ class Shelf:
                             yield key, payload
             if expected:
                 self.damaged.add(self._path(name))
-        except FileNotFoundError:
-            if name not in self._files.children(self._folder):
-                raise
-            self.damaged.add(self._path(name))
+                self._indexed |= prefixes.intersection(segment.index() or ())
         except PermissionError:
             # Someone's paid work, not damage: computing it again would make the key ambiguous.
             raise
         except DAMAGE:
+            if name not in self._files.children(self._folder):
+                raise _Replaced from None
             self.damaged.add(self._path(name))
+            self.has_unreadable = True
 
     def _path(self, name: str) -> str:
         return f"{self._files.location}/{self._folder}/{name}"
@@ -155,6 +190,27 @@ def _candidate_groups(segment: Segment, prefixes: set[int]) -> tuple[list[int], 
     return groups, rows
 
 
+@contextlib.contextmanager
+def opened(files: Files, path: str) -> Iterator[Segment | None]:
+    """A segment, or None if it is unreadable or gone."""
+    with contextlib.ExitStack() as stack:
+        try:
+            segment = Segment(stack.enter_context(files.open(path)))
+        except PermissionError:
+            raise
+        except DAMAGE:
+            segment = None
+        yield segment
+
+
+def ambiguous(files: Files, request: bytes, first: str, second: str) -> AmbiguousEntryError:
+    return AmbiguousEntryError(
+        f"The store holds two different responses to {describe_request(request)}, in "
+        f"{files.location}/{first} and {files.location}/{second}. To set both aside and have it "
+        f"computed again, run: {layout.command(files, 'verify --fix')}"
+    )
+
+
 def require_distinct(entries: Sequence[Entry]) -> None:
     seen = set()
     for entry in entries:
@@ -168,6 +224,8 @@ def require_distinct(entries: Sequence[Entry]) -> None:
 
 def describe_request(encoded: bytes) -> str:
     """Name a request for a message."""
+    if not encoded:
+        return "one request"
     request = decode(encoded)
     query = repr(request["query"])
     if len(query) > 120:

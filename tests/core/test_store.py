@@ -67,7 +67,7 @@ def test_a_newer_format_is_refused():
 def test_a_store_that_cannot_be_written_is_found_before_inference():
     Path("store/format-1").mkdir(parents=True)
     Path("store/format-1/responses").symlink_to("nowhere")
-    with pytest.raises(api.EvalcacheError, match=r"cannot be written.*--store"):
+    with pytest.raises(api.EvalcacheError, match=r"cannot be written.*evalcache run --store"):
         Store().get_or_compute(MODEL, requests([0]), pytest.fail)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,6 +58,19 @@ def test_a_field_is_keyed_if_it_can_reach_the_model(field):
     second = dataclasses.replace(first, **{field: CHANGES[field]})
     assert hits(dummy(), first, second) == (field not in REACH_EVERY_MODEL)
     assert hits(Echo(), first, second) == (field in REACH_NO_MODEL)
+
+
+@pytest.mark.parametrize("field", REACH_EVERY_MODEL | REACH_A_CUSTOM_MODEL)
+def test_the_reason_for_a_miss_names_the_field(field):
+    first = doc("q", choices=["a", "b"], fewshot_samples=SHOTS)
+    call(Echo(), [first])
+    with evalcache.session() as session:
+        Echo().greedy_until([dataclasses.replace(first, **{field: CHANGES[field]})])
+    [reason] = session.report["reasons"]
+    name = {"query": "prompt", "fewshot_samples": "few-shots", "task_name": "task"}.get(
+        field, field
+    )
+    assert re.fullmatch(rf"{name}( changed|: .* -> .*)", reason)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,16 @@
 """Small stores, made through the public API."""
 
+import contextlib
+import io
+import json
+import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from evalcache import Model, Request, Store
+from evalcache.cli.app import main
 
 MODEL = Model("m")
 
@@ -34,3 +42,22 @@ def recomputed(path, numbers):
 
 def segments(path):
     return sorted(Path(path).glob("format-1/responses/*/*/*.parquet"))
+
+
+def command(*arguments):
+    """Run a store command in this process. Returns its exit status and what it printed."""
+    output = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["evalcache", *map(str, arguments)]),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return ended.value.code or 0, output.getvalue()
+
+
+def as_json(*arguments, status=0):
+    code, output = command(*arguments, "--json")
+    assert code == status, output
+    return json.loads(output)

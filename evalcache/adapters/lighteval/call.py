@@ -15,7 +15,7 @@ from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
 from evalcache.engine import journal
 from evalcache.engine.chunks import make_chunks, progress
-from evalcache.engine.plan import Plan
+from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.ranks import Ranks
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
@@ -62,7 +62,15 @@ class Call:
                 )
         custom = not backends.is_built_in(type(model))
         asked = requests.to_requests(docs, method, extras, custom=custom)
-        self.plan = Plan(settings, identity, asked, ranks=ranks, drawn=drawn)
+        is_greedy = not backends.is_sampled(backends.config_of(model))
+        rules = Rules(
+            method,
+            functools.partial(requests.is_failure, empty_is_failure=self._backend.empty_is_failure),
+            lambda index: method != "greedy_until" or (is_greedy and docs[index].num_samples == 1),
+            lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
+        )
+        places = (doc.id or index for index, doc in enumerate(docs))
+        self.plan = Plan(settings, identity, asked, rules, places=places, ranks=ranks, drawn=drawn)
 
     def run(self) -> list[Any]:
         with self._chunks() as chunks:
@@ -87,9 +95,6 @@ class Call:
         return method(docs, *self._options.get("args", ()), **self._options.get("kwargs", {}))
 
     def _commit(self, chunk: list[int], reply: Any) -> None:
-        empty_is_failure = self._backend.empty_is_failure
-        failed = functools.partial(requests.is_failure, empty_is_failure=empty_is_failure)
-
         def values() -> list[dict[str, Any]]:
             if live.was_overwritten(self._model) and not self.plan.settings.off:
                 State.of(self._model).untouched = False
@@ -99,7 +104,7 @@ class Call:
                 )
             return requests.to_values(reply)
 
-        self.plan.commit(chunk, values, failed)
+        self.plan.commit(chunk, values)
 
     def _group(self, index: int) -> Hashable:
         if self.method != "greedy_until":

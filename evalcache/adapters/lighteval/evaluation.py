@@ -37,7 +37,7 @@ def load_if_needed(pipeline: Any, settings: Settings) -> None:
         ranks = _ranks(model, settings, pipeline)
         identity = _agreed_identity(model, settings, ranks)
         for method, docs in _wanted(pipeline).items():
-            if Call(model, method, docs, {}, settings, identity, ranks, Counter()).plan.misses:
+            if Call(model, method, docs, {}, settings, identity, ranks, Counter()).plan.pending:
                 ranks.each(state.load)
                 return
 
@@ -146,14 +146,14 @@ def _prepare(
     state, identity = State.of(model), _agreed_identity(model, settings, ranks)
     calls = look_up(identity)
     # A custom model shows its weights only once it is loaded, so a miss is not final till then.
-    if state.load and not identity.verified and any(call.plan.misses for call in calls):
+    if state.load and not identity.verified and any(call.plan.pending for call in calls):
         ranks.each(state.load)
         loaded = _agreed_identity(model, settings, ranks)
         if (loaded.id, loaded.doubt) != (identity.id, identity.doubt):
             calls = look_up(loaded)
     for call in calls:
         call.plan.start()
-    if state.load and any(call.plan.misses for call in calls):
+    if state.load and any(call.plan.pending for call in calls):
         ranks.each(state.load)
     return calls
 

@@ -1,0 +1,65 @@
+"""Printing. Stored text is never markup and never an escape code."""
+
+import contextlib
+import json
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from evalcache.store.files import Files
+
+T = TypeVar("T")
+_AGES = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+@contextlib.contextmanager
+def existing_store(given: str | None) -> Iterator["Files"]:
+    from evalcache.engine.settings import store_location
+    from evalcache.store import layout
+
+    files = layout.open_existing_store(store_location(given))
+    with layout.in_use(files):
+        yield files
+
+
+def print_json(value: Any) -> None:
+    from evalcache.canonical import jsonable
+
+    print(json.dumps(jsonable(value), indent=2))
+
+
+def line(text: str = "") -> None:
+    from evalcache.engine.journal import printable
+
+    print(printable(text))
+
+
+def wrapped(text: str, first: str, rest: str | None = None) -> None:
+    """Fold text to the terminal, with a prefix on each line."""
+    from evalcache.engine.journal import printable
+
+    options: dict[str, Any] = {"drop_whitespace": False, "break_on_hyphens": False}
+    rest = " " * len(first) if rest is None else rest
+    width = max(shutil.get_terminal_size().columns, len(first) + 20)
+    lines = textwrap.wrap(
+        printable(text), width, initial_indent=first, subsequent_indent=rest, **options
+    )
+    print(*lines or [first.rstrip()], sep="\n")
+
+
+def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """A progress bar on stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    if console.is_terminal:
+        items = track(items, label, total, console=console, transient=True)
+    yield from items
+
+
+def age(seconds: float) -> str:
+    unit, length = next((pair for pair in _AGES if seconds >= pair[1]), _AGES[-1])
+    return f"{max(0, int(seconds // length))}{unit}"

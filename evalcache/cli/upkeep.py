@@ -1,0 +1,138 @@
+"""`evalcache verify`, `rm` and `compact`."""
+
+import re
+import time
+from typing import Annotated
+
+import typer
+
+from evalcache.cli import options, output
+from evalcache.errors import EvalcacheError
+
+_FINDINGS_SHOWN = 20
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def verify(
+    store: options.Store = None,
+    model: options.Model = None,
+    task: options.Task = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Keep the good rows, and set the others aside.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check every row of a store. Exits 1 if findings remain."""
+    from evalcache.engine.report import plural
+    from evalcache.store import catalog, layout
+    from evalcache.store.verify import verify as verify_store
+
+    with output.existing_store(store) as files:
+        folders = [shelf.folder for shelf in catalog.survey(files, model, task)]
+        verdict = verify_store(files, fix=fix, folders=output.tracked(folders, "", len(folders)))
+    findings, command = verdict.findings, layout.command(files, "verify --fix")
+
+    if as_json:
+        listed = [{**vars(finding), "fix": command, "fixed": fix} for finding in findings]
+        output.print_json({"store": files.location, **vars(verdict), "findings": listed})
+    else:
+        for finding in findings[:_FINDINGS_SHOWN]:
+            output.wrapped(f"{finding.kind}: {finding.detail}", "", "  ")
+            for name in finding.files:
+                output.line(f"  {name}")
+        if more := findings[_FINDINGS_SHOWN:]:
+            output.line(f"and {len(more):,} more; --json lists them all.")
+        output.line(
+            f"{plural(verdict.rows, 'intact row')} in {plural(verdict.segments, 'segment')}, "
+            f"{plural(len(findings), 'finding')}."
+        )
+        if findings and fix:
+            output.line(f"Fixed. The old files are in {files.location}/{layout.SET_ASIDE}")
+        elif findings:
+            output.line(f"To fix, run: {command}")
+    raise typer.Exit(1 if findings and not fix else 0)
+
+
+def rm(
+    store: options.Store = None,
+    model: options.Model = None,
+    task: options.Task = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="KEY", help="A key, or its first digits. May be repeated."),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Such as 90m, 12h, 30d or 4w.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove the entries that match all the filters."""
+    from evalcache.engine.report import plural
+    from evalcache.store import catalog, notes, upkeep
+
+    filtered = bool(key) or any(given is not None for given in (model, task, older_than))
+    if filtered == everything:
+        raise EvalcacheError(
+            "Give either --all, or some of --model, --task, --key and --older-than."
+        )
+    before = None if older_than is None else time.time() - _seconds(older_than)
+    removed = []
+    with output.existing_store(store) as files:
+        shelves = catalog.survey(files, model, task)
+        found = [catalog.find_key(files, shelves, prefix) for prefix in key or ()]
+        for shelf in shelves:
+            keys = {full for home, full in found if home is shelf} if key else None
+            if keys == set():
+                continue
+            if rows := upkeep.remove(files, shelf, keys=keys, before=before, dry_run=dry_run):
+                name = min(shelf.names, default=None)
+                removed.append(
+                    {"model": name, "model_id": shelf.model_id, "task": shelf.task, "rows": rows}
+                )
+        if everything and not dry_run:
+            notes.forget_runs(files, keep=0)
+
+    total = sum(int(each["rows"] or 0) for each in removed)
+    if as_json:
+        output.print_json({"dry_run": dry_run, "rows": total, "tasks": removed})
+        return
+    for each in removed:
+        where = f"{each['model']} ({str(each['model_id'])[:12]})  {each['task']}"
+        output.wrapped(where, f"{each['rows']:>9,}  ")
+    output.line(f"{'Would remove' if dry_run else 'Removed'} {plural(total, 'row')}.")
+
+
+def _seconds(age: str) -> float:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*", age.lower())
+    # "6M" may well mean months, and would remove nearly everything.
+    if not match or "M" in age:
+        raise EvalcacheError(f"--older-than takes a number and s, m, h, d or w, not {age!r}.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def compact(
+    store: options.Store = None,
+    model: options.Model = None,
+    task: options.Task = None,
+    as_json: options.Json = False,
+) -> None:
+    """Merge small segments, and clear temporary files."""
+    from evalcache.engine.report import plural
+    from evalcache.store import catalog, layout, upkeep
+
+    with output.existing_store(store) as files:
+        shelves = catalog.survey(files, model, task, with_empty=True)
+        result = upkeep.compact(files, output.tracked(shelves, "", len(shelves)))
+    if as_json:
+        output.print_json(vars(result))
+    else:
+        output.line(
+            f"{plural(result.segments_before, 'segment')} became {result.segments_after:,}. "
+            f"Cleared {plural(result.temporary_files, 'temporary file')}."
+        )
+        if result.damaged:
+            fix = layout.command(files, "verify --fix")
+            output.line(f"Left {plural(result.damaged, 'damaged segment')}. Run: {fix}")
+    raise typer.Exit(1 if result.damaged else 0)

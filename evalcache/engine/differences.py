@@ -1,0 +1,57 @@
+"""Names what differs between two requests or two models."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from evalcache.canonical import encode_key
+
+_PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shots"}
+_SHORT_TEXT = 24
+_FIELDS_NAMED = 3
+
+
+class Difference(NamedTuple):
+    field: str
+    stored: Any
+    asked: Any
+
+
+def between(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[Difference]:
+    return [
+        Difference(field, stored.get(field), asked.get(field))
+        for field in {**stored, **asked}
+        if (field in stored) != (field in asked)
+        or encode_key(stored[field], field) != encode_key(asked[field], field)
+    ]
+
+
+def request_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in request.items() if name != "params"}
+    params = request["params"].items()
+    return fields | {f"params.{k}" if k in fields else k: value for k, value in params}
+
+
+def reason_for(differences: list[Difference]) -> str:
+    if any(difference.field == "fewshot_samples" for difference in differences):
+        # lighteval's task name holds the number of shots.
+        differences = [difference for difference in differences if difference.field != "task"]
+    phrases = list(dict.fromkeys(map(_phrase, differences)))
+    more = [f"{len(phrases) - _FIELDS_NAMED} more"] if len(phrases) > _FIELDS_NAMED else []
+    return ", ".join(phrases[:_FIELDS_NAMED] + more)
+
+
+def _phrase(difference: Difference) -> str:
+    name = difference.field.rpartition(".")[2]
+    if name in ("weights", "files"):
+        return "weights changed"
+    if name in _PLAIN_WORDS or difference.field.startswith(("weights.", "memory.")):
+        return f"{_PLAIN_WORDS.get(name, name)} changed"
+    if _is_short(difference.stored) and _is_short(difference.asked):
+        return f"{name}: {difference.stored!r} -> {difference.asked!r}"
+    return f"{name} changed"
+
+
+def _is_short(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _SHORT_TEXT and not value.startswith("#")  # Not a masked value.
+    return value is None or isinstance(value, int | float)

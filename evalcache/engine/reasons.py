@@ -1,0 +1,123 @@
+"""Finds, for each miss, the nearest thing in the store, and so the reason for the miss."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from evalcache.canonical import decode, encode_key
+from evalcache.engine.differences import Difference, between, reason_for, request_fields
+from evalcache.identity.secrets import fit_to_store
+from evalcache.keys import Entry, ModelIdentity, entry_key
+from evalcache.store import layout, neighbours, notes
+from evalcache.store.files import Files
+from evalcache.store.segment import PREFIX_SIZE, clues_of
+from evalcache.store.shelf import Shelf
+
+NEW_QUESTION = "new question"
+_MODELS_TRIED = 5
+# A model of another name that differs in more fields is simply another model.
+_NEAR_MODEL = 3
+_CANDIDATES_COMPARED = 16
+
+
+class Reason(NamedTuple):
+    text: str
+    differences: Sequence[Difference] = ()
+    nearest_key: bytes | None = None
+
+
+def find_reasons(
+    files: Files,
+    model: ModelIdentity,
+    shelves: Mapping[str, Shelf],
+    entries: Sequence[Entry],
+    misses: Sequence[int],
+) -> dict[int, Reason]:
+    reasons: dict[int, Reason] = {}
+
+    def unexplained() -> dict[int, Entry]:
+        return {index: entries[index] for index in misses if index not in reasons}
+
+    tasks = {entries[index].task for index in misses}
+    failed = {task: notes.failures(files, layout.shelf_folder(model.id, task)) for task in tasks}
+    for index, entry in unexplained().items():
+        if shelves[entry.task].has_lost(entry.key):
+            reasons[index] = Reason("damaged")
+        elif entry.key[:PREFIX_SIZE] in failed[entry.task]:
+            reasons[index] = Reason("failed last time")
+    # An old row of this model may differ in much. A near model that had this very request is
+    # the likelier story, unless only the draw is new.
+    changed = dict(_changed_requests(files, model, entries, unexplained()))
+    reasons |= {index: reason for index, reason in changed.items() if not reason.differences}
+    other = dict(_changed_model(files, model, unexplained()))
+    for index, entry in unexplained().items():
+        found = [reason for reason in (changed.get(index), other.get(index)) if reason]
+        lost = shelves[entry.task].has_unreadable
+        fallback = Reason("damaged, or a new question" if lost else NEW_QUESTION)
+        reasons[index] = min(found, key=_distance, default=fallback)
+    return reasons
+
+
+def _distance(reason: Reason) -> int:
+    return len(reason.differences)
+
+
+def _changed_requests(
+    files: Files, model: ModelIdentity, entries: Sequence[Entry], misses: Mapping[int, Entry]
+) -> Iterator[tuple[int, Reason]]:
+    """Compare with this model's rows that have the same query, or stood in the same place."""
+    clues = {index: clues_of(entry) for index, entry in misses.items()}
+    by_query, by_place = defaultdict(list), defaultdict(list)
+    for row in neighbours.rows_with_clues(files, model.id, clues.values()):
+        by_query[row.clues[:4]].append(row)
+        by_place[row.clues[4:]].append(row)
+    if not by_query:
+        return
+    still_asked = {clues_of(entry)[:4] for entry in entries}
+    missed_keys = {entry.key for entry in misses.values()}
+    for index, entry in misses.items():
+        moved_on = [r for r in by_place[clues[index][4:]] if r.clues[:4] not in still_asked]
+        rows = [r for r in by_query[clues[index][:4]] + moved_on if r.key not in missed_keys]
+        if twin := next((row for row in rows if row.request == entry.request), None):
+            yield index, Reason("more draws", (), twin.key)
+            continue
+        asked = request_fields(decode(entry.request)) if rows else {}
+        candidates = []
+        for row in sorted(rows, key=lambda row: -row.time)[:_CANDIDATES_COMPARED]:
+            stored = request_fields(decode(row.request))
+            if _is_same_question(stored["query"], asked["query"]):
+                differences = between(stored, asked)
+                candidates.append(Reason(reason_for(differences), differences, row.key))
+        if candidates:
+            yield index, min(candidates, key=_distance)
+
+
+def _is_same_question(stored: Any, asked: Any) -> bool:
+    first, second = (set(re.findall(r"\w+", str(text).lower())) for text in (stored, asked))
+    return bool(stored == asked) or 2 * len(first & second) > min(len(first), len(second))
+
+
+def _changed_model(
+    files: Files, model: ModelIdentity, misses: Mapping[int, Entry]
+) -> Iterator[tuple[int, Reason]]:
+    """Look for the very same requests under the models that are most like this one."""
+    if not misses:
+        return
+    fields = decode(encode_key(fit_to_store(model.keyed), "model"))
+    tasks = {entry.task for entry in misses.values()}
+    others = [
+        (other, between(other.fields, fields))
+        for other in neighbours.other_models(files, model.id, tasks)
+    ]
+    others.sort(key=lambda pair: (model.name not in pair[0].names, len(pair[1]), -pair[0].newest))
+    left = dict(misses)
+    for other, differences in others[:_MODELS_TRIED]:
+        keys = {index: entry_key(other.id, e.request, e.draw) for index, e in left.items()}
+        held = neighbours.keys_held(files, other.id, tasks, list(keys.values()))
+        is_near = model.name in other.names or len(differences) <= _NEAR_MODEL
+        text = (is_near and reason_for(differences)) or "new model"
+        for index, key in keys.items():
+            if key in held:
+                del left[index]
+                yield index, Reason(text, differences, key)

@@ -1,0 +1,67 @@
+"""Computes a few hits again, to catch a model that was swapped behind its name."""
+
+import math
+import random
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from evalcache.engine.settings import Settings
+from evalcache.errors import RecheckError
+from evalcache.keys import ModelIdentity
+from evalcache.store.shelf import describe_request
+
+ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
+_EXAMPLES = 3
+
+_spent: Counter[tuple[str, ...]] = Counter()
+
+
+def choose(settings: Settings, model: ModelIdentity, kind: str, hits: Sequence[int]) -> list[int]:
+    """Other hits in each run, up to the run's allowance for this model and kind of request."""
+    left = settings.recheck - _spent[_account(settings, model, kind)]
+    # Not the global stream: a harness has seeded that, and tasks draw from it.
+    return sorted(random.SystemRandom().sample(hits, max(0, min(left, len(hits)))))
+
+
+def spend(settings: Settings, model: ModelIdentity, kind: str, count: int) -> None:
+    _spent[_account(settings, model, kind)] += count
+
+
+def require_agreement(
+    settings: Settings, model: ModelIdentity, compared: Sequence[tuple[bytes, Any, Any]]
+) -> None:
+    """Takes each request with its stored and its fresh response."""
+    differing = [each for each in compared if not agree(each[1], each[2])]
+    if differing:
+        examples = " ".join(
+            f"For {describe_request(request)} it said {_brief(old)} and now says {_brief(new)}."
+            for request, old, new in differing[:_EXAMPLES]
+        )
+        raise RecheckError(
+            f"{model.name} no longer gives {len(differing)} of {len(compared)} stored responses. "
+            f"{examples} Nothing was overwritten. If the model has changed, run again with "
+            "--model-version NAME, or drop the old responses with: "
+            f"evalcache rm --model {model.id[:12]} --store {shlex.quote(settings.store)}"
+        )
+
+
+def agree(old: Any, new: Any) -> bool:
+    if isinstance(old, float) and isinstance(new, float):
+        close = math.isclose(old, new, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
+        return close or (math.isnan(old) and math.isnan(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(agree(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) == len(new) and all(map(agree, old, new))
+    return bool(old == new)
+
+
+def _account(settings: Settings, model: ModelIdentity, kind: str) -> tuple[str, ...]:
+    return *settings.journals, model.id, kind
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:97]}..."

@@ -1,0 +1,74 @@
+"""Small files that only explain misses. No response depends on them."""
+
+import json
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from evalcache.errors import StoreError
+from evalcache.store import layout
+from evalcache.store.files import Files
+from evalcache.store.segment import PREFIX_SIZE
+
+RUNS_KEPT = 100
+_FAILED = ".failed"
+
+
+def note_failures(files: Files, folder: str, keys: Iterable[bytes]) -> None:
+    prefixes = b"".join(key[:PREFIX_SIZE] for key in keys)
+    files.put(f"{folder}/{secrets.token_hex(16)}{_FAILED}", prefixes)
+
+
+def failures(files: Files, folder: str) -> set[bytes]:
+    """The first bytes of each key whose call has failed."""
+    found = set()
+    for name in files.children(folder):
+        if name.endswith(_FAILED):
+            with files.open(f"{folder}/{name}") as file:
+                data = file.read()
+            found |= {data[at : at + PREFIX_SIZE] for at in range(0, len(data), PREFIX_SIZE)}
+    return found
+
+
+def save_run(files: Files, report: dict[str, Any]) -> None:
+    files.put(f"{layout.RUNS}/{report['run']}.json", json.dumps(report).encode())
+
+
+def load_run(files: Files, prefix: str | None) -> dict[str, Any]:
+    """The run whose id starts with `prefix`, or else the last one."""
+    runs = _runs(files)
+    matches = [name for name in runs if name.startswith(prefix)] if prefix else runs[-1:]
+    if len(matches) != 1:
+        recent = ", ".join(name.removesuffix(".json") for name in runs[-3:])
+        raise StoreError(
+            f"{len(matches) or 'No'} runs start with {prefix}. The latest are {recent}. "
+            f"For the last, run: {layout.command(files, 'explain')}"
+            if runs
+            else f"No run with misses is recorded in {files.location}. A replay records none, so "
+            "give its --report file: evalcache explain FILE"
+        )
+    with files.open(f"{layout.RUNS}/{matches[0]}") as file:
+        return parse_run(file.read(), f"The record of run {matches[0]}")
+
+
+def parse_run(data: bytes, name: str) -> dict[str, Any]:
+    try:
+        report: dict[str, Any] = json.loads(data)
+        report["run"], report["explanations"], report["models"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise StoreError(
+            f"{name} is not a whole report. To make one, run: "
+            "evalcache run --report FILE -- COMMAND"
+        ) from error
+    return report
+
+
+def forget_runs(files: Files, keep: int) -> None:
+    runs = _runs(files)
+    for name in runs[: max(0, len(runs) - keep)]:
+        files.delete(f"{layout.RUNS}/{name}")
+
+
+def _runs(files: Files) -> list[str]:
+    found = files.listing(layout.RUNS)
+    return sorted((n for n in found if n.endswith(".json")), key=lambda n: (found[n].modified, n))

@@ -1,0 +1,116 @@
+"""Stored rows as records that people and other programs can read."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from evalcache.canonical import decode
+from evalcache.keys import sample_id
+from evalcache.store import layout
+from evalcache.store.catalog import ShelfInfo
+from evalcache.store.files import Files
+from evalcache.store.inspection import inspect_segment
+from evalcache.store.segment import Row
+from evalcache.store.shelf import ambiguous, opened
+
+COLUMNS = (
+    "key", "model", "model_id", "task", "split", "method", "sample_id", "draw", "query", "choices",
+    "params", "text", "response", "time", "verified", "migrated",
+)  # fmt: skip
+
+
+def records(
+    files: Files, shelves: Sequence[ShelfInfo], on_damage: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """One for each entry, holding a segment in memory at a time."""
+    for shelf in shelves:
+        for row, _ in _rows(files, shelf, on_damage, None):
+            yield _record(shelf, row)
+
+
+def one_record(files: Files, shelf: ShelfInfo, key: bytes) -> dict[str, Any] | None:
+    """An entry, with its model's keyed fields and its origin. None if it is damaged."""
+    for row, path in list(_rows(files, shelf, lambda path: None, key)):
+        return {
+            **_record(shelf, row),
+            "model_fields": shelf.about and shelf.about["model"],
+            "execution": _origin(row.origin).get("execution"),
+            "source": _origin(row.origin).get("migrated_from"),
+            "file": f"{files.location}/{path}",
+        }
+    return None
+
+
+def _rows(
+    files: Files, shelf: ShelfInfo, on_damage: Callable[[str], None], only: bytes | None
+) -> Iterator[tuple[Row, str]]:
+    seen: dict[bytes, int] = {}
+    visited: list[str] = []
+    # Upkeep may replace segments meanwhile, so list again until nothing is new.
+    while names := sorted(set(layout.segment_names(files.children(shelf.folder))) - set(visited)):
+        for name in sorted(names, key=lambda n: getattr(shelf.segments.get(n), "oldest", 0)):
+            path = f"{shelf.folder}/{name}"
+            visited.append(name)
+            if only and not _may_hold(files, path, only):
+                continue
+            found = inspect_segment(files, path)
+            if found.lost or found.unreadable:
+                on_damage(path)
+            for row in found.rows:
+                if only and row.key != only:
+                    continue
+                # A checksum and a segment's number in one integer, as there may be millions.
+                mark = int.from_bytes(row.checksum[:8], "big") << 24 | len(visited) - 1
+                first = seen.get(row.key[:16])
+                if first is None:
+                    seen[row.key[:16]] = mark
+                    yield row, path
+                elif first >> 24 != mark >> 24:
+                    earlier = f"{shelf.folder}/{visited[first & 0xFFFFFF]}"
+                    raise ambiguous(files, row.request, earlier, path)
+
+
+def _may_hold(files: Files, path: str, key: bytes) -> bool:
+    with opened(files, path) as segment:
+        return segment is not None and segment.may_hold(key[:8])
+
+
+@functools.lru_cache(maxsize=64)
+def _origin(encoded: bytes) -> dict[str, Any]:
+    if not encoded:
+        return {}
+    origin = decode(encoded)
+    written = datetime.fromtimestamp(origin["time"], timezone.utc)
+    return {**origin, "time": written.isoformat(timespec="seconds")}
+
+
+def _record(shelf: ShelfInfo, row: Row) -> dict[str, Any]:
+    request = decode(row.request) if row.request else {}
+    origin, response = _origin(row.origin), decode(row.payload)
+    question = [request.get(field) for field in ("split", "query", "choices")]
+    return {
+        "key": row.key.hex(),
+        "model": origin.get("model_name"),
+        "model_id": shelf.model_id,
+        "task": shelf.task,
+        "split": request.get("split"),
+        "method": request.get("method"),
+        "sample_id": sample_id(*question) if request else None,  # type: ignore[arg-type]
+        "draw": row.draw,
+        "query": request.get("query"),
+        "choices": request.get("choices"),
+        "params": request.get("params"),
+        "text": _first_text(response),
+        "response": response,
+        "time": origin.get("time"),
+        "verified": origin.get("verified", False),
+        "migrated": "migrated_from" in origin,
+    }
+
+
+def _first_text(response: Any) -> str | None:
+    text = response.get("text") if isinstance(response, dict) else response
+    if isinstance(text, list) and text:
+        text = text[0]
+    return text if isinstance(text, str) else None

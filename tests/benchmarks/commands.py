@@ -1,0 +1,32 @@
+"""The store's commands on a million rows, and what `run` adds to a Python's start."""
+
+import sys
+
+from tests.benchmarks.measuring import measure_process
+from tests.benchmarks.store import million_rows
+from tests.support.commands import EVALCACHE
+
+STARTS = """
+import os, subprocess, sys, time
+plain = {k: v for k, v in os.environ.items() if k not in ("EVALCACHE_RUN", "PYTHONPATH")}
+def start(environment):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "pass"], env=environment)
+    return time.perf_counter() - began
+print(min(start(None) for _ in range(30)) - min(start(plain) for _ in range(30)))
+"""
+
+
+def run():
+    added = float(measure_process(EVALCACHE, "run", "--", sys.executable, "-c", STARTS)[2])
+    yield "Start of a Python that uses no harness", f"{added * 1000:+.1f} ms", "20 ms", added < 0.02
+    seconds = min(measure_process(EVALCACHE, "--help")[0] for _ in range(5))
+    yield "`--help`", f"{seconds:.2f} s", "0.3 s", seconds < 0.3
+
+    store = ["--store", million_rows()]
+    seconds = min(measure_process(EVALCACHE, "ls", *store)[0] for _ in range(3))
+    yield "`ls`, a million rows", f"{seconds:.2f} s", "2 s", seconds < 2
+    for words in (["verify"], ["export", "all.parquet"]):
+        seconds, megabytes, _ = measure_process(EVALCACHE, *words, *store)
+        result = f"{megabytes:.0f} MB, {seconds:.0f} s"
+        yield f"`{words[0]}`, a million rows", result, "500 MB", megabytes < 500
