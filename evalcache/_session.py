@@ -13,6 +13,7 @@ from typing import Any
 from evalcache._boot import evalcache_watch
 from evalcache.engine import journal
 from evalcache.engine.report import build_report, summary
+from evalcache.engine.scope import exported
 from evalcache.engine.settings import Settings, current, store_location
 from evalcache.errors import EvalcacheError
 from evalcache.store import notes
@@ -69,13 +70,8 @@ def running(settings: Settings, report_path: PathLike | None) -> Iterator[Sessio
     with tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True) as folder:
         settings = dataclasses.replace(settings, journals=[*settings.journals, folder])
         opened = Session(folder)
-        boot = str(Path(evalcache_watch.__file__).parent)
-        variables = {
-            evalcache_watch.VARIABLE: settings.to_json(),
-            "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
-        }
         try:
-            with _environment(variables):
+            with exported(settings):
                 yield opened
         finally:
             opened._final = opened.report
@@ -104,6 +100,7 @@ def _within(outer: Settings, inner: Settings) -> Settings:
         checkpoint_every=every,
         recheck=max(outer.recheck, inner.recheck),
         journals=outer.journals,
+        instead=outer.instead,
         command_line=outer.command_line or inner.command_line,
     )
 
@@ -130,17 +127,3 @@ def _write_report(path: Path, report: dict[str, Any] | None) -> None:
         if report is None:
             raise EvalcacheError(f"{message} Name another file with: --report FILE") from error
         journal.say(f"WARNING: {message}")
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from evalcache import __version__
-from evalcache.cli import contents, explain, run, upkeep
+from evalcache.cli import contents, explain, legacy, run, upkeep
 from evalcache.errors import EvalcacheError
 
 app = typer.Typer(
@@ -25,6 +25,9 @@ for _command in (
     upkeep.verify,
     upkeep.rm,
     upkeep.compact,
+    legacy.audit,
+    legacy.repair,
+    legacy.migrate,
 ):
     app.command()(_command)
 

@@ -126,6 +126,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write one row for each entry. Exits 1 if damage cost any."""
+    from evalcache.engine.chunks import tracked
     from evalcache.engine.journal import say
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout, records
@@ -135,9 +136,7 @@ def export(
     with output.existing_store(store) as files:
         shelves = catalog.survey(files, model, task)
         total = sum(each["rows"] for each in catalog.listing(shelves))
-        rows = write(
-            output.tracked(records.records(files, shelves, damaged.append), "", total), file
-        )
+        rows = write(tracked(records.records(files, shelves, damaged.append), total), file)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})
     else:

@@ -18,3 +18,9 @@ Model = Annotated[
     typer.Option("--model", metavar="MODEL", help="Only this model: a name, or an id's start."),
 ]
 Task = Annotated[str | None, typer.Option("--task", metavar="TASK", help="Only this task.")]
+ModelVersion = Annotated[
+    str | None,
+    typer.Option(
+        "--model-version", metavar="NAME", help="Name the weights behind an API or a custom model."
+    ),
+]

@@ -4,13 +4,12 @@ import contextlib
 import json
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from evalcache.store.files import Files
 
-T = TypeVar("T")
 _AGES = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 
@@ -47,17 +46,6 @@ def wrapped(text: str, first: str, rest: str | None = None) -> None:
         printable(text), width, initial_indent=first, subsequent_indent=rest, **options
     )
     print(*lines or [first.rstrip()], sep="\n")
-
-
-def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """A progress bar on stderr, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    if console.is_terminal:
-        items = track(items, label, total, console=console, transient=True)
-    yield from items
 
 
 def age(seconds: float) -> str:

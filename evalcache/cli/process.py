@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import IO
 
 _PR_SET_PDEATHSIG = 1
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
@@ -13,7 +14,7 @@ _FORWARDED = {getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
 _FROM_KEYBOARD = {getattr(signal, name, None) for name in ("SIGINT", "SIGQUIT")}
 
 
-def run_command(command: Sequence[str]) -> int:
+def run_command(command: Sequence[str], stdout: IO[str] | None = None) -> int:
     """Returns the exit status, or minus the signal that killed the command."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
@@ -30,7 +31,7 @@ def run_command(command: Sequence[str]) -> int:
             signal.signal(number, forward)
     on_linux = sys.platform == "linux"
     child = subprocess.Popen(
-        command, close_fds=False, preexec_fn=_die_with_parent if on_linux else None
+        command, stdout=stdout, close_fds=False, preexec_fn=_die_with_parent if on_linux else None
     )
     for number in early:
         child.send_signal(number)

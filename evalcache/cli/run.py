@@ -8,7 +8,9 @@ from evalcache.cli import options
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="Your usual command, after --.")
+    ],
     store: options.Store = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Make a miss an error, and write nothing.")
@@ -19,10 +21,7 @@ def run(
     strict: Annotated[
         bool, typer.Option("--strict", help="Key batch size, device and library versions too.")
     ] = False,
-    model_version: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Name the weights behind an API or a custom model."),
-    ] = None,
+    model_version: options.ModelVersion = None,
     checkpoint_every: Annotated[
         int | None,
         typer.Option(metavar="N", help="Store responses after every N requests; 0 for one call."),

@@ -23,13 +23,14 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every row of a store. Exits 1 if findings remain."""
+    from evalcache.engine.chunks import tracked
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout
     from evalcache.store.verify import verify as verify_store
 
     with output.existing_store(store) as files:
         folders = [shelf.folder for shelf in catalog.survey(files, model, task)]
-        verdict = verify_store(files, fix=fix, folders=output.tracked(folders, "", len(folders)))
+        verdict = verify_store(files, fix=fix, folders=tracked(folders, len(folders)))
     findings, command = verdict.findings, layout.command(files, "verify --fix")
 
     if as_json:
@@ -119,12 +120,13 @@ def compact(
     as_json: options.Json = False,
 ) -> None:
     """Merge small segments, and clear temporary files."""
+    from evalcache.engine.chunks import tracked
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout, upkeep
 
     with output.existing_store(store) as files:
         shelves = catalog.survey(files, model, task, with_empty=True)
-        result = upkeep.compact(files, output.tracked(shelves, "", len(shelves)))
+        result = upkeep.compact(files, tracked(shelves, len(shelves)))
     if as_json:
         output.print_json(vars(result))
     else:

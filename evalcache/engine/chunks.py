@@ -2,11 +2,13 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
 
 from evalcache.engine.plan import Plan
 
 LOCAL_CHUNK = 256
+T = TypeVar("T")
 
 
 def make_chunks(
@@ -62,3 +64,14 @@ def progress(plan: Plan, *, shown: bool) -> Iterator[Callable[[int], None]]:
                 console.print(f"evalcache: {bar.tasks[0].completed:,.0f} of {total:,} done")
 
         yield advance
+
+
+def tracked(items: Iterable[T], total: int) -> Iterator[T]:
+    """A progress bar on stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    if console.is_terminal:
+        items = track(items, "evalcache", total, console=console, transient=True)
+    yield from items

@@ -1,6 +1,7 @@
 """What each process did, noted as it happens, so that even a killed run can be reported."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -27,12 +28,12 @@ def count(
     counts: dict[str, int],
     misses: Sequence[tuple[Entry, Reason]] = (),
 ) -> None:
-    reasons: Counter[str] = Counter()
-    examples = []
-    for entry, reason in misses:
-        reasons[reason.text] += 1
-        if reasons[reason.text] <= EXAMPLES_FOR_REASON and len(reasons) <= _REASONS_WITH_EXAMPLES:
-            examples.append(_example(entry, reason))
+    reasons = Counter(reason.text for _, reason in misses)
+    examples = [
+        _example(*miss)
+        for text, _ in reasons.most_common(_REASONS_WITH_EXAMPLES)
+        for miss in itertools.islice((m for m in misses if m[1].text == text), EXAMPLES_FOR_REASON)
+    ]
     about = {"name": model.name, "id": model.id, "verified": model.verified}
     event = {"model": about, "task": task, "counts": counts}
     note(settings, event | {"reasons": reasons, "examples": examples})

@@ -35,28 +35,27 @@ def find_reasons(
     misses: Sequence[int],
 ) -> dict[int, Reason]:
     reasons: dict[int, Reason] = {}
-
-    def unexplained() -> dict[int, Entry]:
-        return {index: entries[index] for index in misses if index not in reasons}
-
-    tasks = {entries[index].task for index in misses}
+    left = {index: entries[index] for index in misses}
+    fallbacks = {}
+    for task, shelf in shelves.items():
+        fallbacks[task] = Reason(
+            "damaged, or a new question" if shelf.has_unreadable else NEW_QUESTION
+        )
+    tasks = {entry.task for entry in left.values()}
     failed = {task: notes.failures(files, layout.shelf_folder(model.id, task)) for task in tasks}
-    for index, entry in unexplained().items():
-        if shelves[entry.task].has_lost(entry.key):
-            reasons[index] = Reason("damaged")
-        elif entry.key[:PREFIX_SIZE] in failed[entry.task]:
-            reasons[index] = Reason("failed last time")
-    # An old row of this model may differ in much. A near model that had this very request is
-    # the likelier story, unless only the draw is new.
-    changed = dict(_changed_requests(files, model, entries, unexplained()))
-    reasons |= {index: reason for index, reason in changed.items() if not reason.differences}
-    other = dict(_changed_model(files, model, unexplained()))
-    for index, entry in unexplained().items():
-        found = [reason for reason in (changed.get(index), other.get(index)) if reason]
-        lost = shelves[entry.task].has_unreadable
-        fallback = Reason("damaged, or a new question" if lost else NEW_QUESTION)
-        reasons[index] = min(found, key=_distance, default=fallback)
-    return reasons
+    if any(failed.values()) or any(shelf.damaged for shelf in shelves.values()):
+        for index, entry in left.items():
+            if shelves[entry.task].has_lost(entry.key):
+                reasons[index] = Reason("damaged")
+            elif entry.key[:PREFIX_SIZE] in failed[entry.task]:
+                reasons[index] = Reason("failed last time")
+        left = {index: entry for index, entry in left.items() if index not in reasons}
+
+    known = {path: clues for shelf in shelves.values() for path, clues in shelf.clues.items()}
+    reasons |= _changed_requests(files, model, entries, left, known)
+    for index, reason in _changed_model(files, model, left):
+        reasons[index] = min(reasons.get(index, reason), reason, key=_distance)
+    return {index: reasons.get(index) or fallbacks[entries[index].task] for index in misses}
 
 
 def _distance(reason: Reason) -> int:
@@ -64,12 +63,15 @@ def _distance(reason: Reason) -> int:
 
 
 def _changed_requests(
-    files: Files, model: ModelIdentity, entries: Sequence[Entry], misses: Mapping[int, Entry]
+    files: Files,
+    model: ModelIdentity,
+    entries: Sequence[Entry],
+    misses: Mapping[int, Entry],
+    known: Mapping[str, bytes | None],
 ) -> Iterator[tuple[int, Reason]]:
     """Compare with this model's rows that have the same query, or stood in the same place."""
-    clues = {index: clues_of(entry) for index, entry in misses.items()}
     by_query, by_place = defaultdict(list), defaultdict(list)
-    for row in neighbours.rows_with_clues(files, model.id, clues.values()):
+    for row in neighbours.rows_with_clues(files, model.id, map(clues_of, misses.values()), known):
         by_query[row.clues[:4]].append(row)
         by_place[row.clues[4:]].append(row)
     if not by_query:
@@ -77,8 +79,9 @@ def _changed_requests(
     still_asked = {clues_of(entry)[:4] for entry in entries}
     missed_keys = {entry.key for entry in misses.values()}
     for index, entry in misses.items():
-        moved_on = [r for r in by_place[clues[index][4:]] if r.clues[:4] not in still_asked]
-        rows = [r for r in by_query[clues[index][:4]] + moved_on if r.key not in missed_keys]
+        clues = clues_of(entry)
+        moved_on = [r for r in by_place[clues[4:]] if r.clues[:4] not in still_asked]
+        rows = [r for r in by_query[clues[:4]] + moved_on if r.key not in missed_keys]
         if twin := next((row for row in rows if row.request == entry.request), None):
             yield index, Reason("more draws", (), twin.key)
             continue

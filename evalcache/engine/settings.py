@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_dir
 
@@ -27,6 +28,8 @@ class Settings:
     journals: Sequence[str] = ()
     # False inside a notebook or training loop, where an error is the caller's to handle.
     command_line: bool = False
+    # A job to do in place of the evaluation. Its "function" is given the harness's Pipeline.
+    instead: dict[str, Any] | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

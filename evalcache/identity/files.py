@@ -23,7 +23,8 @@ _SKIPPED_FILE = re.compile(
     r"\..*|README\.md|.*\.(log|out|err)|events\.out\.tfevents\..*"
     r"|(optimizer|scheduler|scaler|rng_state|random_states)([_.-].*)?\.(pt|pth|bin|pkl)"
     r"|trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json"
-    r"|(GENERATIVE|LOGPROBS|PERPLEXITY)\.parquet|results_\d{4}-.*\.json|details_.*\.parquet"
+    r"|(GENERATIVE|LOGPROBS|PERPLEXITY)\.parquet(\.evalcache-.*)?"
+    r"|results_\d{4}-.*\.json|details_.*\.parquet"
 )
 
 

@@ -8,7 +8,15 @@ import msgspec
 from evalcache.canonical import decode
 from evalcache.keys import entry_key
 from evalcache.store.files import Files
-from evalcache.store.segment import DAMAGE, NO_CONTEXT, Row, Segment, is_intact, key_prefixes
+from evalcache.store.segment import (
+    DAMAGE,
+    NO_CONTEXT,
+    Row,
+    Segment,
+    is_intact,
+    key_prefixes,
+    open_clues,
+)
 
 _ANSWER, _CONTEXT = Row._fields[:3], Row._fields[3:]
 
@@ -44,7 +52,10 @@ def _read_all(lenient: Segment, strict: Segment) -> Inspection:
     about, index = lenient.about(), lenient.index()
     model_id = decode(about)["model_id"] if about else None
     rows: list[Row] = []
-    flawed = any(part is None for part in (about, index, lenient.summary(), lenient.clues()))
+    flawed = any(
+        part is None
+        for part in (about, index, lenient.summary(), open_clues(lenient.sealed_clues()))
+    )
     for group in range(lenient.group_count):
         answers = list(lenient.read([group], _ANSWER))
         contexts = list(strict.read([group], _CONTEXT))

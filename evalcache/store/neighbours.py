@@ -7,7 +7,7 @@ from evalcache.canonical import decode
 from evalcache.keys import entry_key
 from evalcache.store import layout
 from evalcache.store.files import Files
-from evalcache.store.segment import ROW_GROUP_SIZE, Segment, key_prefixes
+from evalcache.store.segment import ROW_GROUP_SIZE, Segment, key_prefixes, open_clues
 from evalcache.store.shelf import opened
 
 # Bounds on what a reason may cost in a very large store.
@@ -29,26 +29,34 @@ class OtherModel(NamedTuple):
     newest: float
 
 
-def rows_with_clues(files: Files, model_id: str, clues: Iterable[bytes]) -> Iterator[Neighbour]:
-    """This model's rows, of any task, that share a query or a place with one of the clues."""
-    wanted = set(memoryview(b"".join(clues)).cast("I"))
-    for folder in layout.shelves_of(files, model_id) if wanted else ():
-        for segment in _segments(files, folder):
-            stored = segment.clues()
-            if stored is None or wanted.isdisjoint(stored):
-                continue
-            summary, step = segment.summary(), 2 * ROW_GROUP_SIZE
-            groups = [
-                at // step
-                for at in range(0, len(stored), step)
-                if not wanted.isdisjoint(stored[at : at + step])
-            ]
-            for key, request, draw, own in segment.read(
-                groups, ("key", "request", "draw", "clues")
-            ):
-                is_near = len(own) == 8 and not wanted.isdisjoint(memoryview(own).cast("I"))
-                if is_near and draw >= 0 and entry_key(model_id, request, draw) == key:
-                    yield Neighbour(key, request, own, summary.newest if summary else 0)
+def rows_with_clues(
+    files: Files, model_id: str, clues: Iterable[bytes], known: Mapping[str, bytes | None]
+) -> Iterator[Neighbour]:
+    """This model's rows, of any task, that share a query or a place with one of the clues.
+
+    `known` holds the clues of the segments that have been opened already.
+    """
+    paths = [
+        f"{folder}/{name}"
+        for folder in layout.shelves_of(files, model_id)
+        for name in layout.segment_names(files.children(folder))
+    ]
+    wanted = set(memoryview(b"".join(clues)).cast("I")) if paths else set()
+    for path in paths if wanted else ():
+        if path not in known or not wanted.isdisjoint(open_clues(known[path]) or ()):
+            with opened(files, path) as segment:
+                yield from _near_rows(segment, model_id, wanted) if segment else ()
+
+
+def _near_rows(segment: Segment, model_id: str, wanted: set[int]) -> Iterator[Neighbour]:
+    stored, step = open_clues(segment.sealed_clues()) or (), 2 * ROW_GROUP_SIZE
+    starts = range(0, len(stored), step)
+    groups = [at // step for at in starts if not wanted.isdisjoint(stored[at : at + step])]
+    if groups and (summary := segment.summary()):
+        for key, request, draw, own in segment.read(groups, ("key", "request", "draw", "clues")):
+            is_near = len(own) == 8 and not wanted.isdisjoint(memoryview(own).cast("I"))
+            if is_near and draw >= 0 and entry_key(model_id, request, draw) == key:
+                yield Neighbour(key, request, own, summary.newest)
 
 
 def other_models(files: Files, model_id: str, tasks: Collection[str]) -> Iterator[OtherModel]:

@@ -124,7 +124,7 @@ class Segment:
             file, pre_buffer=False, page_checksum_verification=check_pages
         )
         metadata = self._parquet.metadata
-        self._footer = metadata.metadata or {}
+        self._footer: dict[bytes, bytes] = metadata.metadata or {}
         self.group_count: int = metadata.num_row_groups
         self.row_count: int = metadata.num_rows
         if metadata.num_columns < len(Row._fields):
@@ -137,10 +137,8 @@ class Segment:
         encoded = _unsealed(self._footer.get(_SUMMARY))
         return None if encoded is None else Summary(*map(decode(encoded).get, Summary._fields))
 
-    def clues(self) -> Sequence[int] | None:
-        """Two integers for each row."""
-        block = _unsealed(self._footer.get(_CLUES))
-        return None if block is None else memoryview(block).cast("I")
+    def sealed_clues(self) -> bytes | None:
+        return self._footer.get(_CLUES)
 
     def may_hold(self, key_start: bytes) -> bool:
         block = _unsealed(self._footer.get(_INDEX))
@@ -162,6 +160,12 @@ class Segment:
                     yield from self.read([group], columns)
         else:
             yield from zip(*values, strict=False)
+
+
+def open_clues(sealed: bytes | None) -> Sequence[int] | None:
+    """Two integers for each row."""
+    block = _unsealed(sealed)
+    return None if block is None else memoryview(block).cast("I")
 
 
 def is_intact(key: object, stored_checksum: object, payload: object) -> bool:

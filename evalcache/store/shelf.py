@@ -44,6 +44,8 @@ class Shelf:
         self.damaged: set[str] = set()
         self.has_unreadable = False
         self._indexed: set[int] = set()
+        # Each segment's footer entry, so that explaining a miss need not open them all again.
+        self.clues: dict[str, bytes | None] = {}
 
     def read(self, entries: Sequence[Entry]) -> dict[bytes, bytes]:
         """The intact payloads of these entries. Files that failed us are noted in `damaged`."""
@@ -152,6 +154,7 @@ class Shelf:
         try:
             with self._files.open(f"{self._folder}/{name}") as file:
                 segment = Segment(file)
+                self.clues[f"{self._folder}/{name}"] = segment.sealed_clues()
                 groups, expected = _candidate_groups(segment, prefixes)
                 for start in range(0, len(groups), _GROUPS_PER_READ):
                     batch = groups[start : start + _GROUPS_PER_READ]

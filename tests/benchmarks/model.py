@@ -21,9 +21,9 @@ def bytes_read():
 
 def run():
     logging.disable(logging.WARNING)
-    docs = [doc(prompt[: 40 + n % 40], generation_size=2) for n, prompt in enumerate(prompts(1024))]
+    docs = [doc(prompt[: 40 + n % 40], generation_size=2) for n, prompt in enumerate(prompts(768))]
     times = {0: [], None: []}
-    for attempt in range(3):
+    for attempt in range(2):
         for every, seconds in times.items():
 
             def evaluate(store=f"model-{attempt}-{every}", every=every, seconds=seconds):

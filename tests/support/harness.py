@@ -90,7 +90,7 @@ def local_model(checkpoint, **options):
     return TransformersModelConfig(model_name=str(checkpoint), **defaults | options)
 
 
-def make_pipeline(model, *tasks, shots=0, max_samples=None, network=None):
+def make_pipeline(model, *tasks, shots=0, max_samples=None, network=None, details=False):
     """`model` is a config, a model or its class. A task is a config or a built-in one's name."""
     model = model() if isinstance(model, type) else model
     table = ModuleType("tasks")
@@ -105,7 +105,7 @@ def make_pipeline(model, *tasks, shots=0, max_samples=None, network=None):
     return Pipeline(
         ",".join(f"{getattr(task, 'name', task)}|{shots}" for task in tasks),
         parameters,
-        EvaluationTracker(output_dir="out", save_details=False),
+        EvaluationTracker(output_dir="out", save_details=details),
         model_config=model if is_config else None,
         model=network if is_config else model,
     )
@@ -130,12 +130,11 @@ class Outcome:
         return [(detail.doc.query, detail.model_response.text) for detail in self.details]
 
 
-def evaluate(model, *tasks, stock=False, shots=0, max_samples=None, network=None, **options):
+def evaluate(model, *tasks, stock=False, **options):
     """One evaluation in a session with these options, or with lighteval as it comes."""
+    selection = {name: options.pop(name) for name in options.keys() & make_pipeline.__kwdefaults__}
     with contextlib.nullcontext() if stock else evalcache.session(**options) as session:
-        pipeline = make_pipeline(
-            model, *tasks, shots=shots, max_samples=max_samples, network=network
-        )
+        pipeline = make_pipeline(model, *tasks, **selection)
         pipeline.evaluate()
         pipeline.save_and_push_results()
     details = [row for _, rows in sorted(pipeline.get_details().items()) for row in rows]

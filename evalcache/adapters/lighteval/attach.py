@@ -6,6 +6,7 @@ The patches stay for the life of the process. Outside a run, they leave lighteva
 import contextlib
 import functools
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -117,8 +118,9 @@ def _patch_registry(module: Any) -> None:
 
 
 def _patch_pipeline(module: Any) -> None:
-    pipeline = _require(module, "Pipeline", "_init_model", "_run_model")
+    pipeline = _require(module, "Pipeline", "_init_model", "_run_model", "_init_tasks_and_requests")
     build, build_model, run = pipeline.__init__, pipeline._init_model, pipeline._run_model
+    load_tasks = pipeline._init_tasks_and_requests
 
     @functools.wraps(build)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -130,8 +132,21 @@ def _patch_pipeline(module: Any) -> None:
                 state.joining_pipeline = False
         if settings := current():
             with explained():
+                if job := settings.instead:
+                    pkgutil.resolve_name(job["function"])(
+                        self, self._evalcache_limit, settings, job
+                    )
+                    raise SystemExit(0)
                 evaluation.load_if_needed(self, settings)
             _hide_secrets(self.evaluation_tracker.general_config_logger)
+
+    @functools.wraps(load_tasks)
+    def _init_tasks_and_requests(self: Any, *args: Any, **kwargs: Any) -> None:
+        settings, parameters = current(), self.pipeline_parameters
+        if settings and settings.instead:
+            # A stored row may answer a doc that --max-samples leaves out today.
+            self._evalcache_limit, parameters.max_samples = parameters.max_samples, None
+        load_tasks(self, *args, **kwargs)
 
     @functools.wraps(build_model)
     def _init_model(self: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,6 +167,7 @@ def _patch_pipeline(module: Any) -> None:
                 return run(self)
 
     pipeline.__init__, pipeline._init_model, pipeline._run_model = __init__, _init_model, _run_model
+    pipeline._init_tasks_and_requests = _init_tasks_and_requests
 
 
 def _hide_secrets(logger: Any) -> None:

@@ -18,6 +18,7 @@ from evalcache.adapters.lighteval.state import State, own
 from evalcache.engine.exits import explained
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings
+from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
 
 # Threads that ask a sampling model the same question must get different draws.
@@ -92,6 +93,8 @@ def _begin(
     model: Any, method: str, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | None:
     """None if the call is a backend's own, made from a worker thread while it answers us."""
+    if settings.instead:
+        raise EvalcacheError("That command calls its model before it builds a Pipeline.")
     state, named = State.of(model), dict(kwargs)
     # If called by keyword, the docs go by whatever name this model gives them.
     given = args[0] if args else named.pop("docs" if "docs" in named else next(iter(named)))

@@ -1,0 +1,1 @@
+"""Caches and results written by stock lighteval: audit, repair and rescue."""

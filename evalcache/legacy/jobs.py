@@ -1,0 +1,150 @@
+"""The three commands on stock caches, from finding the files to their results."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from evalcache.adapters.lighteval.evidence import prompter_from_config
+from evalcache.engine import journal
+from evalcache.engine.chunks import tracked
+from evalcache.engine.scope import exported
+from evalcache.engine.settings import Settings, store_location
+from evalcache.errors import EvalcacheError
+from evalcache.legacy import audit as auditing
+from evalcache.legacy import details, repair, stock
+from evalcache.legacy.migrate import outcome
+from evalcache.store.layout import open_store
+from evalcache.store.segment import DAMAGE
+
+# Runs the user's lighteval command, and returns its exit status.
+Command = Callable[[], int]
+Results = dict[str, dict[str, Any]]
+
+_OTHER_MODEL = "another model config"
+_NO_MATCH = (
+    "No file here was written by that command's model config and tasks. Give the model's "
+    "arguments exactly as they were then."
+)
+
+
+def audit(root: Path, command: Command | None) -> dict[str, Any]:
+    caches, published = stock.find_files(root), details.find_files(root)
+    _require_files(root, caches or published)
+    judged = _ask(command, "audit", root) if command else {}
+    files: list[dict[str, Any]] = []
+    for file in tracked(caches, len(caches)):
+        known = judged.get(str(file.path), {"skipped": _OTHER_MODEL if command else None})
+        if "skipped" in known:
+            known = auditing.report(file, auditing.read(file, None), None) | known
+        files.append({"skipped": None} | known)
+    for path in tracked(published, len(published)):
+        known = judged.get(str(path)) or details.report(path, prompter_from_config)
+        files.append({"skipped": None} | known)
+
+    checked = [file for file in files if not file["skipped"]]
+    findings = [{"path": f["path"], **finding} for f in checked for finding in f["findings"]]
+    if not checked:
+        findings.append({"path": str(root), "kind": "no_match", "count": 1, "detail": _NO_MATCH})
+    return {"findings": findings, "files": files}
+
+
+def plan_repair(root: Path, command: Command | None) -> list[dict[str, Any]]:
+    files = stock.find_files(root)
+    _require_files(root, files or stock.find_files(root, backups=True))
+    if command and files:
+        steps = [step for step in _ask(command, "repair", root).values() if "skipped" not in step]
+        # After a repair, all that belonged to the command may lie in backups.
+        if not (steps or any(file.is_backup for file in stock.find_files(root, backups=True))):
+            raise EvalcacheError(_NO_MATCH)
+        return steps
+    steps = []
+    for file in tracked(files, len(files)):
+        stamp = repair.stamp_of(file.path)
+        steps.append(repair.plan(file, auditing.read(file, None), None, stamp))
+    return steps
+
+
+def plan_undo(root: Path) -> list[dict[str, Any]]:
+    names = (str(file.path) for file in stock.find_files(root, backups=True))
+    originals = {name.rpartition(stock.BACKUP)[0] for name in names} - {""}
+    return [{"path": path, "action": "restore"} for path in sorted(originals)]
+
+
+def carry_out(steps: list[dict[str, Any]]) -> None:
+    """Notes an `error` in each step that fails, and goes on."""
+    for step in steps:
+        try:
+            if step["action"] == "restore":
+                step["kept_as"] = repair.undo(Path(step["path"]))
+            else:
+                repair.carry_out(step)
+        except (EvalcacheError, *DAMAGE) as error:
+            step["error"] = getattr(error, "strerror", None) or str(error)
+
+
+def migrate(
+    root: Path, command: Command, store: str | None, trust: bool, model_version: str | None
+) -> dict[str, Any]:
+    sources, location = stock.find_files(root, backups=True), store_location(store)
+    _require_files(root, sources)
+    open_store(location)
+    done = _ask(command, "migrate", root, location, trust, model_version)
+    files = []
+    for file in sources:
+        known = done.get(str(file.path), {"skipped": _OTHER_MODEL})
+        if "skipped" in known:
+            reading = auditing.read(file, None)
+            left = Counter({known["skipped"]: len(reading.ids)})
+            known = outcome(file, reading, left) | {"refusal": None}
+        files.append(known)
+    return {
+        "store": location,
+        "imported": sum(file["imported"] for file in files),
+        "already_stored": sum(file["already_stored"] for file in files),
+        "left": dict(sum((Counter(file["left"]) for file in files), Counter[str]())),
+        "files": files,
+    }
+
+
+def _require_files(root: Path, found: list[Any]) -> None:
+    if not found:
+        raise EvalcacheError(f"There are no lighteval cache files in {root}.")
+
+
+def _ask(
+    command: Command,
+    action: str,
+    root: Path,
+    store: str | None = None,
+    trust: bool = False,
+    model_version: str | None = None,
+) -> Results:
+    """Have the user's command do the job in place of its evaluation."""
+    job = {
+        "function": "evalcache.legacy.child:run",
+        "action": action,
+        "path": str(root),
+        "trust": trust,
+    }
+    with tempfile.TemporaryDirectory(prefix="evalcache-") as folder:
+        settings = Settings(
+            store or folder,
+            model_version=model_version,
+            journals=[folder],
+            command_line=True,
+            instead=job,
+        )
+        with exported(settings):
+            status = command()
+        events = list(journal.events(folder))
+    if status or not any("surveyed" in event for event in events):
+        how = f"failed with status {status}" if status else "built no lighteval Pipeline"
+        raise EvalcacheError(f"The command after -- {how}, so its docs are not known.")
+    results: Results = {}
+    for result in (event["file"] for event in events if "file" in event):
+        # A script may run several commands, of which one owns the file.
+        if "skipped" not in result or result["path"] not in results:
+            results[result["path"]] = result
+    return results
