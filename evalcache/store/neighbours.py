@@ -1,6 +1,6 @@
 """Searches for what is near a missed request. A hint only: nothing found here is served."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalcache.canonical import decode

@@ -22,7 +22,7 @@ from tests.benchmarks.legacy import load_tokenizer
 
 tokenizer = load_tokenizer()
 with open("queries.jsonl") as lines:
-    docs = [Doc(json.loads(line), [], 0, id=str(n), generation_size=1) for n, line in enumerate(lines)]
+    docs = [Doc(json.loads(q), [], 0, id=str(n), generation_size=1) for n, q in enumerate(lines)]
 [file] = stock.find_files(Path("audited").absolute())
 start = time.process_time()
 task = audit.Task(Prompter(PromptManager(), tokenizer), docs, None)
