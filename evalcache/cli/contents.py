@@ -66,7 +66,7 @@ def _print_tasks(tasks: list[dict[str, Any]]) -> None:
             output.age(time.time() - task["newest"]) if task["newest"] else "?",
         ]
         table.add_row(*(Text(printable(cell)) for cell in cells))
-    Console().print(Padding(table, (0, 0, 1, 2), expand=False))
+    Console().print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def show(

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from evalcache.errors import StoreError
 from evalcache.store import layout
 from evalcache.store.files import Files
@@ -12,6 +14,52 @@ from evalcache.store.segment import PREFIX_SIZE
 
 RUNS_KEPT = 100
 _FAILED = ".failed"
+
+
+class _Counts(msgspec.Struct):
+    requests: int
+    hits: int
+    misses: int
+    stored: int
+    failed: int
+    rechecked: int
+    reasons: dict[str, int]
+
+
+class _Task(_Counts):
+    name: str
+
+
+class _Model(_Task):
+    id: str
+    verified: bool
+    tasks: list[_Task]
+
+
+class _Difference(msgspec.Struct):
+    field: str
+    stored: Any
+    asked: Any
+
+
+class _Example(msgspec.Struct):
+    model_id: str
+    task: str
+    reason: str
+    key: str
+    query: Any
+    nearest_key: str | None
+    differences: list[_Difference]
+
+
+class _Report(_Counts):
+    """What `explain` relies on."""
+
+    run: str
+    models: list[_Model]
+    explanations: list[_Example]
+    warnings: list[str]
+    errors: list[str]
 
 
 def note_failures(files: Files, folder: str, keys: Iterable[bytes]) -> None:
@@ -54,10 +102,10 @@ def load_run(files: Files, prefix: str | None) -> dict[str, Any]:
 def parse_run(data: bytes, name: str) -> dict[str, Any]:
     try:
         report: dict[str, Any] = json.loads(data)
-        report["run"], report["explanations"], report["models"]
-    except (ValueError, KeyError, TypeError) as error:
+        msgspec.convert(report, _Report)
+    except (ValueError, msgspec.ValidationError) as error:
         raise StoreError(
-            f"{name} is not a whole report. To make one, run: "
+            f"{name} is not a whole report ({error}). To make one, run: "
             "evalcache run --report FILE -- COMMAND"
         ) from error
     return report

@@ -44,7 +44,7 @@ class Scenario:
         config, models = ModelConfig(model_name=name, cache_dir="stock"), []
         with (
             contextlib.redirect_stderr(io.StringIO()),
-            contextlib.nullcontext() if stock else evalcache.session(),
+            contextlib.nullcontext() if stock else evalcache.session(store=name),
         ):
             seconds = timed(lambda: models.append(Instant(config, self.lookup)))
             pipeline = make_pipeline(models[0], self.task)
