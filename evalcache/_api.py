@@ -115,7 +115,7 @@ class Store:
         files = open_store(self._settings().store)
 
         def warn(path: str) -> None:
-            warnings.warn(f"Damaged rows of {path} are left out.", stacklevel=1)
+            warnings.warn(f"{path} is damaged: rows or fields may be missing.", stacklevel=1)
 
         with in_use(files):
             rows = list(records(files, survey(files, model, task), warn))

@@ -125,7 +125,7 @@ def export(
     task: options.Task = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one row for each entry. Exits 1 if damage cost any."""
+    """Write one row for each entry. Exits 1 if the store is damaged."""
     from evalcache.engine.chunks import tracked
     from evalcache.engine.journal import say
     from evalcache.engine.report import plural
@@ -142,5 +142,5 @@ def export(
     else:
         output.line(f"Wrote {plural(rows, 'row')} to {file}")
     if damaged:
-        say(f"WARNING: Damaged rows are left out. Run: {layout.command(files, 'verify --fix')}")
+        say(f"WARNING: Damage cost rows or fields. Run: {layout.command(files, 'verify --fix')}")
         raise typer.Exit(1)

@@ -39,7 +39,7 @@ def audit(words: Words = None, as_json: options.Json = False) -> None:
             f"{plural(len(checked), 'file')} checked, {plural(len(result['findings']), 'finding')}."
         )
         if skipped := len(result["files"]) - len(checked):
-            output.line(f"{plural(skipped, 'file')} of other models or tasks skipped.")
+            output.line(f"{plural(skipped, 'file')} of other models, tasks or configs skipped.")
         if command and not checked:
             output.wrapped(result["findings"][-1]["detail"], "")
         elif not command and any("verdicts" in file for file in checked):
@@ -82,8 +82,9 @@ def repair(
     path, command = _split(words)
     steps = jobs.plan_undo(path) if undo else jobs.plan_repair(path, command)
     changes = [step for step in steps if step["action"] != "none"]
-    for step in [] if as_json else changes:
-        _print_step(step)
+    for step in [] if as_json else steps:
+        if step["action"] != "none" or step["note"]:
+            _print_step(step)
     if not dry_run:
         jobs.carry_out(changes)
     errors = [step for step in changes if step.get("error")]
@@ -108,7 +109,7 @@ def _print_step(step: dict[str, Any]) -> None:
         output.line(
             f"  keep {step['kept']:,} of {step['rows']:,} rows, {step['renumbered']:,} renumbered"
         )
-    else:
+    elif step["action"] != "none":
         output.line("  restore it" if step["action"] == "restore" else "  set the file aside")
     for reason, count in step.get("set_aside", {}).items():
         output.line(f"  set aside {count:,}: {reason}")
@@ -144,7 +145,7 @@ def migrate(
         if result["already_stored"]:
             output.line(f"{result['already_stored']:>9,}  already stored")
         for reason, count in result["left"].items():
-            hint = " (add --trust-model)" if reason == "sampled" else ""
+            hint = " (add --trust-model)" if reason in ("sampled", "another task config") else ""
             output.line(f"{count:>9,}  left behind: {reason}{hint}")
     rescued = result["imported"] or result["already_stored"]
     raise typer.Exit(0 if rescued and not any(file["refusal"] for file in result["files"]) else 1)

@@ -89,8 +89,11 @@ def _changed_requests(
         candidates = []
         for row in sorted(rows, key=lambda row: -row.time)[:_CANDIDATES_COMPARED]:
             stored = request_fields(decode(row.request))
-            if _is_same_question(stored["query"], asked["query"]):
-                differences = between(stored, asked)
+            differences = between(stored, asked)
+            # Another task may well ask the same query in its own way.
+            fields = {difference.field for difference in differences} - {"fewshot_samples"}
+            is_related = "task" not in fields or len(fields) == 1
+            if is_related and _is_same_question(stored["query"], asked["query"]):
                 candidates.append(Reason(reason_for(differences), differences, row.key))
         if candidates:
             yield index, min(candidates, key=_distance)

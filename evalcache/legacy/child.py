@@ -1,6 +1,5 @@
 """Runs inside the user's lighteval command, in place of its evaluation."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from evalcache.engine import journal
 from evalcache.engine.chunks import tracked
 from evalcache.engine.settings import Settings
 from evalcache.legacy import audit, details, migrate, repair, stock
+from evalcache.legacy.stock import CacheFile
 from evalcache.store import layout
 
 
@@ -20,31 +20,45 @@ def run(pipeline: Any, max_samples: int | None, settings: Settings, job: dict[st
         for name, docs in evaluator.docs.items()
     }
     journal.note(settings, {"surveyed": True})
-    action, hashes = job["action"], evaluator.stock_hashes()
-    files = [
-        file
-        for file in stock.find_files(root, backups=action == "migrate")
-        if file.model_hash in hashes
-    ]
-    for file in tracked(files, len(files)):
+    action = job["action"]
+    found = stock.find_files(root, backups=action == "migrate")
+
+    def of_this_model() -> list[CacheFile]:
+        hashes = evaluator.stock_hashes(with_variants=action == "migrate")
+        return [file for file in found if file.model_hash in hashes]
+
+    if found and not of_this_model():
+        evaluator.load_if_custom()
+    todays = {name: evaluator.stock_task_hash(name) for name in tasks}
+
+    def is_of_other_config(file: CacheFile) -> bool:
+        return (
+            None not in (file.task_hash, today := todays.get(file.task)) and file.task_hash != today
+        )
+
+    def deal_with(file: CacheFile) -> dict[str, Any]:
         task = tasks.get(file.task)
         if task is None or not evaluator.asks_for(file.task, file.method):
-            result = {"path": str(file.path), "skipped": "another task"}
-        else:
-            stamp, reading = repair.stamp_of(file.path), audit.read(file, task)
-            if action == "audit":
-                result = audit.report(file, reading, task)
-            elif action == "repair":
-                result = repair.plan(file, reading, task, stamp)
-            elif reading.error:
-                result = migrate.outcome(file, reading, Counter())
-            else:
-                store = layout.open_store(settings.store)
-                with layout.in_use(store):
-                    result = migrate.migrate_file(
-                        file, reading, task, evaluator, store, job["trust"]
-                    )
-        journal.note(settings, {"file": result})
+            return {"skipped": "another task"}
+        if is_of_other_config(file):
+            # Stock lighteval no longer reads it. It may have had other stop words or limits.
+            shows_settings = file.method != "GENERATIVE" or evaluator.rows_show_settings
+            if action != "migrate" or not (shows_settings or job["trust"]):
+                return {"skipped": "another task config"}
+        stamp, reading = repair.stamp_of(file.path), audit.read(file, task)
+        if action == "audit":
+            return audit.report(file, reading, task)
+        if action == "repair":
+            return repair.plan(file, reading, task, stamp)
+        store = layout.open_store(settings.store)
+        with layout.in_use(store):
+            return migrate.migrate_file(file, reading, task, evaluator, store, job["trust"])
+
+    # The first file to answer a doc wins, so the likeliest to be current goes first.
+    files = sorted(of_this_model(), key=lambda file: repair.stamp_of(file.path)[1:], reverse=True)
+    files.sort(key=lambda file: (is_of_other_config(file), file.is_backup))
+    for file in tracked(files, len(files)):
+        journal.note(settings, {"file": {"path": str(file.path), **deal_with(file)}})
 
     for path in details.find_files(root) if action == "audit" else ():
         published = details.results_of(path).get("config_general", {}).get("model_name")

@@ -58,13 +58,16 @@ def report(path: Path, prompter_for: Callable[[dict[str, Any]], Prompter]) -> di
         return entry | {"findings": [{"kind": kind, "count": 1, "detail": detail}]}
 
     matcher, wrong, doubts = Matcher(prompter, docs), entry["wrong_rows"], []
+    failed = 0
     values: dict[str, list[tuple[Any, bool]]] = defaultdict(list)
     for number, row in enumerate(stock.read_rows(path)):
         response = row["model_response"]
         is_generated = response["text"] or not response["logprobs"]
         match = matcher.match(response, "GENERATIVE" if is_generated else "LOGPROBS")
-        is_right = number in match.owners
-        if match.doubt:
+        is_right = number in match.owners and not stock.is_failure(response)
+        if stock.is_failure(response):
+            failed += 1
+        elif match.doubt:
             doubts.append(match.doubt)
         elif not is_right:
             wrong.append(number)
@@ -89,6 +92,9 @@ def report(path: Path, prompter_for: Callable[[dict[str, Any]], Prompter]) -> di
     if wrong:
         detail = f"{plural(len(wrong), 'row')} scored on another question's answer."
         entry["findings"].append({"kind": "wrong_answers", "count": len(wrong), "detail": detail})
+    if failed:
+        detail = f"{plural(failed, 'row')} scored on a failed API call."
+        entry["findings"].append({"kind": "failed_rows", "count": failed, "detail": detail})
     if doubts:
         detail = f"{plural(len(doubts), 'row')} unprovable: {doubts[0]}."
         entry["findings"].append(

@@ -24,8 +24,8 @@ Results = dict[str, dict[str, Any]]
 
 _OTHER_MODEL = "another model config"
 _NO_MATCH = (
-    "No file here was written by that command's model config and tasks. Give the model's "
-    "arguments exactly as they were then."
+    "Stock lighteval reads none of these files for that command. Give the model's arguments "
+    "and the task's config exactly as they were then."
 )
 
 

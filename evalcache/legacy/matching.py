@@ -1,11 +1,17 @@
 """Which of today's docs a stored response answers."""
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from evalcache.adapters.lighteval.evidence import TOKENS, Evidence, Prompter
+from evalcache.adapters.lighteval.evidence import (
+    TOKENS,
+    TOKENS_AND_FIRST_CHOICES,
+    Evidence,
+    Prompter,
+)
 
 
 class Match(NamedTuple):
@@ -37,10 +43,30 @@ class Matcher:
         if owners := self._index(evidence.kind).get(evidence.mark):
             if self._docs[owners[0]].images:
                 return Match(doubt="it does not record its images")
+            if evidence.kind == TOKENS_AND_FIRST_CHOICES and self._varies(
+                owners[0], evidence.width
+            ):
+                return Match(doubt="it does not record all its choices")
             return Match(owners)
         if self._prompter.is_guess:
             return Match(doubt="a custom model may build its prompts in another way")
         return self._match_cut(evidence) if evidence.kind == TOKENS else Match()
+
+    def _varies(self, doc: int, recorded: int) -> bool:
+        """An unrecorded choice is taken on trust only if all docs share it, as they share " D"."""
+        return any(
+            place in self._varying for place in range(recorded, len(self._docs[doc].choices))
+        )
+
+    @functools.cached_property
+    def _varying(self) -> set[int]:
+        first: dict[int, Any] = {}
+        return {
+            place
+            for doc in self._docs
+            for place, choice in enumerate(doc.choices)
+            if first.setdefault(place, choice) != choice
+        }
 
     def _index(self, kind: str) -> dict[bytes, list[int]]:
         if kind not in self._indexes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
-from evalcache.canonical import store_and_load
+from evalcache.canonical import decode, store_and_load
 from evalcache.engine.recheck import agree
 from evalcache.keys import Entry
 from evalcache.legacy import stock
@@ -36,22 +36,30 @@ def migrate_file(
     cuts = {doc: match.cut for row, doc in assigned.items() if (match := reading.matches[row])}
     entries = evaluator.entries(task.docs, file.method, cuts) if assigned else []
     shelf = Shelf(files, evaluator.identity, task.docs[0].task_name)
-    stored = shelf.read([entries[doc] for doc in assigned.values()]).keys()
-    candidates = {
+    stored = shelf.read([entries[doc] for doc in assigned.values()])
+    proved = {
         row: _Candidate(row, task.docs[doc], cuts[doc], entries[doc])
         for row, doc in sorted(assigned.items())
-        if entries[doc].key not in stored
     }
-    already = len(assigned) - len(candidates)
 
-    sizes = {}
-    for candidate, response in _responses(file, candidates):
-        if reason := evaluator.objection(candidate.doc, response, file.method, trust=trust):
+    sizes, already, refusal = {}, 0, None
+    for candidate, response in _responses(file, proved):
+        sampled = evaluator.is_sampled(candidate.doc, file.method)
+        if reason := evaluator.objection(candidate.doc, response, file.method):
             left[reason] += 1
+        elif payload := stored.get(candidate.entry.key):
+            already += 1
+            if not (trust or sampled or refusal):
+                refusal = _disagreement(candidate, response, decode(payload), "the store")
+        elif sampled and not trust:
+            left["sampled"] += 1
         else:
             sizes[candidate.row] = len(str(response["text"]))
-    candidates = {row: candidates[row] for row in sizes}
-    refusal = None if trust else _spot_check(file, candidates, sizes, evaluator)
+    candidates = {row: proved[row] for row in sizes}
+    if not candidates:
+        refusal = None
+    elif not (trust or refusal):
+        refusal = _spot_check(file, candidates, sizes, evaluator)
     if refusal:
         left["refused"] += len(candidates)
         candidates = {}
@@ -96,26 +104,29 @@ def _spot_check(
     file: CacheFile, candidates: dict[int, _Candidate], sizes: dict[int, int], evaluator: Evaluator
 ) -> str | None:
     """Old rows cannot prove their weights or generation settings, so compute a few again."""
-    rows = [row for row, each in candidates.items() if evaluator.can_repeat(each.cut)]
-    if not rows:
-        return (
-            "No row of it can be checked alone. To import it, add --trust-model."
-            if candidates
-            else None
-        )
-    # A file grows from run to run, so look along it. The longest answer shows another limit best.
-    chosen = {*_spread(rows), max(rows, key=sizes.__getitem__)}
+    rows = list(candidates)
+    # A file grows from run to run, so look along it. Another limit shows best in the longest
+    # answer, and another stop word in the shortest.
+    chosen = {*_spread(rows), max(rows, key=sizes.__getitem__), min(rows, key=sizes.__getitem__)}
     for candidate, old in _responses(file, {row: candidates[row] for row in chosen}):
-        new = evaluator.compute(candidate.doc, file.method)
+        new = evaluator.compute(candidate.doc, file.method, candidate.cut)
         if new is None:
             return "A call to check it failed. Try again, or add --trust-model."
-        was, now = ([value[name] or [] for name in ("text", "logprobs")] for value in (old, new))
-        if not agree(was, now):
-            return (
-                f"The model no longer agrees with it. For {str(candidate.doc.query)[-80:]!r} it "
-                f"holds {was[0] or was[1]!s:.80}, and the model says {now[0] or now[1]!s:.80}."
-            )
+        if refusal := _disagreement(candidate, old, new, "the model"):
+            return refusal
     return None
+
+
+def _disagreement(
+    candidate: _Candidate, old: dict[str, Any], new: dict[str, Any], witness: str
+) -> str | None:
+    was, now = ([value[name] or [] for name in ("text", "logprobs")] for value in (old, new))
+    if agree(was, now):
+        return None
+    return (
+        f"It does not agree with {witness}. For {str(candidate.doc.query)[-80:]!r} it holds "
+        f"{was[0] or was[1]!s:.80}, and {witness} says {now[0] or now[1]!s:.80}."
+    )
 
 
 def _spread(rows: Sequence[int]) -> list[int]:

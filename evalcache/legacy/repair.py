@@ -20,9 +20,10 @@ from evalcache.errors import EvalcacheError
 from evalcache.legacy.audit import Reading, Task, assign
 from evalcache.legacy.stock import BACKUP, KEPT, CacheFile
 
+_WAY_OUT = "Use `evalcache migrate` and `evalcache run`, or apply evalcache's patches to lighteval."
 _NEEDS_MORE = (
     "Row numbers cannot tell this task's splits apart, so no stock cache can be right for it. "
-    "Use `evalcache migrate` and `evalcache run`, or apply evalcache's patches to lighteval."
+    + _WAY_OUT
 )
 
 
@@ -37,6 +38,8 @@ def plan(file: CacheFile, reading: Reading, task: Task | None, stamp: list[int])
         aside = {"several splits": len(reading.ids)}
         return step | {"action": "set_aside", "set_aside": aside, "note": _NEEDS_MORE}
 
+    if reading.dropped:
+        step["note"] = f"Stock lighteval drops such responses, even fresh ones. {_WAY_OUT}"
     assigned = assign(reading, task) if task else {}
     ids: list[str | None] = []
     reasons: Counter[str] = Counter()

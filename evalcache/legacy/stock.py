@@ -34,7 +34,7 @@ class CacheFile:
     path: Path
     model_hash: str
     task: str
-    task_hash: str
+    task_hash: str | None
     method: str
     is_backup: bool
 
@@ -47,9 +47,14 @@ def resolve(given: str | None) -> Path:
 
 
 def walk(root: Path) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root):
-        folders.sort()
-        yield from (Path(folder, name) for name in sorted(names))
+    """Through links too, as lighteval reads through them, but no folder twice."""
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        real = Path(folder).resolve()
+        folders[:] = [] if real in seen else sorted(folders)
+        if real not in seen:
+            yield from (Path(folder, name) for name in sorted(names))
+        seen.add(real)
 
 
 def find_files(root: Path, *, backups: bool = False) -> list[CacheFile]:
@@ -60,18 +65,17 @@ def find_files(root: Path, *, backups: bool = False) -> list[CacheFile]:
 
 
 def _parse(path: Path, name: re.Match[str]) -> CacheFile:
-    *above, task_hash = path.resolve().parent.parts
-    # A task's name may hold slashes, so go up as far as the model's hash.
-    depth = next((n for n in range(2, len(above)) if _HASH.fullmatch(above[-n])), 0)
-    model_hash, task = (above[-depth], above[1 - depth :]) if depth else ("", above[-1:])
-    return CacheFile(
-        path, model_hash, plain_task("/".join(task)), task_hash, name[1], bool(name[2])
-    )
-
-
-def plain_task(name: str) -> str:
-    """0.11 names a task `suite|task|shots`, and later versions `task|shots`."""
-    return name.partition("|")[2] if name.count("|") == 2 else name
+    model_hash, task, task_hash = "", path.parent.parent.name, path.parent.name
+    for *above, last in (path.parent.parts, path.resolve().parent.parts):
+        # A task's name may hold slashes, so go up as far as the model's hash.
+        depths = (n for n in range(2, len(above)) if _HASH.fullmatch(above[-n]))
+        if ".." not in above and (depth := next(depths, None)):
+            model_hash, task, task_hash = above[-depth], "/".join(above[1 - depth :]), last
+            break
+    # 0.11 names a task `suite|task|shots`, and hashes it in a way that later versions cannot.
+    if task.count("|") == 2:
+        return CacheFile(path, model_hash, task.partition("|")[2], None, name[1], bool(name[2]))
+    return CacheFile(path, model_hash, task, task_hash, name[1], bool(name[2]))
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -91,14 +95,14 @@ def defect(row: dict[str, Any]) -> str | None:
         sample.get("logprobs"),
     ):
         return "malformed"
+    return "failed" if is_failure(sample) else None
+
+
+def is_failure(sample: dict[str, Any]) -> bool:
     text = sample["text"]
     # Only API backends record a list of messages, and "" is what they give when retries run out.
     from_api = isinstance(sample.get("input"), list)
-    return (
-        "failed"
-        if isinstance(text, list) and (None in text or (from_api and text == [""]))
-        else None
-    )
+    return isinstance(text, list) and (None in text or (from_api and text == [""]))
 
 
 def is_dropped(sample: dict[str, Any], method: str) -> bool:

@@ -55,7 +55,7 @@ def _rows(
             if only and not _may_hold(files, path, only):
                 continue
             found = inspect_segment(files, path)
-            if found.lost or found.unreadable:
+            if not (found.is_whole or found.gone):
                 on_damage(path)
             for row in found.rows:
                 if only and row.key != only:

@@ -1,5 +1,6 @@
 """Caches that real stock lighteval writes here, then audited, repaired and migrated."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -142,7 +143,8 @@ def test_stored_failures_are_found_and_retried(api_server, usual_command, monkey
     monkeypatch.setattr("litellm.cache", None)
     config, rows = remote(api_server.url, cache_dir=CACHE), task({"test": ROWS})
     api_server.failures["one"] = 500
-    stock(config, rows)
+    stock(config, rows, details=True)
+    assert run_json("audit", "out")[1]["files"][0]["scores"]["em"]["high"] == 1
     api_server.failures.clear()
     assert kinds(run_json("audit", CACHE)[1]) == ["failed_rows"]
     assert run_json("migrate", CACHE, *usual_command(config, rows))[1]["left"] == {"failed": 1}
@@ -157,7 +159,7 @@ def test_a_file_of_other_weights_is_refused_unless_trusted(model, usual_command)
     save_tiny_model(Path("model"), seed=1)
     status, result = run_json("migrate", CACHE, *usual_command(model, rows))
     assert (status, result["imported"], result["left"]) == (1, 0, {"refused": 4})
-    assert "no longer agrees" in result["files"][0]["refusal"]
+    assert "does not agree with the model" in result["files"][0]["refusal"]
     assert (
         run_json("migrate", "--trust-model", CACHE, *usual_command(model, rows))[1]["imported"] == 4
     )
@@ -183,7 +185,7 @@ def test_rows_under_many_task_hashes_and_the_old_layout_are_gathered(model, usua
     rows = task({"test": [*ROWS, "five"]})
     result = run_json("migrate", CACHE, *usual_command(model, rows))[1]
     assert (result["imported"], result["already_stored"]) == (3, 1)
-    assert result["left"] == {"other generation settings": 1, "refused": 1}
+    assert result["left"] == {"other generation settings": 2}
     assert answers(evaluate(model, rows)) == answers(evaluate(model, rows, off=True))
 
 
@@ -207,17 +209,90 @@ def test_a_prompt_with_a_new_start_does_not_pass_for_a_cut_one(model, usual_comm
     )
 
 
-def test_changed_choices_make_logprobs_stale(model, usual_command):
-    def choosing(ending):
-        def prompt(row, name):
-            return doc(row["q"], choices=[" a", ending])
+def multiple_choice(choices):
+    """The data holds the choices, so that the task keeps its hash when they change."""
+    rows = [{"q": query, "choices": choices(query)} for query in ROWS]
+    return {"test": rows}, lambda row, name: doc(row["q"], choices=row["choices"])
 
-        return task({"test": ROWS}, metrics=[Metrics.loglikelihood_acc], prompt_function=prompt)
 
-    stock(model, choosing(" b"))
-    assert verdicts(run_json("audit", CACHE, *usual_command(model, choosing(" c")))[1]) == {
-        "stale": 4
-    }
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (lambda q: list("ABCD"), lambda q: list("ABCD"), "right"),
+        (lambda q: [" a", " b"], lambda q: [" a", " c"], "stale"),
+        (lambda q: [" a", " b", " c"], lambda q: [" a", " b"], "stale"),
+        # Of choices with one token each, stock lighteval records only the first.
+        (lambda q: ["A", q[-1]], lambda q: ["A", q[0]], "unprovable"),
+    ],
+)
+def test_logprobs_count_by_their_choices(model, usual_command, before, after, expected):
+    splits, prompt = multiple_choice(before)
+    rows = task(splits, metrics=[Metrics.loglikelihood_acc], prompt_function=prompt)
+    stock(model, rows)
+    words = usual_command(model, republish(rows, **multiple_choice(after)[0]))
+    assert verdicts(run_json("audit", CACHE, *words)[1]) == {expected: 4}
+    assert run_json("migrate", CACHE, *words)[1]["imported"] == (4 if expected == "right" else 0)
+    assert answers(evaluate(model, rows)) == answers(evaluate(model, rows, off=True))
+
+
+def test_rows_that_another_stop_word_cut_are_left_even_if_trusted(model, usual_command):
+    uncached = evaluate(model, task({"test": ROWS}, generation_size=8), off=True)
+    stop = uncached.answers[0][1][0][1]
+    cut = sum(stop in text[0] for _, text in uncached.answers)
+    stock(model, task({"test": ROWS}, generation_size=8, stop_sequence=["\n", stop]))
+    rows = task({"test": ROWS}, generation_size=8)
+    result = run_json("migrate", "--trust-model", CACHE, *usual_command(model, rows))[1]
+    assert result["left"]["other generation settings"] >= cut > 0
+    assert answers(evaluate(model, rows)) == answers(uncached)
+
+
+@pytest.mark.parametrize("size", [-1, None])
+def test_a_task_with_no_real_generation_size_migrates(model, usual_command, size):
+    config, rows = (
+        local_model("model", batch_size=1),
+        task({"test": ROWS}, generation_size=size),
+    )
+    stock(config, rows)
+    assert run_json("migrate", CACHE, *usual_command(config, rows))[1]["imported"] == 4
+    assert evaluate(config, rows).counts == (4, 0)
+
+
+@pytest.mark.parametrize("hash_is_stable", [True, False])
+def test_an_api_s_answers_under_older_settings_are_left(
+    api_server, usual_command, monkeypatch, hash_is_stable
+):
+    monkeypatch.setattr("litellm.cache", None)
+    config, today = remote(api_server.url, cache_dir=CACHE), task({"test": ROWS[:3]})
+    if not hash_is_stable:
+        today.solver = [lambda: None]
+    api_server.answer = lambda body: "cut" if "x" in body["stop"] else "whole"
+    older = dataclasses.replace(today, stop_sequence=["x"], hf_repo=task({"test": ROWS}).hf_repo)
+    stock(config, older)
+    stock(config, today)
+    words = usual_command(config, republish(today, test=ROWS))
+    result = run_json("migrate", CACHE, *words)[1]
+    left = {"another task config": 4} if hash_is_stable else {"refused": 1}
+    assert (result["imported"], result["left"]) == (3, left)
+    assert {text[0] for _, text in evaluate(config, today).answers} == {"whole"}
+
+
+def test_a_file_that_stock_no_longer_reads_is_neither_accused_nor_repaired(model, usual_command):
+    stock(model, task({"test": ROWS[::-1]}))
+    rows = task({"test": ROWS})
+    stock(model, rows)
+    before, words = tree(CACHE), usual_command(model, rows)
+    assert [command(name, CACHE, *words)[0] for name in ("audit", "repair")] == [0, 0]
+    assert tree(CACHE) == before
+
+
+def test_a_linked_task_folder_is_audited(model, usual_command):
+    rows = task({"test": ROWS})
+    stock(model, rows)
+    [folder] = Path(CACHE).rglob("t|0")
+    folder.symlink_to(folder.rename("elsewhere").absolute())
+    Path("elsewhere/loop").symlink_to(Path(CACHE).absolute())
+    words = usual_command(model, republish(rows, test=ROWS[::-1]))
+    assert verdicts(run_json("audit", CACHE, *words)[1]) == {"rebound": 4}
 
 
 def test_one_bad_file_never_stops_the_rest(model):

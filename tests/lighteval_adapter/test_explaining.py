@@ -54,6 +54,12 @@ def test_a_recheck_catches_a_model_swapped_behind_its_name(api_server):
     assert evaluate(remote(api_server.url), task(ROWS)).scores["em"] == 1
 
 
+def test_answers_whose_length_depends_on_their_batch_are_not_rechecked(tiny_checkpoint):
+    rows = task({"test": ["x" * 100, "y" * 120]}, generation_size=None)
+    evaluate(local_model(tiny_checkpoint), rows)
+    assert evaluate(local_model(tiny_checkpoint), rows, recheck=1).report["rechecked"] == 0
+
+
 def test_a_recheck_passes_at_another_batch_size(tiny_checkpoint):
     metrics = [Metrics.exact_match, Metrics.loglikelihood_acc]
     rows = task({"test": ["a", "bb bb", "ccc ccc ccc"]}, metrics=metrics)

@@ -63,14 +63,27 @@ class Call:
         custom = not backends.is_built_in(type(model))
         asked = requests.to_requests(docs, method, extras, custom=custom)
         is_greedy = not backends.is_sampled(backends.config_of(model))
+
+        def is_deterministic(index: int) -> bool:
+            if method != "greedy_until":
+                return True
+            # With no size, how far an answer may run depends on its batch.
+            is_open_ended = self._limits is not None and docs[index].generation_size is None
+            return is_greedy and docs[index].num_samples == 1 and not is_open_ended
+
         rules = Rules(
             method,
             functools.partial(requests.is_failure, empty_is_failure=self._backend.empty_is_failure),
-            lambda index: method != "greedy_until" or (is_greedy and docs[index].num_samples == 1),
+            is_deterministic,
             lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
         )
         places = (doc.id or index for index, doc in enumerate(docs))
         self.plan = Plan(settings, identity, asked, rules, places=places, ranks=ranks, drawn=drawn)
+
+    def cut_prompts_at(self, tokens: int) -> None:
+        """To repeat an old call. The keys stay as they are, so this is for uncached calls only."""
+        if self._limits:
+            self._limits = [transformers.PromptLimit(tokens, True, None)] * len(self.docs)
 
     def run(self) -> list[Any]:
         with self._chunks() as chunks:
@@ -142,9 +155,10 @@ class Call:
                 # It would answer our misses with old data.
                 stack.enter_context(replaced(sys.modules["litellm"], "cache", None))
             if self._backend is backends.TRANSFORMERS:
-                stack.enter_context(transformers.probing_once(model, self._batch_sizes))
-                if self._limits:
-                    stack.enter_context(transformers.pinned(model, self._limits[chunk[0]]))
+                limit = self._limits[chunk[0]] if self._limits else None
+                stack.enter_context(transformers.probing_once(model, self._batch_sizes, limit))
+                if limit:
+                    stack.enter_context(transformers.pinned(model, limit))
             if self._backend.name == "inference-providers":
                 # Each call runs its own event loop, and a used client is tied to the last one.
                 stack.enter_context(replaced(model, "client", copy.copy(model.client)))

@@ -7,11 +7,14 @@ import hashlib
 import inspect
 import itertools
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.lighteval import backends, requests
+from evalcache.adapters.lighteval import backends, requests, transformers
 from evalcache.adapters.lighteval.call import Call
 from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
@@ -21,6 +24,7 @@ from evalcache.engine.settings import Settings
 from evalcache.errors import IdentityError
 from evalcache.keys import Entry, ModelIdentity, make_entries
 
+_OTHER_SETTINGS = "other generation settings"
 _METHOD_NAMES = {kind: method for method, kind in requests.METHODS.items()}
 # Stock lighteval hashes these too, though they change no answer. Try their usual values.
 _USUAL_VALUES: dict[str, Sequence[Any]] = {
@@ -41,6 +45,7 @@ _ADDED_IN_0_12 = {
 class Evaluator:
     def __init__(self, pipeline: Any, settings: Settings) -> None:
         self._model = pipeline.model
+        self._registry = pipeline.registry
         self._settings = settings
         self._backend = backends.backend_of(type(self._model))
         self.config = backends.config_of(self._model)
@@ -50,12 +55,11 @@ class Evaluator:
     def asks_for(self, task: str, kind: str) -> bool:
         return kind in self.docs[task][0].sampling_methods
 
-    def stock_hashes(self) -> set[str]:
-        """The folders in which stock lighteval keeps the answers of this model config."""
+    def stock_hashes(self, *, with_variants: bool) -> set[str]:
+        """The folders that stock lighteval reads for this config, or those of its equivalents."""
         fields = self.config.model_dump()
-        choices = {
-            name: [fields[name], *usual] for name, usual in _USUAL_VALUES.items() if name in fields
-        }
+        varied = _USUAL_VALUES if with_variants else ["model_parallel"]  # The backend edits it.
+        choices = {name: [fields[name], *_USUAL_VALUES[name]] for name in varied if name in fields}
         newer = _ADDED_IN_0_12.get(type(self.config).__name__, ())
         older = {name: value for name, value in fields.items() if name not in newer}
         variants = (
@@ -66,11 +70,25 @@ class Evaluator:
         texts = (json.dumps(variant, sort_keys=True, default=str) for variant in variants)
         return {hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts}
 
-    @functools.cached_property
-    def identity(self) -> ModelIdentity:
+    def stock_task_hash(self, task: str) -> str | None:
+        """None if it holds memory addresses, and so is another in every process."""
+        from lighteval.utils.cache_management import SampleCache
+
+        configs = self._registry.task_to_configs[task.rpartition("|")[0]]
+        if any(re.search(r" at 0x[0-9a-fA-F]+", config.__str__(lite=True)) for config in configs):
+            return None
+        cache = SimpleNamespace(registry=self._registry, _task_hashes={})
+        return str(SampleCache._get_task_hash(cache, task))
+
+    def load_if_custom(self) -> None:
+        """Only then does a custom model show its weights, and its edits to its config."""
         state = State.of(self._model)
         if state.load and not backends.is_built_in(type(self._model)):
-            state.load()  # Only then does a custom model show its weights.
+            state.load()
+
+    @functools.cached_property
+    def identity(self) -> ModelIdentity:
+        self.load_if_custom()
         identity = identify(self._model, self._settings)
         if identity.doubt:
             raise IdentityError(
@@ -87,44 +105,49 @@ class Evaluator:
         asked = requests.to_requests(docs, _METHOD_NAMES[kind], extras, custom=custom)
         return make_entries(self.identity.id, asked, Counter(), (doc.id for doc in docs))
 
-    def objection(
-        self, doc: Any, response: Mapping[str, Any], kind: str, *, trust: bool
-    ) -> str | None:
+    @property
+    def rows_show_settings(self) -> bool:
+        """Whether each generation records enough to tell how it was ended."""
+        return self._backend is backends.TRANSFORMERS
+
+    def is_sampled(self, doc: Any, kind: str) -> bool:
+        return kind == "GENERATIVE" and (backends.is_sampled(self.config) or doc.num_samples > 1)
+
+    def objection(self, doc: Any, response: Mapping[str, Any], kind: str) -> str | None:
         """Why a response to this doc's prompt is still not the one that a run would get."""
         if kind != "GENERATIVE":
             return None
-        texts, stops = response["text"], doc.stop_sequences or ()
-        if (isinstance(texts, list) and len(texts) > doc.num_samples) or 0 < len(
-            texts
-        ) < doc.num_samples:
-            return "other generation settings"
-        if self._backend is backends.TRANSFORMERS and doc.generation_size:
-            longest = max(map(len, response["output_tokens"]), default=0)
-            stopped = not self.prompter.prompts.use_chat_template
-            if longest > doc.generation_size or (
-                stopped and any(s in t for s in stops for t in texts)
-            ):
-                return "other generation settings"
-            tokens, pad = response["input_tokens"], self.prompter.tokenizer.pad_token_id
-            room = (self.prompter.max_length or 0) - len(tokens)
-            if tokens[0] == pad and 1 < doc.generation_size > room and longest >= room:
+        if len(response["text"]) not in (0, doc.num_samples):
+            return _OTHER_SETTINGS
+        if not self.rows_show_settings:
+            return None
+        tokenizer, prompt = self.prompter.tokenizer, response["input_tokens"]
+        room = max(1, (self.prompter.max_length or 0) - len(prompt))
+        size = math.inf if doc.generation_size is None else max(1, doc.generation_size)
+        stops = [] if self.prompter.prompts.use_chat_template else list(doc.stop_sequences or ())
+        for tokens, text in zip(response["output_tokens"], response["text"], strict=False):
+            whole = kept = tokenizer.decode(tokens, skip_special_tokens=True)
+            for stop in (tokenizer.eos_token, *stops):
+                kept = kept.split(stop)[0]
+            if kept != text or len(tokens) > size:
+                return _OTHER_SETTINGS
+            if kept != whole or tokenizer.eos_token_id in tokens or len(tokens) == size:
+                continue
+            if len(tokens) < room:
+                return _OTHER_SETTINGS
+            if prompt[0] == tokenizer.pad_token_id:
                 return "shortened by its batch"
-        if not trust and (backends.is_sampled(self.config) or doc.num_samples > 1):
-            return "sampled"
         return None
 
-    def can_repeat(self, cut: int | None) -> bool:
-        """Whether a doc by itself would have its prompt cut in the same way."""
-        return cut in (None, self.prompter.max_length, self.prompter.max_new_tokens)
-
-    def compute(self, doc: Any, kind: str) -> dict[str, Any] | None:
-        """A fresh response, or None if the call failed."""
+    def compute(self, doc: Any, kind: str, cut: int | None) -> dict[str, Any] | None:
+        """A fresh response to the prompt as it was cut, or None if the call failed."""
         off = dataclasses.replace(self._settings, off=True, replay=False, journals=())
         identity, state = self.identity, State.of(self._model)
         if state.load:
             state.load()
         method = _METHOD_NAMES[kind]
         call = Call(self._model, method, [doc], {}, off, identity, ALONE, Counter())
+        call.cut_prompts_at(cut or self.prompter.max_length or 0)
         is_async = self._model.is_async or inspect.iscoroutinefunction(
             getattr(type(self._model), method)
         )
@@ -142,11 +165,13 @@ class Evaluator:
     def _prompter(self) -> Prompter:
         if self._backend is not backends.TRANSFORMERS:
             return prompter_from_config(self.config.model_dump(), may_run_code=True)
-        model = own(State.of(self._model).weightless or self._model)
+        holder = State.of(self._model).weightless or self._model
+        with State.of(holder).working():
+            model, forced_limit = own(holder), transformers.forced_limit(holder)
         return Prompter(
             model["prompt_manager"],
             model["_tokenizer"],
             model["_add_special_tokens"],
             max_length=model["_max_length"],
-            max_new_tokens=model["generation_config_dict"].get("max_new_tokens"),
+            max_new_tokens=forced_limit,
         )

@@ -11,6 +11,8 @@ from evalcache.errors import EvalcacheError
 
 MESSAGES, TEXT, TOKENS = "messages", "text", "tokens"
 TEXT_AND_CHOICES, TOKENS_AND_CHOICES = "text and choices", "tokens and choices"
+# The transformers backend records only as many choices as the longest one has tokens.
+TOKENS_AND_FIRST_CHOICES = "tokens and first choices"
 _TOKENIZER_BATCH = 1024
 _NO_EVIDENCE = "it records nothing of its question"
 
@@ -19,6 +21,7 @@ class Evidence(NamedTuple):
     kind: str
     mark: bytes
     # For TOKENS: the mark without a leading special token, and the row's length with padding.
+    # For choices, `width` is how many are recorded.
     tail: bytes = b""
     width: int = 0
     is_padded: bool = False
@@ -59,7 +62,9 @@ class Prompter:
             choices = [[t for t in choice if t != -1] for choice in response["output_tokens"]]
             if isinstance(given, str):
                 return Evidence(TEXT_AND_CHOICES, _mark([given, choices]))
-            return Evidence(TOKENS_AND_CHOICES, _mark([tokens, choices]))
+            count = len(response["logprobs"])
+            kind = TOKENS_AND_CHOICES if len(choices) == count else TOKENS_AND_FIRST_CHOICES
+            return Evidence(kind, _mark([tokens, count, choices]), width=len(choices))
         except (TypeError, KeyError, OverflowError):
             return "its record of the question has an unknown form"
 
@@ -91,7 +96,10 @@ class Prompter:
                 yield _mark([prompt, self._encode_pair(prompt, doc.choices, self.pairwise)[1]])
             else:
                 contexts, choices = self._encode_pair(prompt, doc.choices, pairwise=True)
-                yield _mark([contexts[0] if contexts else None, choices])
+                count = len(choices)
+                if kind == TOKENS_AND_FIRST_CHOICES:
+                    choices = choices[: max(map(len, choices), default=0)]
+                yield _mark([contexts[0] if contexts else None, count, choices])
 
     def known_cuts(self, docs: Sequence[Any], selected: int | None) -> set[int]:
         """The lengths to which the transformers backend cuts these docs' prompts."""

@@ -61,7 +61,7 @@ def prompt_limits(model: Any, docs: Sequence[Any]) -> list[PromptLimit] | None:
     for members in groups.values():
         longest = max(members, key=lambda index: len(docs[index].query))
         size = docs[longest].generation_size
-        limit = model.generation_config_dict.get("max_new_tokens")
+        limit = forced_limit(model)
         if limit is None:
             limit = model.max_length
             if size is not None:
@@ -74,22 +74,46 @@ def prompt_limits(model: Any, docs: Sequence[Any]) -> list[PromptLimit] | None:
     return [limits[index] for index in range(len(docs))]
 
 
+def forced_limit(model: Any) -> int | None:
+    """From 0.13 on, lighteval also takes `max_new_tokens` as the limit for prompts."""
+    reads_it = "generation_config_dict" in type(model)._padded_greedy_until.__code__.co_names
+    limit: int | None = model.generation_config_dict.get("max_new_tokens") if reads_it else None
+    return limit
+
+
+class _CuttingAt:
+    """A tokenizer that cuts prompts at one length, whatever the backend asks for."""
+
+    def __init__(self, tokenizer: Any, limit: int) -> None:
+        self._tokenizer = tokenizer
+        self._limit = limit
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if options.get("truncation") == "longest_first":
+            options["max_length"] = self._limit
+        return self._tokenizer(*args, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+
 def pinned(model: Any, limit: PromptLimit) -> contextlib.AbstractContextManager[None]:
-    """The backend reads this entry as its prompt limit, then overwrites it before it generates."""
-    settings = {**model.generation_config_dict, "max_new_tokens": limit.tokens}
-    return replaced(model, "generation_config_dict", settings)
+    return replaced(model, "_tokenizer", _CuttingAt(model._tokenizer, limit.tokens))
 
 
-def probing_once(model: Any, found: dict[int, int]) -> contextlib.AbstractContextManager[None]:
+def probing_once(
+    model: Any, found: dict[int, int], limit: PromptLimit | None
+) -> contextlib.AbstractContextManager[None]:
     """Reuse a batch size that was found for inputs at least as long."""
     probe = model._get_batch_size
 
     def _get_batch_size(max_input_length: int, override_bs: int | None, **options: Any) -> Any:
         if override_bs is not None:
             return override_bs
-        if not any(length >= max_input_length for length in found):
-            found[max_input_length] = probe(max_input_length, override_bs, **options)
-        return max(size for length, size in found.items() if length >= max_input_length)
+        needed = max(max_input_length, limit.tokens if limit else 0)
+        if not any(length >= needed for length in found):
+            found[needed] = probe(needed, override_bs, **options)
+        return max(size for length, size in found.items() if length >= needed)
 
     return replaced(model, "_get_batch_size", _get_batch_size)
 
