@@ -44,6 +44,7 @@ class Model:
 class Store:
     """A store of responses. Inside a run or a session, it follows that one's options."""
 
+    @explained()
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._location = None if path is None else store_location(path)
         if not self._settings().off:

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -95,3 +96,22 @@ def test_a_store_acts_like_a_dict_whose_first_writer_wins(tmp_path_factory, batc
         expected = batch | expected
         assert store.put(MODEL, requests(batch), batch.values()) == [expected[n] for n in batch]
     assert store.get(MODEL, requests(range(301))) == [expected.get(n) for n in range(301)]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda: Path("store/format-2").mkdir(),
+        lambda: Path("store/format-1/responses").symlink_to("nowhere"),
+        lambda: Path("store/format-1/responses").touch(),
+    ],
+)
+def test_the_command_that_a_store_s_error_names_gets_the_run_through(spoil):
+    Path("store/format-1").mkdir(parents=True)
+    spoil()
+    usual = [sys.executable, "-c", "from tests.support.stores import *; recomputed(None, [0])"]
+    stopped = evalcache("run", "--", *usual)
+    assert (stopped.returncode, "Traceback" in stopped.stderr) == (2, False)
+    words = stopped.stderr.splitlines()[-1].rpartition(": evalcache ")[2].split()
+    assert words[-1] == "COMMAND"
+    assert evalcache(*words[:-1], *usual).returncode == 0
