@@ -27,14 +27,15 @@ def run(pipeline: Any, max_samples: int | None, settings: Settings, job: dict[st
         hashes = evaluator.stock_hashes(with_variants=action == "migrate")
         return [file for file in found if file.model_hash in hashes]
 
-    if found and not of_this_model():
-        evaluator.load_if_custom()
+    files = of_this_model()
+    if found and not files:
+        evaluator.load_if_custom()  # Its constructor may edit the config that stock hashes.
+        files = of_this_model()
     todays = {name: evaluator.stock_task_hash(name) for name in tasks}
 
     def is_of_other_config(file: CacheFile) -> bool:
-        return (
-            None not in (file.task_hash, today := todays.get(file.task)) and file.task_hash != today
-        )
+        today = todays.get(file.task)
+        return None not in (file.task_hash, today) and file.task_hash != today
 
     def deal_with(file: CacheFile) -> dict[str, Any]:
         task = tasks.get(file.task)
@@ -55,7 +56,7 @@ def run(pipeline: Any, max_samples: int | None, settings: Settings, job: dict[st
             return migrate.migrate_file(file, reading, task, evaluator, store, job["trust"])
 
     # The first file to answer a doc wins, so the likeliest to be current goes first.
-    files = sorted(of_this_model(), key=lambda file: repair.stamp_of(file.path)[1:], reverse=True)
+    files.sort(key=lambda file: repair.stamp_of(file.path)[1:], reverse=True)
     files.sort(key=lambda file: (is_of_other_config(file), file.is_backup))
     for file in tracked(files, len(files)):
         journal.note(settings, {"file": {"path": str(file.path), **deal_with(file)}})

@@ -124,7 +124,7 @@ def _wanted(pipeline: Any) -> dict[str, Sequence[Any]]:
 
 def _ranks(model: Any, settings: Settings, pipeline: Any) -> Ranks:
     """The ranks that make this same call. A custom model, called directly, may hold a shard."""
-    if world_size() == 1 or settings.off or not (pipeline or backend_of(type(model)) is not CUSTOM):
+    if world_size() == 1 or settings.off or (not pipeline and backend_of(type(model)) is CUSTOM):
         return ALONE
     groups = [live.accelerator(model), own(model).get("parallel_context")]
     if pipeline:
