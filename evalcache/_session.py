@@ -15,6 +15,7 @@ from evalcache.engine import journal
 from evalcache.engine.report import build_report, summary
 from evalcache.engine.scope import exported
 from evalcache.engine.settings import Settings, current, store_location
+from evalcache.engine.stream import commit_streams
 from evalcache.errors import EvalcacheError
 from evalcache.store import notes
 from evalcache.store.layout import open_store
@@ -33,6 +34,7 @@ class Session:
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
+        commit_streams()
         return self._final or build_report(self._run, journal.events(self._folder))
 
 

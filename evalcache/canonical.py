@@ -170,12 +170,12 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return _is_instance(value, "numpy", "ndarray") or _is_instance(value, "torch", "Tensor")
 
 
 def _as_plain_data(value: Any) -> Any:
-    if _is_array(value) or _is_instance(value, "numpy", "generic"):
+    if is_array(value) or _is_instance(value, "numpy", "generic"):
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
@@ -186,7 +186,7 @@ def _describe(value: Any) -> Any:
     kind = type(value).__qualname__
     if isinstance(value, enum.Enum):
         return Described(kind, value.value)
-    if _is_array(value):
+    if is_array(value):
         return Described("array", [str(value.dtype), list(value.shape), value.tolist()])
     if _is_instance(value, "PIL.Image", "Image"):
         return _describe_image(value)

@@ -98,10 +98,12 @@ def make_entries(
         entry = make_entry(model_id, request, 0, place)
         draw = drawn.get(entry.key, 0)
         drawn[entry.key] = draw + 1
-        if draw:
-            entry = entry._replace(key=entry_key(model_id, entry.request, draw), draw=draw)
-        entries.append(entry)
+        entries.append(redrawn(model_id, entry, draw) if draw else entry)
     return entries
+
+
+def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
+    return entry._replace(key=entry_key(model_id, entry.request, draw), draw=draw)
 
 
 def _listed(choices: Sequence[Any] | None) -> Any:

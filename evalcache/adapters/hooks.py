@@ -1,18 +1,27 @@
 """Patching a harness's modules as they load."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib.abc
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from evalcache.engine.exits import explained
+from evalcache.errors import AttachError
 
 # Entered before a module's code runs, and left after.
 Patch = Callable[[Any], AbstractContextManager[None]]
+# Given a new object, a function that runs its constructor, and the arguments by name.
+Around = Callable[[Any, Callable[[], None], dict[str, Any]], None]
+
+_WATCHED = "_evalcache_watched"
 
 
 def patch_on_import(patches: Mapping[str, Patch]) -> None:
@@ -34,6 +43,35 @@ def after(apply: Callable[[Any], None]) -> Patch:
     return patch
 
 
+@dataclasses.dataclass(frozen=True)
+class Harness:
+    """Checks that what an adapter patches is still there."""
+
+    name: str
+    supported: str
+
+    def moved(self, what: str) -> AttachError:
+        return AttachError(
+            f"Cannot attach to this {self.name}: {what}. Nothing was evaluated. "
+            "Install a version that evalcache supports: "
+            f"pip install '{self.name}=={self.supported}'"
+        )
+
+    def require(self, module: Any, name: str, *members: str) -> Any:
+        owner = getattr(module, name, None)
+        for member in members:
+            if not hasattr(owner, member):
+                raise self.moved(f"{module.__name__} has no {name}.{member}")
+        return owner
+
+    def require_modules(self, names: Iterable[str]) -> None:
+        for name in names:
+            package, *parts = name.split(".")
+            root = Path(next(iter(sys.modules[package].__path__)))
+            if not root.joinpath(*parts).with_suffix(".py").is_file():
+                raise self.moved(f"it has no module {name}")
+
+
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute for a while."""
@@ -47,6 +85,38 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
         else:
             delattr(owner, name)
+
+
+def watch_constructors(base: Any, around: Around) -> None:
+    """Put `around` in charge of building the objects of every subclass, later ones included."""
+
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
+        if issubclass(owner, base) and not hasattr(vars(owner)["__init__"], _WATCHED):
+            owner.__init__ = _watched(vars(owner)["__init__"], around)
+        return object.__new__(cls)
+
+    base.__new__ = staticmethod(__new__)
+
+
+def _watched(construct: Any, around: Around) -> Any:
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            bound = inspect.signature(construct).bind(self, *args, **kwargs)
+        except TypeError:  # The constructor words it better.
+            construct(self, *args, **kwargs)
+            return
+        arguments = dict(list(bound.arguments.items())[1:])
+        for name, parameter in bound.signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments |= arguments.pop(name, {})
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                arguments |= {f"{name}.{n}": v for n, v in enumerate(arguments.pop(name, ()))}
+        around(self, functools.partial(construct, self, *args, **kwargs), arguments)
+
+    setattr(__init__, _WATCHED, True)
+    return __init__
 
 
 class _Finder(importlib.abc.MetaPathFinder):

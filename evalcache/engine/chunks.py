@@ -2,13 +2,26 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from evalcache.engine.plan import Plan
 
 LOCAL_CHUNK = 256
+ENGINE_CHUNK = 4096
+_API_CHUNK = 64
+# A chunk ends with its slowest call, so it should fill the pool of workers several times.
+_CALLS_PER_WORKER = 4
 T = TypeVar("T")
+
+
+def api_chunk(workers: int) -> int:
+    return max(_API_CHUNK, _CALLS_PER_WORKER * workers)
+
+
+def local_chunk(batch: object, size: int = LOCAL_CHUNK) -> int:
+    """Whole batches, so that chunking leaves each batch as it was."""
+    return -(-size // batch) * batch if type(batch) is int and batch > 0 else size
 
 
 def make_chunks(
@@ -43,9 +56,9 @@ def make_chunks(
 
 
 @contextlib.contextmanager
-def progress(plan: Plan, *, shown: bool) -> Iterator[Callable[[int], None]]:
+def progress(plans: Sequence[Plan], *, shown: bool) -> Iterator[Callable[[int], None]]:
     """One bar for all the chunks. Yields a function that advances it by so many requests."""
-    if not (shown and plan.ranks.is_leader):
+    if not (shown and plans[0].ranks.is_leader):
         yield lambda count: None
         return
 
@@ -55,8 +68,9 @@ def progress(plan: Plan, *, shown: bool) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        total = len(plan.entries)
-        task = bar.add_task("evalcache", total=total, completed=total - len(plan.pending))
+        total = sum(len(plan.entries) for plan in plans)
+        done = total - sum(len(plan.pending) for plan in plans)
+        task = bar.add_task("evalcache", total=total, completed=done)
 
         def advance(count: int) -> None:
             bar.advance(task, count)

@@ -35,9 +35,17 @@ def reason_for(differences: list[Difference]) -> str:
     if any(difference.field == "fewshot_samples" for difference in differences):
         # lighteval's task name holds the number of shots.
         differences = [difference for difference in differences if difference.field != "task"]
+    if differences[1:]:
+        differences = [difference for difference in differences if not _only_follows(difference)]
     phrases = list(dict.fromkeys(map(_phrase, differences)))
     more = [f"{len(phrases) - _FIELDS_NAMED} more"] if len(phrases) > _FIELDS_NAMED else []
     return ", ".join(phrases[:_FIELDS_NAMED] + more)
+
+
+def _only_follows(difference: Difference) -> bool:
+    """Seeds come and go with the temperature, and a grader's code moves with the prompt."""
+    is_new_seed = difference.field == "random_seeds" and None in difference[1:]
+    return is_new_seed or difference.field == "grader_code"
 
 
 def _phrase(difference: Difference) -> str:

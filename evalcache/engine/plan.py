@@ -1,31 +1,19 @@
 """One list of requests on its way through the cache."""
 
-import contextlib
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from evalcache.canonical import decode, hasher, store_and_load
+from evalcache.canonical import decode, hasher
 from evalcache.engine import journal, recheck
+from evalcache.engine.access import Access
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.ranks import ALONE, Ranks
-from evalcache.engine.reasons import Reason, find_reasons
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
-from evalcache.errors import (
-    EncodingError,
-    EvalcacheError,
-    ReplayMissError,
-    ResponseError,
-    StoreError,
-)
+from evalcache.errors import EvalcacheError, ResponseError
 from evalcache.keys import Entry, ModelIdentity, Request, make_entries
-from evalcache.store import layout, notes
-from evalcache.store.shelf import Shelf, describe_request
-
-# The runs that have found their store writable.
-_writing: set[tuple[str, ...]] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +51,7 @@ class Plan:
         self.drawn = Counter(drawn)
         self.entries: list[Entry] = []
         self._rules = rules
-        self._uses_store = not (settings.off or model.doubt)
-        self._shelves: dict[str, Shelf] = {}
+        self._access = Access(settings, model)
         self._computed: dict[int, Any] = {}
 
         def key_requests() -> bytes:
@@ -111,20 +98,9 @@ class Plan:
 
     def _look_up(self) -> tuple[list[bytes | None], list[int]]:
         found: dict[bytes, bytes] = {}
-        if self._uses_store:
-            self._files = files = layout.open_store(self.settings.store)
-            for task, indices in self._by_task(range(len(self.entries))).items():
-                shelf = self._shelves[task] = Shelf(files, self.model, task)
-                with layout.in_use(files), gc_paused():
-                    stored = shelf.read([self.entries[index] for index in indices])
-                found.update(stored)
-                if shelf.damaged and len(stored) < len(indices):
-                    journal.warn(
-                        self.settings,
-                        f"Damage in {plural(len(shelf.damaged), 'file')}, such as "
-                        f"{min(shelf.damaged)}. No damaged row is served. To clear it, run: "
-                        + layout.command(files, "verify --fix"),
-                    )
+        for task, indices in self._by_task(range(len(self.entries))).items():
+            with gc_paused():
+                found |= self._access.read(task, [self.entries[index] for index in indices])
         payloads = [found.get(entry.key) for entry in self.entries]
         if not self.settings.recheck:
             return payloads, []
@@ -133,58 +109,24 @@ class Plan:
 
     def _start(self) -> None:
         recheck.spend(self.settings, self.model, self._rules.kind, len(self.rechecks))
-        missed, reasons = self._by_task(self.misses), self._reasons()
+        missed, reasons = (
+            self._by_task(self.misses),
+            self._access.reasons(self.entries, self.misses),
+        )
         for task, indices in self._by_task(range(len(self.entries))).items():
             total, misses = len(indices), missed.get(task, ())
             counts = {"requests": total, "hits": total - len(misses), "misses": len(misses)}
             explained = [(self.entries[index], reasons[index]) for index in misses if reasons]
             journal.count(self.settings, self.model, task, counts, explained)
-        if self.model.doubt and not self.settings.off:
-            journal.warn(
-                self.settings,
-                f"Not caching {self.model.name}: {self.model.doubt}. "
-                "To vouch for it, name its state with: --model-version NAME",
-            )
+        self._access.warn_of_doubt()
         if self.misses and self.settings.replay:
+            how_many = f"{len(self.misses):,} of {plural(len(self.entries), 'request')}"
             first = self.misses[0]
-            raise ReplayMissError(
-                f"{len(self.misses):,} of {plural(len(self.entries), 'request')} for "
-                f"{self.model.name} are not in {self.settings.store}. The first is "
-                f"{describe_request(self.entries[first].request)}: {reasons[first].text}. "
-                "To compute them, run without --replay."
-            )
-        if self.misses and self._uses_store:
-            self._require_writable(self._shelves[next(iter(missed))])
+            raise self._access.replay_miss(how_many, self.entries[first], reasons[first])
+        if self.misses:
+            self._access.require_writable(next(iter(missed)), plural(len(self.misses), "response"))
             if reused := len(self.entries) - len(self.misses):
                 journal.say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
-
-    def _reasons(self) -> dict[int, Reason]:
-        if not self.misses or not (self.settings.journals or self.settings.replay):
-            return {}
-        if not self._uses_store:
-            reason = "cache off" if self.settings.off else "model cannot be identified"
-            return dict.fromkeys(self.misses, Reason(reason))
-        try:
-            with gc_paused():
-                return find_reasons(
-                    self._files, self.model, self._shelves, self.entries, self.misses
-                )
-        except (OSError, StoreError):  # Another model's files may be closed to us.
-            return dict.fromkeys(self.misses, Reason("not stored, and its neighbours unreadable"))
-
-    def _require_writable(self, shelf: Shelf) -> None:
-        run = (self.settings.store, *self.settings.journals)
-        if run in _writing:
-            return  # If the store fails from here on, the run must still finish.
-        try:
-            shelf.check_writable()
-        except OSError as error:
-            raise StoreError(
-                f"{plural(len(self.misses), 'response')} must be computed, but the store "
-                f"{self.settings.store} cannot be written: {error.strerror or error}. "
-                "Name another with: evalcache run --store STORE -- COMMAND"
-            ) from error
-        _writing.add(run)
 
     def _settle(self, indices: Sequence[int], values: Sequence[Any]) -> dict[int, Any]:
         if len(values) != len(indices):
@@ -197,57 +139,27 @@ class Plan:
         failures: set[int] = set()
         payloads: dict[int, bytes] = {}
         for index, value in settled.items():
-            try:
-                payloads[index], settled[index] = store_and_load(value)
-            except EncodingError as error:
-                # The work is paid for, so the run goes on with it.
-                if self._uses_store:
-                    journal.warn(self.settings, f"Some responses were not stored: {error}")
+            payload, settled[index] = self._access.encode(value)
             if self._rules.failed(settled[index]):
                 failures.add(index)
-                payloads.pop(index, None)
+            elif payload:
+                payloads[index] = payload
         if self._payloads[indices[0]] is not None:
             self._compare({i: settled[i] for i in indices if i not in failures}, len(failures))
             return {}
         for task, members in self._by_task(indices).items():
-            good = {index: payloads[index] for index in members if index in payloads}
+            good = [index for index in members if index in payloads]
+            entries = [self.entries[index] for index in good]
             failed = [self.entries[index].key for index in members if index in failures]
-            adopted = self._write(task, good, failed) if self._uses_store else None
-            settled.update({index: decode(payload) for index, payload in (adopted or {}).items()})
-            stored = 0 if adopted is None else len(good) - len(adopted)
-            journal.count(
-                self.settings, self.model, task, {"stored": stored, "failed": len(failed)}
-            )
+            if earlier := self._access.write(task, entries, [payloads[i] for i in good], failed):
+                adopted = (index for index in good if self.entries[index].key in earlier)
+                settled |= {i: decode(earlier[self.entries[i].key]) for i in adopted}
         return settled
 
     def _compare(self, fresh: dict[int, Any], failures: int) -> None:
-        if failures:
-            journal.warn(self.settings, "Some hits were not rechecked, as their calls failed.")
-        for task, members in self._by_task(fresh).items():
-            journal.count(self.settings, self.model, task, {"rechecked": len(members)})
         essence = self._rules.essence
         compared = [
-            (self.entries[i].request, essence(decode(self._payloads[i] or b"")), essence(value))
+            (self.entries[i], essence(decode(self._payloads[i] or b"")), essence(value))
             for i, value in fresh.items()
         ]
-        recheck.require_agreement(self.settings, self.model, compared)
-
-    def _write(
-        self, task: str, payloads: dict[int, bytes], failed: list[bytes]
-    ) -> dict[int, bytes] | None:
-        """Returns the payloads that another writer stored first, or None if the store failed."""
-        if failed:
-            with contextlib.suppress(OSError, StoreError):
-                notes.note_failures(self._files, layout.shelf_folder(self.model.id, task), failed)
-        entries = {index: self.entries[index] for index in payloads}
-        try:
-            earlier = self._shelves[task].write(list(entries.values()), list(payloads.values()))
-        except (OSError, StoreError) as error:
-            reason = getattr(error, "strerror", None) or error
-            journal.warn(
-                self.settings,
-                f"Cannot write to {self.settings.store}: {reason}. "
-                "The run goes on, but responses that were not stored will be computed again.",
-            )
-            return None
-        return {index: earlier[e.key] for index, e in entries.items() if e.key in earlier}
+        recheck.conclude(self.settings, self.model, compared, failures=bool(failures))

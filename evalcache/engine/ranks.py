@@ -1,10 +1,12 @@
 """Keeps the processes of one distributed evaluation in step."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from evalcache.errors import EvalcacheError
+from evalcache.keys import ModelIdentity
 
 T = TypeVar("T")
 
@@ -22,6 +24,14 @@ class Ranks:
     def lead(self, work: Callable[[], T]) -> T:
         """Run on the leader alone, and give its result or error to all."""
         return work()
+
+    def agree_on_model(self, identify: Callable[[], ModelIdentity]) -> ModelIdentity:
+        identities = self.each(identify)
+        first, ids = identities[0], [identity.id for identity in identities]
+        if len(set(ids)) == 1:
+            return first
+        # Each rank holds a shard of the weights, or its own copy differs. All of them count.
+        return dataclasses.replace(first, keyed={**first.keyed, "shards": ids})
 
 
 class TorchRanks(Ranks):
@@ -44,6 +54,30 @@ class TorchRanks(Ranks):
         self._distributed.broadcast_object_list(box, src=0)
         result: T = _unwrap(box[0], error)
         return result
+
+
+class GatheringRanks(Ranks):
+    """Ranks that share only a harness's own `gather(value, dst)`."""
+
+    def __init__(self, rank: int, size: int, gather: Callable[..., Any]) -> None:
+        self._rank = rank
+        self._gather = gather
+        self.size = size
+        self.is_leader = rank == 0
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        mine, error = _attempt(work)
+        outcomes = [self._gather(mine, dst=rank) for rank in range(self.size)][self._rank]
+        if len(outcomes or ()) != self.size:
+            raise EvalcacheError(
+                f"The model has {self.size} ranks, but cannot gather from them all on each. "
+                "Give it a gather_object that heeds `dst`."
+            )
+        return [_unwrap(outcome, error) for outcome in outcomes]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        result: Any = self.each(work if self.is_leader else lambda: None)[0]
+        return cast("T", result)
 
 
 ALONE = Ranks()

@@ -33,7 +33,9 @@ def find_reasons(
     shelves: Mapping[str, Shelf],
     entries: Sequence[Entry],
     misses: Sequence[int],
+    before: float,
 ) -> dict[int, Reason]:
+    """What this model stored from `before` on is the run's own work, and explains nothing."""
     reasons: dict[int, Reason] = {}
     left = {index: entries[index] for index in misses}
     fallbacks = {}
@@ -52,7 +54,7 @@ def find_reasons(
         left = {index: entry for index, entry in left.items() if index not in reasons}
 
     known = {path: clues for shelf in shelves.values() for path, clues in shelf.clues.items()}
-    reasons |= _changed_requests(files, model, entries, left, known)
+    reasons |= _changed_requests(files, model, entries, left, known, before)
     for index, reason in _changed_model(files, model, left):
         reasons[index] = min(reasons.get(index, reason), reason, key=_distance)
     return {index: reasons.get(index) or fallbacks[entries[index].task] for index in misses}
@@ -68,12 +70,14 @@ def _changed_requests(
     entries: Sequence[Entry],
     misses: Mapping[int, Entry],
     known: Mapping[str, bytes | None],
+    before: float,
 ) -> Iterator[tuple[int, Reason]]:
     """Compare with this model's rows that have the same query, or stood in the same place."""
     by_query, by_place = defaultdict(list), defaultdict(list)
     for row in neighbours.rows_with_clues(files, model.id, map(clues_of, misses.values()), known):
-        by_query[row.clues[:4]].append(row)
-        by_place[row.clues[4:]].append(row)
+        if row.time < before:
+            by_query[row.clues[:4]].append(row)
+            by_place[row.clues[4:]].append(row)
     if not by_query:
         return
     still_asked = {clues_of(entry)[:4] for entry in entries}

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from evalcache.engine import journal
 from evalcache.engine.settings import Settings
 from evalcache.errors import RecheckError
-from evalcache.keys import ModelIdentity
+from evalcache.keys import Entry, ModelIdentity
 from evalcache.store.shelf import describe_request
 
 ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
@@ -29,15 +30,23 @@ def spend(settings: Settings, model: ModelIdentity, kind: str, count: int) -> No
     _spent[_account(settings, model, kind)] += count
 
 
-def require_agreement(
-    settings: Settings, model: ModelIdentity, compared: Sequence[tuple[bytes, Any, Any]]
+def conclude(
+    settings: Settings,
+    model: ModelIdentity,
+    compared: Sequence[tuple[Entry, Any, Any]],
+    *,
+    failures: bool,
 ) -> None:
-    """Takes each request with its stored and its fresh response."""
+    """Takes each entry with its stored and its fresh response, and raises if any two differ."""
+    if failures:
+        journal.warn(settings, "Some hits were not rechecked, as their calls failed.")
+    for task, number in Counter(entry.task for entry, _, _ in compared).items():
+        journal.count(settings, model, task, {"rechecked": number})
     differing = [each for each in compared if not agree(each[1], each[2])]
     if differing:
         examples = " ".join(
-            f"For {describe_request(request)} it said {_brief(old)} and now says {_brief(new)}."
-            for request, old, new in differing[:_EXAMPLES]
+            f"For {describe_request(e.request)} it said {_brief(old)} and now says {_brief(new)}."
+            for e, old, new in differing[:_EXAMPLES]
         )
         raise RecheckError(
             f"{model.name} no longer gives {len(differing)} of {len(compared)} stored responses. "

@@ -102,8 +102,8 @@ def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
         yield f"  store {settings.store}"
     if report["failed"]:
         yield (
-            f"WARNING: {plural(report['failed'], 'call')} failed, and the scores count an empty "
-            "answer for each. None was stored: run the same command to retry them."
+            f"WARNING: {plural(report['failed'], 'call')} failed, and the scores may count an "
+            "empty answer for each. None was stored: run the same command to retry them."
         )
     yield from (f"WARNING: {message}" for message in report["warnings"])
     yield from (f"ERROR: {message}" for message in report["errors"])

@@ -22,6 +22,17 @@ EXECUTION = frozenset({
 })  # fmt: skip
 
 
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A harness adds its own names here. Adding one above would change keys that are stored."""
+
+    operational: frozenset[str] = OPERATIONAL
+    execution: frozenset[str] = EXECUTION
+
+
+_COMMON = Policy()
+
+
 def config_fields(config: Any) -> dict[str, Any]:
     """The fields of a config of any common kind. Nested configs get dotted names."""
     return dict(_flatten(config if isinstance(config, Mapping) else _members(config), ""))
@@ -37,17 +48,18 @@ def build_identity(
     strict: bool,
     version: str | None,
     doubt: str | None = None,
+    policy: Policy = _COMMON,
 ) -> ModelIdentity:
     """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`."""
     keyed = without_secrets(facts)
     execution = dict(runtime)
     for field, value in config.items():
         parts = field.lower().split(".")
-        if parts[-1] in OPERATIONAL or any(map(is_secret, parts)):
+        if parts[-1] in policy.operational or any(map(is_secret, parts)):
             continue
         value = without_secrets(value)
         encode_key(value, f"The model's setting {field}")
-        if parts[-1] in EXECUTION:
+        if parts[-1] in policy.execution:
             execution[field] = value
         else:
             keyed[f"config.{field}"] = value

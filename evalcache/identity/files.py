@@ -6,11 +6,13 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from blake3 import blake3
 
 from evalcache.canonical import digest
 from evalcache.errors import IdentityError
+from evalcache.identity.source import file_digest
 
 # A file can change twice within one tick of a coarse clock, and keep its timestamps.
 SETTLE_NS = 2_000_000_000
@@ -98,3 +100,13 @@ def _model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iter
                 yield from _model_files(child, ancestors | {real})
         elif child.is_file() and not _SKIPPED_FILE.fullmatch(child.name):
             yield child
+
+
+def image_or_file(image: Any) -> Any:
+    """Processors also take an image by its path, and then the file is what counts."""
+    try:
+        if isinstance(image, str | Path) and Path(image).is_file():
+            return {"file": file_digest(image)}
+    except OSError:  # Too long for a path: an inline image.
+        pass
+    return image

@@ -7,6 +7,7 @@ from typing import Any
 from blake3 import blake3
 
 from evalcache.canonical import digest
+from evalcache.identity.runtime import version_of
 from evalcache.identity.source import survey_class
 from evalcache.identity.values import settings_among
 
@@ -18,6 +19,21 @@ _FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transforme
 
 def is_module(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def is_tokenizer(value: object) -> bool:
+    return hasattr(type(value), "get_vocab") and hasattr(type(value), "special_tokens_map")
+
+
+def is_processor(value: object) -> bool:
+    return hasattr(type(value), "to_json_string") and "rocessor" in type(value).__name__
+
+
+def is_transformers_config(value: object) -> bool:
+    kinds = {base.__name__.lower() for base in type(value).__mro__}
+    return not kinds.isdisjoint({"pretrainedconfig", "generationconfig"}) and hasattr(
+        value, "to_json_string"
+    )
 
 
 def module_digest(module: Any) -> str:
@@ -33,9 +49,13 @@ def module_digest(module: Any) -> str:
                 for name, layer in module.named_modules()
             ],
             sorted(map(code_digest, {type(layer) for layer in module.modules()})),
-            [_config_text(config) for config in configs if hasattr(config, "to_json_string")],
+            [config_text(config) for config in configs if hasattr(config, "to_json_string")],
         ],
     )
+
+
+def array_digest(array: Any) -> str:
+    return digest("array", _content(array) if hasattr(array, "detach") else array)
 
 
 def blind_spot(module: Any) -> str | None:
@@ -74,6 +94,11 @@ def autocast() -> dict[str, str]:
     return {device: str(sys.modules["torch"].get_autocast_dtype(device)) for device in devices}
 
 
+def default_dtype_of() -> int:
+    """transformers 4 loads in float32 by default, and 5 in the checkpoint's own type."""
+    return int((version_of("transformers") or "0").partition(".")[0])
+
+
 def code_digest(cls: type) -> str:
     """Digest of a class that the user may have written or edited."""
     survey = survey_class(cls, _FRAMEWORKS | {"lighteval"})
@@ -92,7 +117,7 @@ def _settings(layer: Any) -> dict[str, Any]:
     return settings_among(named) | loose
 
 
-def _config_text(config: Any) -> str:
+def config_text(config: Any) -> str:
     fields = json.loads(config.to_json_string(use_diff=False))
     return json.dumps({k: v for k, v in fields.items() if k not in _PROVENANCE}, sort_keys=True)
 

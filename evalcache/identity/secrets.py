@@ -46,6 +46,15 @@ def without_secrets(value: Any) -> Any:
     return value
 
 
+def without_credentials(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's options as a store may hold them. Any header may be a secret."""
+    return {
+        name: _masked(value) if "header" in str(name).lower() else value
+        for name, value in without_secrets(options).items()
+        if not ("header" in str(name).lower() and not value)
+    }
+
+
 def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A model's keyed fields as a store may hold them, to say later what changed."""
     return {

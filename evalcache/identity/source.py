@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -34,10 +35,28 @@ def file_digest(path: str | Path) -> str:
     return digest("source", Path(path).read_bytes())
 
 
-def survey_class(cls: type, skipped_packages: frozenset[str]) -> Survey:
-    """Follow a class's code through the user's own files. Libraries are left out."""
-    walk = _Walk(cls, skipped_packages)
-    pending: list[Any] = list(cls.__mro__)
+_installed_digest = functools.cache(file_digest)
+
+
+def harness_sources(cls: type, package: str, shared: Iterable[str]) -> set[str]:
+    """Digests of the harness's files that define a class, and of those that all classes use."""
+    root = Path(next(iter(sys.modules[package].__path__)))
+    modules = {base.__module__ for base in cls.__mro__ if _package(base) == package}
+    files = [root / name for name in shared if (root / name).is_file()]
+    files += [Path(str(sys.modules[module].__file__)) for module in modules]
+    return set(map(_installed_digest, files))
+
+
+def is_users(kind: type, skipped_packages: frozenset[str]) -> bool:
+    return _Walk((), skipped_packages).is_users(kind)
+
+
+def survey_class(
+    cls: Any, skipped_packages: frozenset[str], *, installed_too: bool = True
+) -> Survey:
+    """Follow a class's code, or a function's, through the user's files. Libraries are left out."""
+    pending: list[Any] = list(cls.__mro__) if isinstance(cls, type) else [_code_behind(cls)]
+    walk = _Walk(tuple(pending) if installed_too else (), skipped_packages)
     values: dict[str, Any] = {}
     while pending:
         while pending:
@@ -59,8 +78,8 @@ def survey_class(cls: type, skipped_packages: frozenset[str]) -> Survey:
 
 
 class _Walk:
-    def __init__(self, cls: type, skipped_packages: frozenset[str]) -> None:
-        self._bases = cls.__mro__
+    def __init__(self, bases: tuple[Any, ...], skipped_packages: frozenset[str]) -> None:
+        self._bases = bases
         self._skipped = skipped_packages
         self.survey = Survey()
         self.roots: list[tuple[str, Any]] = []
@@ -74,7 +93,7 @@ class _Walk:
             return []
         self.seen[id(item)] = item
         file = _file(item)
-        if not self._is_users(item):
+        if not self.is_users(item):
             if file and item in self._bases and self._may_count(item):
                 self.files.add(file)  # A backend from an installed plug-in.
             return []
@@ -154,16 +173,16 @@ class _Walk:
         in_stdlib = package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB))
         return not (in_stdlib or package in self._skipped)
 
-    def _is_users(self, item: Any) -> bool:
+    def is_users(self, item: Any) -> bool:
         return self._may_count(item) and _INSTALLED.isdisjoint(Path(_file(item) or "").parts)
 
     def _is_namespace(self, value: Any) -> bool:
         kind = type(value)
         if issubclass(kind, ModuleType):
-            return self._is_users(value)
+            return self.is_users(value)
         if issubclass(kind, argparse.Namespace | SimpleNamespace) or hasattr(kind, "model_fields"):
             return True
-        return not _is_code(value) and (dataclasses.is_dataclass(kind) or self._is_users(kind))
+        return not _is_code(value) and (dataclasses.is_dataclass(kind) or self.is_users(kind))
 
 
 def _is_code(value: object) -> bool:

@@ -13,15 +13,20 @@ _HUB_ENTRY_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json
 _CODE_IN_OTHER_REPO = re.compile(r'"([\w.-]+/[\w.-]+)--[\w.]+"')
 
 
-def checkpoint_id(name: str, digests: FileDigests, subfolder: str = "", **hub_options: Any) -> str:
-    """Identify what `from_pretrained(name)` would load, with any base model and remote code."""
+def checkpoint_id(
+    name: str, digests: FileDigests, subfolder: str = "", entry: str = "", **hub_options: Any
+) -> str:
+    """Identify what `from_pretrained(name)` would load, with any base model and remote code.
+
+    `entry` names a file that the Hub repository holds, if it may have no config.
+    """
     path = Path(name).expanduser()
     if name and path.exists():
         parts = [f"files:{digests.of_path(path)}"]
         if subfolder:
             parts.append(f"files:{digests.of_path(path / subfolder)}")
     else:
-        path = _hub_snapshot(name, subfolder, hub_options)
+        path = _hub_snapshot(name, subfolder, entry, hub_options)
         parts = [f"commit:{path.name}"]
     hub_options.pop("revision", None)
     parts += [
@@ -32,7 +37,19 @@ def checkpoint_id(name: str, digests: FileDigests, subfolder: str = "", **hub_op
     return "+".join(parts)
 
 
-def _hub_snapshot(repo: str, subfolder: str, options: dict[str, Any]) -> Path:
+def is_checkpoint(value: object) -> bool:
+    if not isinstance(value, str | Path) or not value:
+        return False
+    path, weights = Path(value), {".safetensors", ".gguf", ".pt", ".pth", ".bin", ".ckpt", ".onnx"}
+    try:
+        if path.is_dir():
+            return any(f.suffix in weights or f.name == "config.json" for f in path.iterdir())
+        return path.suffix in weights and path.is_file()
+    except (OSError, ValueError):  # A prompt, say, too long to be a path.
+        return False
+
+
+def _hub_snapshot(repo: str, subfolder: str, entry: str, options: dict[str, Any]) -> Path:
     """Fetch one small file as the loader would, so the commit is its commit, online or not."""
     try:
         from huggingface_hub import hf_hub_download
@@ -43,7 +60,7 @@ def _hub_snapshot(repo: str, subfolder: str, options: dict[str, Any]) -> Path:
         ) from error
 
     reason: Exception | None = None
-    for filename in _HUB_ENTRY_FILES:
+    for filename in filter(None, (*_HUB_ENTRY_FILES, entry)):
         relative = Path(subfolder, filename)
         try:
             file = Path(hf_hub_download(repo, relative.as_posix(), **options))

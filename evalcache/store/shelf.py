@@ -26,7 +26,7 @@ from evalcache.store.segment import (
 _GROUPS_PER_READ = 64
 
 
-class _Replaced(Exception):
+class Replaced(Exception):
     """Upkeep replaced a segment after we listed it, and published its successor first."""
 
 
@@ -50,8 +50,8 @@ class Shelf:
     def read(self, entries: Sequence[Entry]) -> dict[bytes, bytes]:
         """The intact payloads of these entries. Files that failed us are noted in `damaged`."""
         while True:
-            names = layout.segment_names(self._files.children(self._folder))
-            with contextlib.suppress(_Replaced):
+            names = self._names()
+            with contextlib.suppress(Replaced):
                 found = self._search(names, entries)
                 break
         self._searched = set(names)
@@ -107,7 +107,7 @@ class Shelf:
             return build_segment(new, self._about()) if new else None
 
         while True:
-            with contextlib.suppress(_Replaced):
+            with contextlib.suppress(Replaced):
                 name = self._files.publish(self._folder, build)
                 break
         self._absent -= keys
@@ -118,6 +118,9 @@ class Shelf:
 
     def check_writable(self) -> None:
         self._files.check_writable(self._folder)
+
+    def _names(self) -> list[str]:
+        return layout.segment_names(self._files.children(self._folder))
 
     def _about(self) -> bytes:
         model = fit_to_store(self._model.keyed)
@@ -149,8 +152,8 @@ class Shelf:
                 homes[key] = name
         return found
 
-    def _rows(self, name: str, prefixes: set[int]) -> Iterator[tuple[bytes, bytes]]:
-        """The intact rows of those row groups that may hold a wanted key."""
+    def _rows(self, name: str, prefixes: set[int] | None) -> Iterator[tuple[bytes, bytes]]:
+        """The intact rows of those row groups that may hold a wanted key, or of all."""
         try:
             with self._files.open(f"{self._folder}/{name}") as file:
                 segment = Segment(file)
@@ -164,13 +167,14 @@ class Shelf:
                             yield key, payload
             if expected:
                 self.damaged.add(self._path(name))
-                self._indexed |= prefixes.intersection(segment.index() or ())
+                listed = set(segment.index() or ())
+                self._indexed |= listed if prefixes is None else listed & prefixes
         except PermissionError:
             # Someone's paid work, not damage: computing it again would make the key ambiguous.
             raise
         except DAMAGE:
             if name not in self._files.children(self._folder):
-                raise _Replaced from None
+                raise Replaced from None
             self.damaged.add(self._path(name))
             self.has_unreadable = True
 
@@ -178,7 +182,7 @@ class Shelf:
         return f"{self._files.location}/{self._folder}/{name}"
 
 
-def _candidate_groups(segment: Segment, prefixes: set[int]) -> tuple[list[int], int]:
+def _candidate_groups(segment: Segment, prefixes: set[int] | None) -> tuple[list[int], int]:
     """The row groups to read, and how many rows they should give (-1 if that is lost)."""
     index = segment.index()
     if index is None:
@@ -187,7 +191,7 @@ def _candidate_groups(segment: Segment, prefixes: set[int]) -> tuple[list[int], 
     rows = 0
     for start in range(0, len(index), ROW_GROUP_SIZE):
         members = index[start : start + ROW_GROUP_SIZE]
-        if not prefixes.isdisjoint(members):
+        if prefixes is None or not prefixes.isdisjoint(members):
             groups.append(start // ROW_GROUP_SIZE)
             rows += len(members)
     return groups, rows

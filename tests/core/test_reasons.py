@@ -8,7 +8,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine import plan
+from evalcache.engine import access
 from evalcache.store.segment import Row, Segment, build_segment
 from tests.support.commands import tree
 from tests.support.stores import MODEL, answer, command, fill, requests, segments
@@ -87,7 +87,7 @@ def test_damaged():
 def test_a_warm_run_looks_for_no_reasons_and_writes_nothing(monkeypatch):
     reasons(requests(range(3)))
     before = tree("store")
-    monkeypatch.setattr(plan, "find_reasons", pytest.fail)
+    monkeypatch.setattr(access, "find_reasons", pytest.fail)
     assert reasons(requests(range(3))) == {}
     assert tree("store") == before
 

@@ -7,20 +7,19 @@ import contextlib
 import functools
 import importlib.util
 import pkgutil
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.hooks import Patch, after, patch_on_import, replaced
+from evalcache.adapters.hooks import Harness, Patch, after, patch_on_import, replaced
 from evalcache.adapters.lighteval import construction, evaluation, models
 from evalcache.adapters.lighteval.requests import METHODS, RowId
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside
 from evalcache.engine.exits import explained
 from evalcache.engine.settings import current
-from evalcache.errors import AttachError
 from evalcache.identity.secrets import is_secret, without_secrets
+
+_LIGHTEVAL = Harness("lighteval", "0.13.0")
 
 
 def attach() -> None:
@@ -33,45 +32,27 @@ def attach() -> None:
         "lighteval.models.transformers.transformers_model": after(_check_transformers),
         "lighteval.models.endpoints.litellm_model": _without_litellm_cache,
     }
-    root = Path(next(iter(sys.modules["lighteval"].__path__)))
     with explained():
-        for module in seams:
-            if not root.joinpath(*module.split(".")[1:]).with_suffix(".py").is_file():
-                raise _moved(f"it has no module {module}")
-    patch_on_import(seams)
-
-
-def _moved(what: str) -> AttachError:
-    return AttachError(
-        f"Cannot attach to this lighteval: {what}. Nothing was evaluated. "
-        "Install a version that evalcache supports: pip install 'lighteval==0.13.0'"
-    )
-
-
-def _require(module: Any, name: str, *members: str) -> Any:
-    owner = getattr(module, name, None)
-    for member in members:
-        if not hasattr(owner, member):
-            raise _moved(f"{module.__name__} has no {name}.{member}")
-    return owner
+        _LIGHTEVAL.require_modules(seams)
+    patch_on_import(seams | {"lighteval.main_inspect": after(_patch_eval_command)})
 
 
 def _patch_models(module: Any) -> None:
-    base = _require(module, "LightevalModel", *METHODS, "is_async", "cleanup")
+    base = _LIGHTEVAL.require(module, "LightevalModel", *METHODS, "is_async", "cleanup")
     if unknown := {m for m in base.__abstractmethods__ if callable(getattr(base, m))} - {*METHODS}:
-        raise _moved(f"its models have a request method {min(unknown)}")
+        raise _LIGHTEVAL.moved(f"its models have a request method {min(unknown)}")
     models.intercept(base)
 
 
 def _patch_stock_cache(module: Any) -> None:
-    cache = _require(module, "SampleCache", "_init_registry")
-    decorate = _require(module, "cached", "__call__")
+    cache = _LIGHTEVAL.require(module, "SampleCache", "_init_registry")
+    decorate = _LIGHTEVAL.require(module, "cached", "__call__")
     try:
         steps_aside = decorate(None)(lambda self, docs: docs)(SimpleNamespace(_cache=None), [1])
     except Exception:
         steps_aside = None
     if steps_aside != [1]:
-        raise _moved("its @cached does not step aside for a model with no cache")
+        raise _LIGHTEVAL.moved("its @cached does not step aside for a model with no cache")
     build = cache.__init__
 
     @functools.wraps(build)
@@ -86,7 +67,7 @@ def _patch_stock_cache(module: Any) -> None:
 
 
 def _patch_task(module: Any) -> None:
-    task = _require(module, "LightevalTask", "_get_docs_from_split")
+    task = _LIGHTEVAL.require(module, "LightevalTask", "_get_docs_from_split")
     read = task._get_docs_from_split
 
     @functools.wraps(read)
@@ -104,7 +85,7 @@ def _patch_task(module: Any) -> None:
 
 
 def _patch_registry(module: Any) -> None:
-    registry = _require(module, "Registry", "_get_full_task_list_from_input_string")
+    registry = _LIGHTEVAL.require(module, "Registry", "_get_full_task_list_from_input_string")
     expand = registry._get_full_task_list_from_input_string
 
     # Stock order is that of a set, so it differs between processes. Tasks such as gpqa shuffle
@@ -118,7 +99,9 @@ def _patch_registry(module: Any) -> None:
 
 
 def _patch_pipeline(module: Any) -> None:
-    pipeline = _require(module, "Pipeline", "_init_model", "_run_model", "_init_tasks_and_requests")
+    pipeline = _LIGHTEVAL.require(
+        module, "Pipeline", "_init_model", "_run_model", "_init_tasks_and_requests"
+    )
     build, build_model, run = pipeline.__init__, pipeline._init_model, pipeline._run_model
     load_tasks = pipeline._init_tasks_and_requests
 
@@ -162,12 +145,31 @@ def _patch_pipeline(module: Any) -> None:
             return run(self)
         with explained():
             if not isinstance(self.model, module.LightevalModel):
-                raise _moved(f"its model is a {type(self.model).__name__}, not a LightevalModel")
+                raise _LIGHTEVAL.moved(
+                    f"its model is a {type(self.model).__name__}, not a LightevalModel"
+                )
             with evaluation.preflight(self, settings):
                 return run(self)
 
     pipeline.__init__, pipeline._init_model, pipeline._run_model = __init__, _init_model, _run_model
     pipeline._init_tasks_and_requests = _init_tasks_and_requests
+
+
+def _patch_eval_command(module: Any) -> None:
+    """`lighteval eval` passes three options that Inspect does not know, and Inspect refuses."""
+    if not (eval_set := getattr(module, "inspect_ai_eval_set", None)):
+        return
+    names = {"frequence_penalty": "frequency_penalty", "log_probs": "logprobs"}
+
+    @functools.wraps(eval_set)
+    def mended(*args: Any, **options: Any) -> Any:
+        if current():
+            options = {names.get(name, name): value for name, value in options.items()}
+            if options.get("response_format") is None:
+                options.pop("response_format", None)
+        return eval_set(*args, **options)
+
+    module.inspect_ai_eval_set = mended
 
 
 def _hide_secrets(logger: Any) -> None:
@@ -186,7 +188,7 @@ def _hide_secrets(logger: Any) -> None:
 
 def _check_transformers(module: Any) -> None:
     members = ("_create_auto_model", "_get_batch_size", "_padded_greedy_until")
-    _require(module, "TransformersModel", *members, "init_model_parallel")
+    _LIGHTEVAL.require(module, "TransformersModel", *members, "init_model_parallel")
 
 
 @contextlib.contextmanager

@@ -4,12 +4,7 @@ import dataclasses
 from typing import Any
 
 from evalcache.adapters.lighteval.state import State, own
-from evalcache.engine.chunks import LOCAL_CHUNK
-
-_ENGINE_CHUNK = 4096
-_API_CHUNK = 64
-# A chunk ends with its slowest call, so it should fill the pool of workers several times.
-_CALLS_PER_WORKER = 4
+from evalcache.engine.chunks import ENGINE_CHUNK, LOCAL_CHUNK, api_chunk, local_chunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +30,7 @@ TRANSFORMERS = Backend(
     runs_on_torch=True,
 )
 CUSTOM = Backend("custom")
-LITELLM = Backend("litellm", (), ("litellm",), _API_CHUNK, is_remote=True, empty_is_failure=True)
+LITELLM = Backend("litellm", (), ("litellm",), is_remote=True, empty_is_failure=True)
 NANOTRON = Backend("nanotron", (), ("torch", "nanotron"))
 
 _BY_CLASS = {
@@ -44,17 +39,17 @@ _BY_CLASS = {
         "vlm", ("model_name", "processor"), _TORCH, can_wait=True, runs_on_torch=True
     ),
     "VLLMModel": Backend(
-        "vllm", ("model_name", "tokenizer"), (*_TORCH, "vllm"), _ENGINE_CHUNK, can_wait=True
+        "vllm", ("model_name", "tokenizer"), (*_TORCH, "vllm"), ENGINE_CHUNK, can_wait=True
     ),
     "SGLangModel": Backend(
-        "sglang", ("model_name",), (*_TORCH, "sglang"), _ENGINE_CHUNK, can_wait=True
+        "sglang", ("model_name",), (*_TORCH, "sglang"), ENGINE_CHUNK, can_wait=True
     ),
     "NanotronLightevalModel": NANOTRON,
     "LiteLLMClient": LITELLM,
     "InferenceProvidersClient": Backend(
-        "inference-providers", chunk=_API_CHUNK, is_remote=True, empty_is_failure=True
+        "inference-providers", is_remote=True, empty_is_failure=True
     ),
-    "InferenceEndpointModel": Backend("endpoint", chunk=_API_CHUNK, is_remote=True),
+    "InferenceEndpointModel": Backend("endpoint", is_remote=True),
     "DummyModel": Backend("dummy"),
 }
 
@@ -93,11 +88,8 @@ def chunk_size(backend: Backend, config: Any) -> int:
         return 0  # It may seed each call, and every chunk would then draw the same numbers.
     if backend.is_remote:
         names = ("concurrent_requests", "parallel_calls_count", "batch_size")
-        workers = max(getattr(config, name, 0) for name in names)
-        return max(backend.chunk, _CALLS_PER_WORKER * workers)
-    batch = getattr(config, "batch_size", None)
-    # Whole batches, so that chunking leaves each batch as it was.
-    return -(-backend.chunk // batch) * batch if type(batch) is int and batch > 0 else backend.chunk
+        return api_chunk(max(getattr(config, name, 0) for name in names))
+    return local_chunk(getattr(config, "batch_size", None), backend.chunk)
 
 
 def _generation_setting(config: Any, name: str) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import logging
 import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,13 +12,16 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
+from evalcache.adapters.quiet import quiet
 from evalcache.engine import journal
 from evalcache.engine.chunks import make_chunks, progress
 from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import Ranks
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
 from evalcache.errors import IdentityError
+from evalcache.identity.mapped import OVERWRITTEN
 from evalcache.keys import ModelIdentity
 
 # The ids of the docs that backends are working on.
@@ -111,10 +113,7 @@ class Call:
         def values() -> list[dict[str, Any]]:
             if live.was_overwritten(self._model) and not self.plan.settings.off:
                 State.of(self._model).untouched = False
-                raise IdentityError(
-                    "The checkpoint was overwritten in place during the run, which changes the "
-                    "weights of a model on the CPU. Evaluate a copy that nothing writes to."
-                )
+                raise IdentityError(OVERWRITTEN)
             return requests.to_values(reply)
 
         self.plan.commit(chunk, values)
@@ -132,9 +131,9 @@ class Call:
             self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
         )
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(progress(self.plan, shown=len(chunks) > 1))
+            advance = stack.enter_context(progress([self.plan], shown=len(chunks) > 1))
             if len(chunks) > 1:
-                _quieten(type(self._model), stack)
+                stack.enter_context(quiet(type(self._model), "lighteval", "lighteval.data"))
 
             def counted() -> Iterator[list[int]]:
                 for chunk in chunks:
@@ -166,28 +165,5 @@ class Call:
                 entry = self.plan.entries[chunk[0]]
                 resumed = entry.draw or len(self.plan.misses) < len(self.docs)
                 if resumed and backends.is_sampled(model.config):
-                    stack.enter_context(transformers.fresh_stream(entry.key))
+                    stack.enter_context(fresh_stream(entry.key))
             yield docs
-
-
-def _quieten(cls: type, stack: contextlib.ExitStack) -> None:
-    """A backend would draw its bars and repeat its warnings for every chunk."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        fresh = record.levelno > logging.WARNING or message not in said
-        said.add(message)
-        return fresh
-
-    for name in {"lighteval.data", *(base.__module__ for base in cls.__mro__)}:
-        module = sys.modules.get(name)
-        if module and name.startswith("lighteval."):
-            logging.getLogger(name).addFilter(is_new)
-            stack.callback(logging.getLogger(name).removeFilter, is_new)
-            if hasattr(module, "tqdm"):
-                stack.enter_context(replaced(module, "tqdm", _no_bar))
-
-
-def _no_bar(iterable: Any = None, *args: Any, **options: Any) -> Any:
-    return sys.modules["tqdm"].tqdm(iterable, disable=True)

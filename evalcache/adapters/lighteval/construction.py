@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import functools
-import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from evalcache.adapters.lighteval import identity, live, transformers
+from evalcache.adapters.hooks import watch_constructors
+from evalcache.adapters.lighteval import identity, transformers
 from evalcache.adapters.lighteval.backends import (
     CUSTOM,
     TRANSFORMERS,
@@ -22,9 +21,9 @@ from evalcache.engine.exits import explained
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings, current
 from evalcache.errors import IdentityError
+from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
 from evalcache.identity.values import settings_among
 
-_WATCHED = "_evalcache_watched"
 _pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", default=None)
 
 
@@ -38,30 +37,16 @@ def deferring(config: Any) -> Iterator[None]:
         _pipeline_config.reset(token)
 
 
-def watch(owner: Any) -> None:
-    """Wrap the constructor that this class defines."""
-    construct = vars(owner)["__init__"]
-    if hasattr(construct, _WATCHED):
-        return
-
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        settings, state = current(), State.find(self)
+def watch(base: Any) -> None:
+    def around(model: Any, construct: Callable[[], None], arguments: dict[str, Any]) -> None:
+        settings, state = current(), State.find(model)
         if not settings or (state and state.busy):
-            construct(self, *args, **kwargs)
-            return
-        bound = inspect.signature(construct).bind(self, *args, **kwargs)
-        arguments = dict(list(bound.arguments.items())[1:])
-        for name, parameter in bound.signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                arguments |= arguments.pop(name, {})
-            elif parameter.kind is parameter.VAR_POSITIONAL:
-                arguments |= {f"{name}.{n}": v for n, v in enumerate(arguments.pop(name, ()))}
-        with explained():
-            _begin(self, functools.partial(construct, self, *args, **kwargs), arguments, settings)
+            construct()
+        else:
+            with explained():
+                _begin(model, construct, arguments, settings)
 
-    setattr(__init__, _WATCHED, True)
-    owner.__init__ = __init__
+    watch_constructors(base, around)
 
 
 def _begin(
@@ -81,15 +66,12 @@ def _begin(
 
     def require_same_files() -> None:
         if find_checkpoints() != state.checkpoints:
-            raise IdentityError(
-                "The model's files changed before it was loaded, so it is not known which "
-                "weights would answer. Run again when the checkpoint is complete."
-            )
+            raise IdentityError(CHANGED_WHILE_LOADING)
 
     def load() -> None:
         was_alone = world_size() == 1
         if backend.runs_on_torch and config:
-            state.mapped_files = live.weight_files(config.model_name)
+            state.mapped_files = MappedFiles(config.model_name)
         with state.working():
             construct()
         state.load = state.weightless = None

@@ -162,9 +162,4 @@ def _prepare(
 
 
 def _agreed_identity(model: Any, settings: Settings, ranks: Ranks) -> ModelIdentity:
-    identities = ranks.each(lambda: identify(model, settings))
-    first, ids = identities[0], [identity.id for identity in identities]
-    if len(set(ids)) == 1:
-        return first
-    # Each rank holds a shard of the weights, or its own copy differs. All of them count.
-    return dataclasses.replace(first, keyed={**first.keyed, "shards": ids})
+    return ranks.agree_on_model(lambda: identify(model, settings))

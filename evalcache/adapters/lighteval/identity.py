@@ -1,34 +1,28 @@
 """Which model a lighteval model object is."""
 
-import functools
-import importlib.metadata
 import os
 import platform
 import re
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval import backends, live
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
 from evalcache.adapters.lighteval.state import State, own
-from evalcache.canonical import encode_key
-from evalcache.engine import journal
+from evalcache.adapters.objects import precision, same, unidentified, warn_of_environment
+from evalcache.adapters.routes import litellm_route
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
-from evalcache.identity.source import Survey, file_digest, survey_class
+from evalcache.identity.runtime import hardware, version_of
+from evalcache.identity.source import Survey, harness_sources, survey_class
 from evalcache.identity.values import detached, is_scalar, settings_among
-from evalcache.identity.weights import checkpoint_id
+from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
 
 _NOT_USER_CODE = frozenset({"lighteval", "evalcache", "torch"})
 # They turn a doc into a prompt, for every backend.
 _SHARED_SOURCES = ("data.py", "models/model_input.py", "tasks/prompt_manager.py")
-_ROUTING_VARIABLE = re.compile(r".*_(API_BASE|BASE_URL|ENDPOINT)")
-_DEPLOYMENT_VARIABLE = re.compile(r".*_(API_VERSION|PROJECT|LOCATION)")
 _NANOTRON_RUN_OPTIONS = re.compile(
     r"lighteval_config\.(logging\..*|tasks\.(tasks|custom_tasks|max_samples|dataset_loading.*))"
 )
@@ -41,19 +35,17 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
     name = getattr(config, "model_name", None) or getattr(config, "endpoint_name", None)
     name = str(name or cls.__name__)
     if settings.off:
-        return build_identity(
-            name, {}, facts={"name": name}, runtime={}, verified=False, strict=False, version=None
-        )
+        return unidentified(name)
 
     survey = survey_of(cls)
     fields = _with_edits(state.built_with, inputs(config, survey, settings))
     facts: dict[str, Any] = {
-        "harness": f"lighteval {_version('lighteval')}",
+        "harness": f"lighteval {version_of('lighteval')}",
         "backend": cls.__qualname__,
         "source": sorted(source[:16] for source in state.sources | survey.sources),
     }
-    if not backend.is_remote and (precision := memory.autocast()):
-        facts["autocast"] = precision
+    if not backend.is_remote:
+        facts |= precision()
     fields.pop("model_definition_file_path", None)
     with state.working():
         changes, doubt = _in_memory(model, settings)
@@ -97,19 +89,15 @@ def find_checkpoints(
         found["checkpoint_path"] = checkpoint_id(arguments["checkpoint_path"], settings.digests)
     elif not is_built_in(cls) and not backend.is_remote:
         for field, value in {**arguments, **fields}.items():
-            if field not in found and _is_checkpoint(value):
+            if field not in found and is_checkpoint(value):
                 # The name stays too: custom code may read more into it than its files.
                 found[f"{field}.files"] = checkpoint_id(os.fspath(value), settings.digests)
     return found
 
 
 def survey_of(cls: type) -> Survey:
-    root = Path(next(iter(sys.modules["lighteval"].__path__)))
-    modules = {base.__module__ for base in cls.__mro__ if base.__module__.startswith("lighteval.")}
-    files = [root / name for name in _SHARED_SOURCES if (root / name).is_file()]
-    files += [Path(str(sys.modules[module].__file__)) for module in modules]
     survey = survey_class(cls, _NOT_USER_CODE)
-    survey.sources |= set(map(_installed_source, files))
+    survey.sources |= harness_sources(cls, "lighteval", _SHARED_SOURCES)
     return survey
 
 
@@ -124,12 +112,8 @@ def inputs(config: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
 def _with_edits(built: dict[str, Any] | None, now: dict[str, Any]) -> dict[str, Any]:
     if built is None:
         return now
-    edits = {k: v for k, v in now.items() if k not in built or not _same(built[k], v)}
+    edits = {k: v for k, v in now.items() if k not in built or not same(built[k], v)}
     return built | {f"edited.{name}": value for name, value in edits.items()}
-
-
-def _same(first: Any, second: Any) -> bool:
-    return first is second or encode_key(first, "A setting") == encode_key(second, "A setting")
 
 
 def _custom_fields(model: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
@@ -145,43 +129,15 @@ def _custom_fields(model: Any, survey: Survey, settings: Settings) -> dict[str, 
     }
     earlier = settings_among(state.assigned)
     for name, value in settings_among({k: attributes.get(k) for k in state.assigned}).items():
-        if name not in survey.tallies and not (name in earlier and _same(earlier[name], value)):
+        if name not in survey.tallies and not (name in earlier and same(earlier[name], value)):
             fields[f"assigned.{name}"] = value
     if not settings.model_version:
         for name, value in survey.values.items():
             if memory.is_module(value):
                 fields[f"global.{name}.weights"] = f"tensors:{memory.module_digest(value)}"
         if survey.reads_environment:
-            journal.warn(
-                settings,
-                f"{type(model).__name__} reads environment variables or the command line, which "
-                "are not keyed. If they change its answers, name each state with: "
-                "--model-version NAME",
-            )
+            warn_of_environment(settings, model)
     return fields
-
-
-_installed_source = functools.cache(file_digest)
-
-
-@functools.cache
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _is_checkpoint(value: object) -> bool:
-    if not isinstance(value, str | Path) or not value:
-        return False
-    path, weights = Path(value), {".safetensors", ".gguf", ".pt", ".pth", ".bin", ".ckpt", ".onnx"}
-    try:
-        if path.is_dir():
-            return any(f.suffix in weights or f.name == "config.json" for f in path.iterdir())
-        return path.suffix in weights and path.is_file()
-    except (OSError, ValueError):  # A prompt, say, too long to be a path.
-        return False
 
 
 def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -219,7 +175,7 @@ def _add_backend_facts(
     attributes = own(model)
     if backend is backends.LITELLM:
         fields.pop("base_url", None)
-        facts.update(_litellm_route(attributes["model"], attributes["base_url"]))
+        facts.update(litellm_route(attributes["model"], attributes["base_url"]))
     elif backend is backends.NANOTRON:
         for field in list(filter(_NANOTRON_RUN_OPTIONS.fullmatch, fields)):
             del fields[field]
@@ -230,43 +186,14 @@ def _add_backend_facts(
         # Its chat template is applied here, not by the server.
         facts["tokenizer"] = memory.tokenizer_digest(attributes["_tokenizer"])
     elif "transformers" in backend.packages and fields.get("dtype") is None:
-        # Version 4 loads in float32 by default, and version 5 in the checkpoint's own type.
-        facts["default_dtype_of"] = int((_version("transformers") or "0").partition(".")[0])
-
-
-def _litellm_route(name: str, base_url: str | None) -> dict[str, Any]:
-    """Where LiteLLM will send the calls. With no `base_url`, its globals and variables decide."""
-    import litellm
-
-    name = litellm.model_alias_map.get(name, name)
-    try:
-        _, provider, _, default_url = litellm.get_llm_provider(name, api_base=base_url)
-    except litellm.BadRequestError:  # The calls will fail too, and say why.
-        provider, default_url = "", None
-    family = re.split("[_-]", provider.removeprefix("text-completion-").removeprefix("custom_"))[0]
-
-    def variables(pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:
-        for variable, value in sorted(os.environ.items()):
-            if value and variable.startswith(family.upper()) and pattern.fullmatch(variable):
-                yield variable, value
-
-    urls = [default_url, litellm.api_base, *dict(variables(_ROUTING_VARIABLE)).values()]
-    return {
-        "name": name,
-        "url": [url.rstrip("/") for url in dict.fromkeys([base_url] if base_url else urls) if url],
-        "deployment": dict(variables(_DEPLOYMENT_VARIABLE)),
-    }
+        facts["default_dtype_of"] = memory.default_dtype_of()
 
 
 def _runtime(model: Any, backend: Backend) -> dict[str, Any]:
-    runtime: dict[str, Any] = {package: _version(package) for package in backend.packages}
+    runtime: dict[str, Any] = {package: version_of(package) for package in backend.packages}
     if not backend.is_remote:
         runtime |= {"ranks": world_size(), "machine": platform.machine()}
     # The config says "cuda" wherever it runs.
     if accelerator := live.accelerator(model):
-        device = accelerator.device
-        is_gpu = device.type == "cuda"
-        runtime["hardware"] = (
-            sys.modules["torch"].cuda.get_device_name(device) if is_gpu else device.type
-        )
+        runtime["hardware"] = hardware(accelerator.device)
     return runtime

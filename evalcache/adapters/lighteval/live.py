@@ -1,9 +1,7 @@
 """How a lighteval model stands in memory, where its config and files cannot tell."""
 
-import contextlib
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -38,9 +36,9 @@ def snapshot(model: Any) -> dict[str, Any]:
         state |= {name: digest("setting", {name: value}) for name, value in settings.items()}
     if backend.name != "dummy":
         for name, value in _held(model):
-            if hasattr(type(value), "get_vocab") and hasattr(type(value), "special_tokens_map"):
+            if memory.is_tokenizer(value):
                 state[f"{name}.tokenizer"] = memory.tokenizer_digest(value)
-            elif hasattr(type(value), "to_json_string") and "rocessor" in type(value).__name__:
+            elif memory.is_processor(value):
                 state[name] = digest("processor", value.to_json_string())
     return state
 
@@ -62,33 +60,9 @@ def accelerator(model: Any) -> Any:
     return own(model if weightless is None else weightless).get("accelerator")
 
 
-def weight_files(folder: str) -> dict[str, tuple[int, int, int]]:
-    """The inode, size and mtime of each file that a loader may map into memory."""
-    marks = {}
-    for pattern in ("*.safetensors", "*.bin"):
-        for file in Path(folder).expanduser().absolute().glob(pattern):
-            with contextlib.suppress(OSError):
-                stat = file.stat()
-                marks[str(file)] = stat.st_ino, stat.st_size, stat.st_mtime_ns
-    return marks
-
-
 def was_overwritten(model: Any) -> bool:
-    """Whether a file behind the model's tensors was rewritten in place since the last look.
-
-    On the CPU, tensors are mapped from their file, so `cp` changes the weights of a loaded model.
-    """
-    state = State.of(model)
-    if not state.mapped_files:
-        return False
-    before = state.mapped_files
-    now = weight_files(str(Path(next(iter(before))).parent))
-    state.mapped_files = {f: now[f] for f in before if f in now and now[f][0] == before[f][0]}
-    return any(mark != before[file] for file, mark in state.mapped_files.items()) and any(
-        tensor.device.type == "cpu"
-        for net in modules(model).values()
-        for tensor in net.parameters()
-    )
+    mapped = State.of(model).mapped_files
+    return bool(mapped and mapped.were_overwritten(lambda: modules(model).values()))
 
 
 def _is_lighteval_model(value: object) -> bool:

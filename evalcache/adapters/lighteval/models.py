@@ -21,12 +21,6 @@ _NO_CACHE = SimpleNamespace(_init_registry=lambda registry: None)
 
 
 def intercept(base: Any) -> None:
-    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
-        owner = next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
-        if issubclass(owner, base):
-            construction.watch(owner)
-        return object.__new__(cls)
-
     def __getattribute__(self: Any, name: str) -> Any:
         if name == "_cache":
             return _stock_cache(self)
@@ -48,7 +42,7 @@ def intercept(base: Any) -> None:
             state.assigned.setdefault(name, earlier)
         super(base, self).__setattr__(name, value)
 
-    base.__new__ = staticmethod(__new__)
+    construction.watch(base)
     base.__getattribute__, base.__setattr__ = __getattribute__, __setattr__
 
 

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from evalcache.canonical import encode_key, encoded_once
 from evalcache.errors import ResponseError
-from evalcache.identity.source import file_digest
+from evalcache.identity.files import image_or_file
 from evalcache.keys import Request
 
 METHODS = {
@@ -165,15 +164,5 @@ def _fields(doc: Any, skipped: frozenset[str]) -> dict[str, Any]:
     if type(fields["stop_sequences"]) is tuple:
         fields["stop_sequences"] = list(fields["stop_sequences"])
     if type(fields["images"]) in (list, tuple):
-        fields["images"] = list(map(_image, fields["images"]))
+        fields["images"] = list(map(image_or_file, fields["images"]))
     return fields
-
-
-def _image(image: Any) -> Any:
-    """Processors also take an image by its path, and then the file is what counts."""
-    try:
-        if isinstance(image, str | Path) and Path(image).is_file():
-            return {"file": file_digest(image)}
-    except OSError:  # Too long for a path: an inline image.
-        pass
-    return image

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.identity.mapped import MappedFiles
+
 HOLLOW = "_evalcache_hollow"
 _SLOT = "_evalcache_state"
 
@@ -30,7 +32,7 @@ class State:
     # Its config and the globals that it reads, as the constructor found them. It may have kept
     # copies, so a later edit does not make it the model that the new values would build.
     built_with: dict[str, Any] | None = None
-    mapped_files: dict[str, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
+    mapped_files: MappedFiles | None = None
     started_ranks: bool = False
     # The constructor, while a Pipeline's model waits for its first miss.
     load: Callable[[], None] | None = None

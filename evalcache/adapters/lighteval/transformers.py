@@ -7,7 +7,7 @@ Misses and chunks are other calls than the uncached one, so they would be cut at
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from evalcache.adapters.hooks import replaced
@@ -116,19 +116,3 @@ def probing_once(
         return max(size for length, size in found.items() if length >= needed)
 
     return replaced(model, "_get_batch_size", _get_batch_size)
-
-
-@contextlib.contextmanager
-def fresh_stream(key: bytes) -> Iterator[None]:
-    """Sample from a stream of this chunk's own.
-
-    A seeded script starts its stream again when it resumes, so its new draws would be copies of
-    the stored ones.
-    """
-    import torch
-
-    seed = int(torch.randint(2**62, ())) ^ int.from_bytes(key[:7], "big")
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
-        torch.manual_seed(seed)
-        yield
