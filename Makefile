@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The version that the tests were written against. Empty takes whatever lighteval asks for.
 TORCH ?= torch==2.13.0
+HARNESSES ?= lighteval==0.13.0 lm-eval==0.4.13 inspect-ai==0.3.298
 
 .PHONY: test lint demo bench
 
@@ -23,5 +24,5 @@ bench: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH) 'lighteval==0.13.0' --editable '.[dev]'
+	$(BIN)/pip install --quiet $(TORCH) $(HARNESSES) --editable '.[dev]'
 	touch $@

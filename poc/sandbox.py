@@ -7,13 +7,18 @@ import os
 import shutil
 import tempfile
 
+_FOLDER_VARIABLES = (
+    "HF_HOME", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME", "NLTK_DATA",
+    "LM_HARNESS_CACHE_PATH", "INSPECT_CACHE_DIR",
+)  # fmt: skip
+
 
 @functools.cache
 def _root():
     """The libraries read these variables when imported, so the folder lasts until exit."""
     root = tempfile.mkdtemp(prefix="poc-")
     atexit.register(shutil.rmtree, root, ignore_errors=True)
-    for name in ("HF_HOME", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME", "NLTK_DATA"):
+    for name in _FOLDER_VARIABLES:
         os.environ[name] = os.path.join(root, name.lower())  # noqa: PTH118
     os.environ.update(
         HF_HUB_OFFLINE="1",

@@ -21,11 +21,13 @@ class Case:
     name: str
     module: str
     title: str
-    optional_package: str | None = None
+    packages: tuple[str, ...]
 
 
-def _cases(module, titles, optional_package=None):
-    return [Case(name, module, title, optional_package) for name, title in titles.items()]
+def _cases(module, titles, *other_packages):
+    """A case's folder is named for its harness."""
+    packages = (module.partition("_cases")[0], *other_packages)
+    return [Case(name, module, title, packages) for name, title in titles.items()]
 
 
 CASES = [
@@ -79,6 +81,26 @@ CASES = [
             "model_without_cache": "A custom model has no _cache",
         },
     ),
+    *_cases(
+        "lm_eval_cases.cases",
+        {
+            "other_model": "Two models share --use_cache",
+            "copied_repeats": "Sampled repeats without do_sample",
+            "stale_requests": "A prompt is edited under --cache_requests",
+        },
+    ),
+    *_cases(
+        "lm_eval_cases.cases", {"stored_null": "An API sends null content"}, "aiohttp", "tenacity"
+    ),
+    *_cases(
+        "inspect_ai_cases.cases",
+        {
+            "overwritten_weights": "Weights are overwritten at their path",
+            "shared_answer": "Two samples have one prompt",
+            "new_device": "The device changes",
+        },
+    ),
+    *_cases("inspect_ai_cases.cases", {"other_server": "OPENAI_BASE_URL changes"}, "openai"),
 ]
 
 
@@ -91,9 +113,9 @@ class Result:
 
 
 def run(case):
-    package = case.optional_package
-    if package and not importlib.util.find_spec(package):
-        return Result(case.name, case.title, SKIPPED, [f"{package} is not installed"])
+    for package in case.packages:
+        if not importlib.util.find_spec(package):
+            return Result(case.name, case.title, SKIPPED, [f"{package} is not installed"])
     evidence = []
     try:
         with sandbox.scratch_folder(), _silence():

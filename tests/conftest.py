@@ -17,10 +17,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
+def scratch(tmp_path, tmp_path_factory, monkeypatch):
     """Each test runs in an empty folder, with its default store there."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EVALCACHE_STORE", str(tmp_path / "store"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "inspect-traces"))
     return tmp_path
 
 

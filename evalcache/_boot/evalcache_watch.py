@@ -7,7 +7,11 @@ import os
 import sys
 
 VARIABLE = "EVALCACHE_RUN"
-ADAPTERS = {"lighteval": "evalcache.adapters.lighteval.attach"}
+ADAPTERS = {
+    "inspect_ai": "evalcache.adapters.inspect_ai.attach",
+    "lighteval": "evalcache.adapters.lighteval.attach",
+    "lm_eval": "evalcache.adapters.lm_eval.attach",
+}
 
 _at_start = os.environ.get(VARIABLE)
 

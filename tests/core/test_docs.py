@@ -30,3 +30,16 @@ def test_every_unkeyed_setting_is_listed():
 
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/keys.md").read_text()))
     assert listed >= OPERATIONAL | EXECUTION
+
+
+def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
+    from evalcache.adapters.inspect_ai import identity, requests
+    from evalcache.adapters.lm_eval import state
+
+    def listed(page):
+        pages = (ROOT / "docs" / name for name in (page, "keys.md"))
+        return set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in pages)))
+
+    assert listed("lm-eval.md") >= state.POLICY.operational | state.POLICY.execution
+    assert listed("inspect.md") >= identity.POLICY.operational | identity.POLICY.execution
+    assert listed("inspect.md") >= requests.OPERATIONAL

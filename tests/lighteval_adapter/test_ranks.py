@@ -1,11 +1,9 @@
 import json
-import socket
 from pathlib import Path
 
 from tests.lighteval_adapter import ranks_script
 from tests.lighteval_adapter.ranks_script import QUESTIONS, responses
-from tests.support.commands import run_ok
-from tests.support.s3_server import free_ports
+from tests.support.commands import torchrun
 
 
 def test_two_ranks_get_what_one_gets(tiny_checkpoint):
@@ -13,10 +11,7 @@ def test_two_ranks_get_what_one_gets(tiny_checkpoint):
     responses(tiny_checkpoint, QUESTIONS[:4], store="half")
     responses(tiny_checkpoint, QUESTIONS[1:], store="nearly")
 
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    command = ["torchrun", "--nproc-per-node=2", *rendezvous, ranks_script.__file__]
-    variables = {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    report = run_ok(*command, tiny_checkpoint, env=variables)
+    report = torchrun(ranks_script.__file__, tiny_checkpoint)
 
     for rank in "01":
         assert json.loads(Path(f"rank-{rank}.json").read_text()) == {

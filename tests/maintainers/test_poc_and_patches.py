@@ -14,6 +14,7 @@ from tests.support.commands import EVALCACHE, ROOT, execute
 
 PATCHES = sorted(ROOT.glob("patches/lighteval/*.patch"))
 LIGHTEVAL_CASES = [case.name for case in CASES if case.module.startswith("lighteval")]
+OTHER_CASES = [case.name for case in CASES if case.name not in LIGHTEVAL_CASES]
 
 
 def table(page):
@@ -21,9 +22,10 @@ def table(page):
     return {name: [cell.strip() for cell in cells.split("|")] for name, cells in rows}
 
 
-def published(column):
+def published(column, lighteval=True):
     """The README's table is what these runs must show."""
-    return {name: cells[column] for name, cells in table("README.md").items()}
+    rows = table("README.md").items()
+    return {name: cells[column] for name, cells in rows if (name in LIGHTEVAL_CASES) == lighteval}
 
 
 def poc(*arguments, source=None, prefix=(), **variables):
@@ -78,6 +80,19 @@ def test_evalcache_closes_every_case(patched, on_patches):
     source = patched if on_patches else None
     done = poc("--json", *LIGHTEVAL_CASES, source=source, prefix=[EVALCACHE, "run", "--"])
     assert verdicts(done) == published(3) == dict.fromkeys(LIGHTEVAL_CASES, "SAFE")
+    assert done.returncode == 0
+
+
+def test_the_other_harnesses_are_vulnerable_as_they_come_and_safe_under_evalcache():
+    stock = verdicts(poc("--json", *OTHER_CASES))
+    assert stock == published(2, lighteval=False) == dict.fromkeys(OTHER_CASES, "VULNERABLE")
+    cached = verdicts(poc("--json", *OTHER_CASES, prefix=[EVALCACHE, "run", "--"]))
+    assert cached == published(3, lighteval=False) == dict.fromkeys(OTHER_CASES, "SAFE")
+
+
+def test_the_cases_of_a_harness_that_is_not_installed_are_skipped():
+    done = execute(sys.executable, "-S", "-m", "poc", "--json", env={"PYTHONPATH": str(ROOT)})
+    assert verdicts(done) == dict.fromkeys(LIGHTEVAL_CASES + OTHER_CASES, "SKIPPED")
     assert done.returncode == 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -58,3 +59,12 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"{name} is public data that is not part of this checkout")
     return path
+
+
+def torchrun(script, *arguments):
+    """Two CPU ranks on loopback, under `evalcache run`. Returns the report."""
+    from tests.support.s3_server import free_ports
+
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    variables = {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    return run_ok("torchrun", "--nproc-per-node=2", *rendezvous, script, *arguments, env=variables)

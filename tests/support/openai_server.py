@@ -1,6 +1,7 @@
 """An OpenAI-style chat server on loopback."""
 
 import contextlib
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,9 +14,14 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests = []
-        # By prompt: an HTTP status to fail with, or None for null content.
+        # By prompt: an HTTP status to fail with, None for null content, or "filter".
         self.failures = {}
         self.answer = lambda body: prompt_of(body).upper()
+
+    def number_answers(self):
+        """Make every answer a new one, as a sampling model's are."""
+        numbers = itertools.count()
+        self.answer = lambda body: f"{prompt_of(body)} #{next(numbers)}"
 
     def take_prompts(self):
         prompts = sorted(map(prompt_of, self.requests))
@@ -24,21 +30,25 @@ class Server(ThreadingHTTPServer):
 
 
 def prompt_of(body):
-    return body["messages"][-1]["content"]
+    content = body["messages"][-1]["content"]
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         failure = self.server.failures.get(prompt_of(body), 200)
+        text = "" if failure == "filter" else failure and self.server.answer(body)
+        message = text if isinstance(text, dict) else {"content": text}
         choices = [
             {
                 "index": index,
-                "finish_reason": "stop",
-                "message": {"role": "assistant", "content": failure and self.server.answer(body)},
+                "finish_reason": "content_filter" if failure == "filter" else "stop",
+                "message": {"role": "assistant", **message},
             }
             for index in range(body.get("n") or 1)
         ]
@@ -50,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
             "choices": choices,
             "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
         }
-        status = failure or 200
+        status = failure if isinstance(failure, int) else 200
         data = json.dumps(reply if status == 200 else {"error": {"message": "no"}}).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

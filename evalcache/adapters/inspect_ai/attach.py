@@ -1,0 +1,92 @@
+"""Every place where evalcache reaches into Inspect. Outside a run, they change nothing."""
+
+import functools
+import inspect
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from evalcache.adapters.hooks import Harness, after, patch_on_import
+from evalcache.adapters.inspect_ai import requests, scopes
+from evalcache.adapters.inspect_ai.call import generate
+from evalcache.engine.exits import explained
+from evalcache.engine.settings import current
+from evalcache.errors import AttachError
+
+_INSPECT = Harness("inspect-ai", "0.3.298")
+
+# lighteval imports Inspect even where it has no use for it, so only a call of a model may fail.
+_moved: list[AttachError] = []
+
+
+def attach() -> None:
+    seams = {
+        "inspect_ai.model._model": _patch_model,
+        "inspect_ai._eval.eval": _patch_eval,
+        "inspect_ai._eval.score": _patch_score,
+    }
+    _noting_failure(_INSPECT.require_modules)([*seams, "inspect_ai.log._samples"])
+    seams["inspect_ai.scorer._model"] = _patch_grader
+    patch_on_import({name: after(_noting_failure(patch)) for name, patch in seams.items()})
+
+
+def _noting_failure(patch: Callable[[Any], None]) -> Callable[[Any], None]:
+    def tried(module: Any) -> None:
+        try:
+            patch(module)
+        except AttachError as error:
+            _moved.append(error)
+
+    return tried
+
+
+def _patch_model(module: Any) -> None:
+    async def refuse_if_moved(real: Any, given: dict[str, Any]) -> Any:
+        if _moved:
+            with explained():
+                raise scopes.fatal(_moved[0])
+        return await real()
+
+    model = _INSPECT.require(module, "Model", "generate")
+    _wrap(model, "generate", refuse_if_moved)
+    _wrap(model, "_generate", generate, "self", "config", "cache")
+
+
+def _patch_eval(module: Any) -> None:
+    _wrap(module, "_eval_async_inner", scopes.evaluate)
+
+
+def _patch_score(module: Any) -> None:
+    _wrap(module, "_run_score_task", scopes.rescore, "log_header", "sample")
+
+
+def _patch_grader(module: Any) -> None:
+    """The code must stay random in the prompt: it keeps an answer from forging the markers."""
+    build = getattr(module, "model_scoring_prompt", None)
+    if not build or "nonce" not in inspect.signature(build).parameters:
+        return
+
+    @functools.wraps(build)
+    def model_scoring_prompt(*, nonce: str | None = None, **parts: Any) -> Any:
+        if current():
+            requests.grader_code.set(nonce := nonce or secrets.token_hex(4))
+        return build(nonce=nonce, **parts)
+
+    module.model_scoring_prompt = model_scoring_prompt
+
+
+def _wrap(owner: Any, name: str, around: Any, *parameters: str) -> None:
+    """`around` gets the call to make, and its arguments by name, which it may edit."""
+    real = _INSPECT.require(owner, name, "__call__")
+    signature = inspect.signature(real)
+    if not signature.parameters.keys() >= set(parameters):
+        raise _INSPECT.moved(f"its {name} takes other arguments")
+
+    @functools.wraps(real)
+    async def patched(*args: Any, **kwargs: Any) -> Any:
+        if not current():
+            return await real(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        return await around(lambda: real(*bound.args, **bound.kwargs), bound.arguments)
+
+    setattr(owner, name, patched)

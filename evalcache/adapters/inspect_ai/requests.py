@@ -1,0 +1,148 @@
+"""A provider's arguments as our request, and its output as plain data."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from evalcache.adapters.inspect_ai.scopes import Sample
+from evalcache.canonical import digest
+from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.keys import Request
+
+# They decide how a call is made, or what is done with its output.
+OPERATIONAL = frozenset({
+    "adaptive_connections", "attempt_timeout", "batch", "cache", "cache_prompt", "fail_on_refusal",
+    "max_connections", "max_retries", "max_tool_output", "stream_idle_timeout", "timeout",
+})  # fmt: skip
+
+_VOLATILE = {
+    "id": True,
+    "execution_id": True,
+    "source": True,
+    "metadata": True,
+    "content": {"__all__": {"cache_breakpoint"}},
+    "tool_calls": {"__all__": {"view"}},
+}
+# Each turn of an agent repeats its history. Past these sizes, the store gets digests of it.
+_READABLE_MESSAGES = 8
+_READABLE_TEXT = 4096
+
+# The random code in the prompt that one of Inspect's graders has just built.
+grader_code: ContextVar[str | None] = ContextVar("evalcache_grader_code", default=None)
+
+
+def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custom: bool) -> Request:
+    from inspect_ai.model._tool_search_policy import tool_search_tools_policy_cache_key
+
+    messages = _messages(call["input"], custom=custom)
+    query = call["input"][-1].text if messages else ""
+    if messages and messages[-1]["content"] == query:
+        del messages[-1]["content"]
+    code_at: list[int] = []
+    if (code := grader_code.get()) and code in query:
+        query, messages = _without_code([query, messages], code, code_at)
+    earlier, recent = messages[:-_READABLE_MESSAGES], messages[-_READABLE_MESSAGES:]
+    choice = call["tool_choice"]
+    config = call["config"].model_dump(exclude_none=True, exclude=OPERATIONAL)
+    params = without_credentials(config) | {
+        "messages": _map_text(recent, _shortened),
+        "earlier_messages": digest("messages", earlier) if earlier else None,
+        "tools": list(map(_tool, call["tools"])) or None,
+        "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
+        "tool_search": tool_search_tools_policy_cache_key(),
+        "epoch": sample.epoch,
+        "grader_code": digest("places", code_at)[:32] if code_at else None,
+        "scopes": getattr(cache_policy, "scopes", None) or None,
+    }
+    return Request(
+        query, task=sample.task, params={k: v for k, v in params.items() if v is not None}
+    )
+
+
+def _messages(messages: Sequence[Any], *, custom: bool) -> list[dict[str, Any]]:
+    numbers: dict[str, int] = {}
+
+    def numbered(call_id: Any) -> Any:
+        """Which result belongs to which call counts. What the two are called does not."""
+        if isinstance(call_id, list):
+            return list(map(numbered, call_id))
+        return numbers.setdefault(call_id, len(numbers))
+
+    dumped = [message.model_dump(exclude=_VOLATILE, exclude_none=True) for message in messages]
+    for message, fields in zip(messages, dumped, strict=True):
+        for call in fields.get("tool_calls", ()):
+            call["id"] = numbered(call["id"])
+        if "tool_call_id" in fields:
+            fields["tool_call_id"] = numbered(fields["tool_call_id"])
+        # Built-in providers send no metadata. `combined_from` lists the ids of merged messages.
+        metadata = {k: v for k, v in (message.metadata or {}).items() if k != "combined_from"}
+        if custom and metadata:
+            fields["metadata"] = digest("metadata", metadata)
+    return dumped
+
+
+def _without_code(value: Any, code: str, places: list[int]) -> Any:
+    """Notes where the code stood, so that no text can pass for it."""
+
+    def masked(text: str) -> str:
+        places.extend(map(len, text.split(code)))
+        return text.replace(code, "code")
+
+    return _map_text(value, masked)
+
+
+def _shortened(text: str) -> Any:
+    is_long = len(text) > _READABLE_TEXT
+    return {"starts": text[:80], "digest": digest("text", text)} if is_long else text
+
+
+def _map_text(value: Any, change: Callable[[str], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_text(member, change) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_map_text(member, change) for member in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = tool.model_dump(exclude={"options"})
+    # A remote tool's options hold its headers.
+    options = tool.options and digest("options", without_secrets(tool.options))
+    return fields | {"options": options}
+
+
+def is_deterministic(config: Any) -> bool:
+    return bool(config.temperature == 0 and (config.num_choices or 1) == 1)
+
+
+def to_value(result: Any) -> dict[str, Any] | None:
+    """What a provider returned, or None if that is an error or was filtered."""
+    output, call = result if isinstance(result, tuple) else (result, None)
+    if isinstance(output, Exception) or output.empty or output.error or output._rejection:
+        return None
+    if any(choice.stop_reason == "content_filter" for choice in output.choices):
+        return None
+    # Providers turn a refused request into an output that says so, and that cost nothing.
+    is_refused = output.stop_reason == "model_length" and output.usage is None
+    return None if is_refused or _is_null(output, call) else dict(output.model_dump())
+
+
+def _is_null(output: Any, call: Any) -> bool:
+    message = output.message
+    if message.content or message.tool_calls or output.stop_reason == "max_tokens":
+        return False
+    try:
+        return call.response["choices"][0]["message"].get("content") is None
+    except (AttributeError, LookupError, TypeError):  # Not in OpenAI's format.
+        return False
+
+
+def to_output(value: dict[str, Any]) -> Any:
+    from inspect_ai.model import ModelOutput
+
+    return ModelOutput.model_validate(value)
+
+
+def essence(value: dict[str, Any]) -> Any:
+    calls = value["choices"][0]["message"]["tool_calls"] or ()
+    return [value["completion"], *([call["function"], call["arguments"]] for call in calls)]

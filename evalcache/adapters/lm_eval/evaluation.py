@@ -1,0 +1,191 @@
+"""Takes one lm-eval evaluation through the engine."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from evalcache.adapters.hooks import replaced
+from evalcache.adapters.lm_eval import api, backends, requests, transformers
+from evalcache.adapters.lm_eval.identity import identify
+from evalcache.adapters.lm_eval.requests import METHODS, Asked
+from evalcache.adapters.lm_eval.state import State
+from evalcache.adapters.quiet import quiet
+from evalcache.canonical import encode_key
+from evalcache.engine.chunks import make_chunks, progress
+from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.randomness import fresh_stream
+from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
+from evalcache.engine.settings import Settings
+from evalcache.engine.shards import Shards
+from evalcache.errors import AttachError, IdentityError
+from evalcache.identity.mapped import OVERWRITTEN
+from evalcache.keys import ModelIdentity
+
+# What simple_evaluate has seeded the random streams with.
+seeds: ContextVar[list[int | None] | None] = ContextVar("evalcache_seeds", default=None)
+
+
+class CachedLM:
+    """Stands for the model in `evaluate`. Its first request call does the work of them all."""
+
+    def __init__(self, lm: Any, tasks: Sequence[Any], settings: Settings) -> None:
+        self._lm = lm
+        self._evaluate = functools.cache(lambda: _Evaluation(lm, settings).answer(tasks))
+
+    def __getattr__(self, name: str) -> Any:
+        return self._respond if name in METHODS else getattr(self._lm, name)
+
+    def _respond(self, instances: Sequence[Any]) -> list[Any]:
+        answers = self._evaluate()
+        if not answers.keys() >= set(map(id, instances)):
+            raise AttachError("lm-eval made a request that belongs to none of its tasks.")
+        # To even out its ranks, lm-eval asks for the last instance again and again.
+        return [next(answers[id(instance)]) for instance in instances]
+
+
+class _Evaluation:
+    def __init__(self, lm: Any, settings: Settings) -> None:
+        self._lm = lm
+        self._settings = settings
+        self._state = State.of(lm)
+        self._custom = not backends.is_built_in(type(lm))
+        self._ranks = _ranks_of(lm)
+        self._shards = Shards(self._ranks, lm.rank)
+
+    def answer(self, tasks: Sequence[Any]) -> dict[int, Iterator[Any]]:
+        """The responses of each instance, by its id."""
+        model = self._ranks.agree_on_model(lambda: identify(self._lm, self._settings))
+        by_method = self._gather(tasks)
+        plans = [self._plan(model, asked) for asked in by_method]
+        for plan in plans:
+            plan.start()
+        if any(plan.pending for plan in plans):
+            self._compute(plans, by_method)
+        responses = defaultdict(list)
+        for plan, asked in zip(plans, by_method, strict=True):
+            for each, response in zip(asked, plan.results(requests.to_response), strict=True):
+                responses[id(each.instance)].append(response)
+        return {key: itertools.cycle(values) for key, values in responses.items()}
+
+    def _gather(self, tasks: Sequence[Any]) -> list[list[Asked]]:
+        """Every rank's requests for each method, in an order that no number of ranks changes."""
+        own = [
+            ((number, instance.doc_id or 0), Asked(instance, split))
+            for number, task in enumerate(tasks)
+            for split in [requests.split_of(task)]
+            for instance in task.instances
+        ]
+        pool = self._shards.pool(own, lambda pair: (pair[0], self._portable(pair[1])))
+        everyone = [asked for _, asked in sorted(pool, key=lambda pair: pair[0])]
+        by_method = defaultdict(list)
+        # All first draws come first, so that more repeats leave each row its earlier answers.
+        for repeat in range(max((each.instance.repeats or 0 for each in everyone), default=0)):
+            for each in everyone:
+                if repeat < each.instance.repeats:
+                    by_method[each.instance.request_type].append(each)
+        return list(by_method.values())
+
+    def _portable(self, asked: Asked) -> Asked:
+        instance = copy.copy(asked.instance)
+        instance.doc = instance.doc if self._custom else {}
+        return Asked(instance, asked.split)
+
+    def _may_be_random(self, instance: Any) -> bool:
+        is_unknown = self._custom or backends.extends(type(self._lm), "DummyLM")
+        return is_unknown or requests.is_sampled(instance)
+
+    def _plan(self, model: ModelIdentity, asked: list[Asked]) -> Plan:
+        seeded = {"random_seeds": seeds.get()}
+        wanted = (
+            requests.to_request(
+                each, seeded if self._may_be_random(each.instance) else {}, custom=self._custom
+            )
+            for each in asked
+        )
+        rules = Rules(
+            asked[0].instance.request_type,
+            requests.is_failure,
+            lambda index: not requests.is_sampled(asked[index].instance),
+        )
+        places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
+        return Plan(self._settings, model, wanted, rules, places=places, ranks=self._ranks)
+
+    def _compute(self, plans: list[Plan], by_method: list[list[Asked]]) -> None:
+        lm = self._lm
+        if self._state.load:
+            self._ranks.each(self._state.load)
+        work = [
+            (plan, instances, chunk)
+            for plan, asked in zip(plans, by_method, strict=True)
+            for instances in [[each.instance for each in asked]]
+            for chunk in self._chunks(plan, instances)
+        ]
+        with contextlib.ExitStack() as stack:
+            advance = stack.enter_context(progress(plans, shown=len(work) > 1))
+            if len(work) > 1:
+                stack.enter_context(quiet(type(lm), "lm_eval"))
+            if not (self._settings.off or self._state.is_its_files):
+                stack.callback(self._state.observer.has_answered, lm)
+            stack.enter_context(transformers.probing_once(lm, self._ranks))
+            stack.enter_context(api.marking_failures(lm))
+            for plan, instances, chunk in work:
+                self._run(plan, instances, chunk)
+                advance(len(chunk))
+
+    def _chunks(self, plan: Plan, instances: list[Any]) -> list[list[int]]:
+        def group(index: int) -> Any:
+            settings = requests.generation_settings(instances[index])
+            has_bos = transformers.starts_with_bos(self._lm, instances[index])
+            return encode_key(settings, "gen_kwargs"), has_bos, len(instances[index].args)
+
+        size = backends.chunk_size(self._lm) * self._shards.count
+        return make_chunks(plan, size, group, lambda index: requests.length(instances[index]))
+
+    def _run(self, plan: Plan, instances: list[Any], chunk: list[int]) -> None:
+        lm, share = self._lm, self._shards.share(chunk)
+        sent = [requests.for_backend(instances[index]) for index in share]
+        receipts = api.Receipts(sent)
+        # Ranks have the same seed, as does a run that resumes.
+        is_replayed = len(plan.misses) < len(instances) or self._shards.count > 1
+        is_random = any(map(self._may_be_random, sent))
+        salt = self._shards.salted(plan.entries[share[0]].key)
+        try:
+            with (
+                replaced(lm, "cache_hook", receipts),
+                fresh_stream(salt) if is_replayed and is_random else contextlib.nullcontext(),
+            ):
+                reply = getattr(lm, sent[0].request_type)(sent)
+        except BaseException:
+            if receipts.answers and self._ranks is ALONE and self._keeps_receipts():
+                paid = api.marked(lm, list(receipts.answers.values()))
+                plan.commit([share[at] for at in receipts.answers], lambda: self._values(paid))
+            raise
+        values = self._shards.join(chunk, lambda: self._values(api.marked(lm, reply)))
+        plan.commit(chunk, lambda: values)
+
+    def _keeps_receipts(self) -> bool:
+        # Others report prompts that they have rewritten, or answers that they go on to edit.
+        return not self._custom and backends.extends(type(self._lm), "TemplateAPI")
+
+    def _values(self, reply: Any) -> list[Any]:
+        mapped, network = self._state.mapped_files, vars(self._lm).get("_model")
+        if mapped and hasattr(network, "parameters") and mapped.were_overwritten(lambda: [network]):
+            raise IdentityError(OVERWRITTEN)
+        return requests.to_values(reply)
+
+
+def _ranks_of(lm: Any) -> Ranks:
+    """The processes that must call the model in step. Others may each run an evaluation."""
+    network = vars(lm).get("_model")
+    is_split = backends.extends(type(lm), "MegatronLMEval", "NeMoLM") or any(
+        hasattr(tensor, "device_mesh") or hasattr(tensor, "_is_flat_param")
+        for tensor in (network.parameters() if hasattr(network, "parameters") else ())
+    )
+    if world_size() > 1 and (is_split or lm.world_size == world_size()):
+        return TorchRanks()
+    return GatheringRanks(lm.rank, lm.world_size, lm.gather_object) if lm.world_size > 1 else ALONE

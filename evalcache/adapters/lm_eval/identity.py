@@ -1,0 +1,75 @@
+"""Which model an lm-eval model object is."""
+
+from typing import Any
+
+from evalcache.adapters.lm_eval import backends
+from evalcache.adapters.lm_eval.state import POLICY, State
+from evalcache.adapters.objects import changes, local_runtime, precision, unidentified
+from evalcache.adapters.routes import litellm_route
+from evalcache.engine.settings import Settings
+from evalcache.identity.config import build_identity
+from evalcache.identity.contents import Contents
+from evalcache.identity.runtime import version_of
+from evalcache.identity.source import harness_sources
+from evalcache.identity.values import settings_among
+from evalcache.keys import ModelIdentity
+
+_SHARED_SOURCES = ("models/utils.py", "models/utils_hf.py")
+# These only say where to find weights, which are keyed by their content.
+_WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
+
+
+def identify(lm: Any, settings: Settings) -> ModelIdentity:
+    cls, state = type(lm), State.of(lm)
+    if settings.off:
+        return unidentified(_name(lm))
+    is_only_its_files = state.is_its_files and state.as_built is None
+    found = Contents() if is_only_its_files else state.observer.look(lm, settings)
+    facts: dict[str, Any] = {
+        "harness": f"lm-eval {version_of('lm_eval')}",
+        "backend": cls.__qualname__,
+        "source": sorted(
+            source[:16]
+            for source in harness_sources(cls, "lm_eval", _SHARED_SOURCES) | found.sources
+        ),
+    }
+    fields = settings_among(state.arguments or {})
+    for name, checkpoint in state.checkpoints.items():
+        facts["weights" if name == "pretrained" else f"weights.{name}"] = checkpoint
+        fields.pop(name, None)
+    seen = found.fields
+    if state.as_built is not None:
+        seen = changes(state.as_built, seen)
+    elif backends.is_remote(cls) and backends.is_built_in(cls):
+        # What it was given is in its attributes, and then needs no second place in the key.
+        fields = {k: v for k, v in fields.items() if k not in seen and k != "pretrained"}
+    if backends.is_built_in(cls) and backends.loads_files(cls):
+        fields, seen = (_without(each, _WHEREABOUTS) for each in (fields, seen))
+    if backends.extends(cls, "LiteLLMChatCompletion"):
+        facts["route"] = litellm_route(lm.model, None)  # It never passes its base_url on.
+    is_local = not backends.is_remote(cls)
+
+    sees_weights = is_only_its_files or bool(found.modules)
+    is_blind = backends.loads_files(cls) and not (found.modules or state.checkpoints)
+    return build_identity(
+        _name(lm),
+        {f"argument.{k}": v for k, v in fields.items()} | seen,
+        facts=facts | (precision() if is_local else {}),
+        runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
+        verified=backends.is_built_in(cls) and is_local and sees_weights,
+        strict=settings.strict,
+        version=settings.model_version,
+        doubt="its weights were loaded before the session began" if is_blind else found.doubt,
+        policy=POLICY,
+    )
+
+
+def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _name(lm: Any) -> str:
+    known = vars(lm) | (State.of(lm).arguments or {})
+    names = [known.get("pretrained"), known.get("model")]
+    names.append(getattr(known.get("_model"), "name_or_path", None))
+    return next((name for name in names if name and isinstance(name, str)), type(lm).__name__)

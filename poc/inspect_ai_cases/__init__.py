@@ -1,0 +1,1 @@
+"""Faults of Inspect's cache."""

@@ -1,0 +1,1 @@
+"""Faults of lm-evaluation-harness's caches."""

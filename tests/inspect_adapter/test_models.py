@@ -1,0 +1,85 @@
+"""Which model answers, and how the store is used meanwhile."""
+
+import threading
+import time
+from unittest import mock
+
+import torch
+from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model, modelapi
+
+from evalcache.store.files import LocalFiles
+from tests.support.inspect_runs import chat_api, evaluate, task
+from tests.support.openai_server import serving
+from tests.support.stores import segments
+
+
+@modelapi("scaled")
+class Scaled(ModelAPI):
+    def __init__(self, model_name, **options):
+        super().__init__(model_name)
+        self.network = torch.nn.Linear(1, 1, bias=False)
+        self.network.weight.data.fill_(2)
+
+    async def generate(self, input, tools, tool_choice, config):
+        self.last = input[-1].text
+        return ModelOutput.from_content("scaled", str(self.network(torch.ones(1)).item()))
+
+
+def test_a_provider_of_the_users_is_known_by_what_it_holds():
+    model = get_model("scaled/m", memoize=False)
+    assert [evaluate(model, task(["q"])).counts for _ in "12"] == [(0, 1), (1, 0)]
+    model.api.network.weight.data += 1
+    assert evaluate(model, task(["q"])).answers == {(1, 1): "3.0"}
+
+
+def test_the_url_in_the_environment_counts(monkeypatch, api_server):
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    with serving() as other:
+        for server, counts in ((api_server, (0, 1)), (other, (0, 1)), (api_server, (1, 0))):
+            monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+            model = get_model("openai/m", responses_api=False, memoize=False)
+            assert evaluate(model, task(["q"])).counts == counts
+
+
+def test_a_scripted_mock_is_not_cached_and_a_function_is_known_by_its_values():
+    def say(text):
+        output = ModelOutput.from_content("mock", text)
+        output.usage = ModelUsage()
+        return output
+
+    for text in "ab":
+        scripted = evaluate(get_model("mockllm/m", custom_outputs=[say(text)]), task(["q"]))
+        assert (scripted.answers, scripted.report["stored"]) == ({(1, 1): text}, 0)
+
+    def saying(text):
+        return get_model("mockllm/m", custom_outputs=lambda *arguments: say(text))
+
+    outcomes = [evaluate(saying(text), task(["q"])) for text in "aba"]
+    assert [(o.answers[1, 1], o.counts) for o in outcomes] == [
+        ("a", (0, 1)),
+        ("b", (0, 1)),
+        ("a", (1, 0)),
+    ]
+
+
+def test_responses_are_stored_in_groups_and_never_on_the_event_loop(api_server):
+    threads = set()
+
+    def watched(name):
+        real = getattr(LocalFiles, name)
+
+        def note(*args, **kwargs):
+            threads.add(threading.current_thread())
+            return real(*args, **kwargs)
+
+        return mock.patch.object(LocalFiles, name, note)
+
+    rows = task([f"q{number}" for number in range(60)])
+    start = time.monotonic()
+    with watched("publish"), watched("open"), watched("check_writable"):
+        assert evaluate(chat_api(api_server.url), rows).report["stored"] == 60
+        seconds = time.monotonic() - start
+        assert evaluate(chat_api(api_server.url), rows).counts == (60, 0)
+    assert len(segments("store")) <= 1 + seconds / 2
+    assert threads
+    assert threading.main_thread() not in threads
