@@ -10,9 +10,11 @@ from evalcache.engine import journal
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings
 from evalcache.identity import memory
-from evalcache.identity.contents import Contents, contents_of
+from evalcache.identity.contents import Contents, Family, contents_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.secrets import without_secrets
+from evalcache.identity.syntax import assigned_by_methods
+from evalcache.identity.values import is_scalar
 from evalcache.keys import ModelIdentity
 
 _ABSENT = object()
@@ -25,15 +27,14 @@ class Observer:
     Without that, one that notes its last answer would be a new model in each evaluation.
     """
 
-    family: type
-    ignored: frozenset[str]
+    family: Family
     # For each field that the model changed while it answered: its value before, and after.
     _own_changes: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     _seen: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def look(self, model: Any, settings: Settings) -> Contents:
         vouched = bool(settings.model_version)
-        found = contents_of(model, self.family, self.ignored, with_globals=not vouched)
+        found = contents_of(model, self.family, with_globals=not vouched)
         for name, (before, after) in self._own_changes.items():
             if same(found.fields.get(name, _ABSENT), after):
                 found.fields[name] = before
@@ -44,7 +45,12 @@ class Observer:
         return found
 
     def has_answered(self, model: Any) -> None:
-        now = self._plain(model)
+        # What none of its methods assigns was set by other code, even if that ran meanwhile.
+        given = {
+            name.lstrip("_")
+            for name in vars(model).keys() - assigned_by_methods(*type(model).__mro__)
+        }
+        now = {k: v for k, v in self._plain(model).items() if not (k in given and is_scalar(v))}
         self._own_changes = {
             name: (self._seen.get(name, _ABSENT), value)
             for name, value in now.items()
@@ -54,7 +60,7 @@ class Observer:
     def _plain(self, model: Any) -> dict[str, Any]:
         # Not its globals: other code may have set those meanwhile.
         options = {"with_digests": False, "with_globals": False}
-        return contents_of(model, self.family, self.ignored, **options).fields
+        return contents_of(model, self.family, **options).fields
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

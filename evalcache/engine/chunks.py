@@ -1,9 +1,7 @@
 """Cuts a plan's misses into backend calls, each of which is a checkpoint."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable
 
 from evalcache.engine.plan import Plan
 
@@ -12,7 +10,6 @@ ENGINE_CHUNK = 4096
 _API_CHUNK = 64
 # A chunk ends with its slowest call, so it should fill the pool of workers several times.
 _CALLS_PER_WORKER = 4
-T = TypeVar("T")
 
 
 def api_chunk(workers: int) -> int:
@@ -53,39 +50,3 @@ def make_chunks(
                 chunks.append([])
             chunks[-1] += repeats
     return [sorted(chunk) for chunk in chunks]
-
-
-@contextlib.contextmanager
-def progress(plans: Sequence[Plan], *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """One bar for all the chunks. Yields a function that advances it by so many requests."""
-    if not (shown and plans[0].ranks.is_leader):
-        yield lambda count: None
-        return
-
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        total = sum(len(plan.entries) for plan in plans)
-        done = total - sum(len(plan.pending) for plan in plans)
-        task = bar.add_task("evalcache", total=total, completed=done)
-
-        def advance(count: int) -> None:
-            bar.advance(task, count)
-            if not console.is_terminal:  # A job's log cannot redraw a bar.
-                console.print(f"evalcache: {bar.tasks[0].completed:,.0f} of {total:,} done")
-
-        yield advance
-
-
-def tracked(items: Iterable[T], total: int) -> Iterator[T]:
-    """A progress bar on stderr, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    if console.is_terminal:
-        items = track(items, "evalcache", total, console=console, transient=True)
-    yield from items

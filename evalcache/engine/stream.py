@@ -11,7 +11,7 @@ from typing import Any
 from evalcache.canonical import decode
 from evalcache.engine import journal, recheck
 from evalcache.engine.access import Access
-from evalcache.engine.draws import Draws
+from evalcache.engine.draws import Asker, Draws
 from evalcache.engine.settings import Settings
 from evalcache.keys import Entry, ModelIdentity, redrawn
 from evalcache.store.indexed import IndexedShelf
@@ -29,7 +29,7 @@ _streams: dict[Hashable, "Stream"] = {}
 @dataclasses.dataclass(frozen=True)
 class Ticket:
     entry: Entry
-    asker: Hashable
+    asker: Asker
     # Frees its draw for whoever asks the same next.
     give_back: Callable[[], None]
     stored: dict[str, Any] | None
@@ -74,11 +74,19 @@ class Stream:
     def has_responses(self) -> bool:
         return self._access.is_on and bool(self._access.shelf(self._task).clues)
 
-    def ask(self, first: Entry, asker: Hashable, draws: Draws, *, is_deterministic: bool) -> Ticket:
-        """`first` is the request as draw 0. `asker` names who asks, alike in every run."""
+    def ask(
+        self,
+        first: Entry,
+        asker: Asker,
+        draws: Draws,
+        is_in_data: Callable[[Asker], bool],
+        *,
+        is_deterministic: bool,
+    ) -> Ticket:
+        """`first` is the request as draw 0."""
         settings, model = self._settings, self._model
         with self._using_store:
-            draw = draws.take(first.key, asker, lambda: self._owners(first))
+            draw = draws.take(first.key, asker, lambda: self._askers(first), is_in_data)
             entry = redrawn(model.id, first, draw)
             stored = self._read([entry]).get(entry.key)
             is_recheck = bool(
@@ -100,7 +108,7 @@ class Stream:
         return Ticket(entry, asker, lambda: draws.give_back(first.key, draw), response, is_recheck)
 
     def answer(self, ticket: Ticket, response: dict[str, Any]) -> None:
-        if payload := self._access.encode(response | {_ASKER: ticket.asker})[0]:
+        if payload := self._access.encode(response | {_ASKER: ticket.asker._asdict()})[0]:
             with self._noting:
                 answers = self._pending.answers
                 answers.setdefault(ticket.entry.key, (ticket.entry, payload))
@@ -149,14 +157,15 @@ class Stream:
         own = {entry.key: unwritten[entry.key][1] for entry in entries if entry.key in unwritten}
         return own | self._access.read(self._task, entries)
 
-    def _owners(self, first: Entry) -> dict[Hashable, int]:
-        owners: dict[Hashable, int] = {}
+    def _askers(self, first: Entry) -> dict[int, Asker]:
+        askers: dict[int, Asker] = {}
         start = 0
         while True:
             entries = [redrawn(self._model.id, first, start + n) for n in range(_WIDEST_GAP)]
             if not (found := self._read(entries)):
-                return owners
-            owners |= {decode(found[e.key]).get(_ASKER): e.draw for e in entries if e.key in found}
+                return askers
+            stored = (entry for entry in entries if entry.key in found)
+            askers |= {entry.draw: Asker(**decode(found[entry.key])[_ASKER]) for entry in stored}
             start += _WIDEST_GAP
 
     def _write(self, pending: _Pending) -> None:

@@ -2,20 +2,28 @@
 
 import argparse
 import dataclasses
+import datetime
 import functools
 import inspect
+import os
+import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import ModuleType, SimpleNamespace
+from decimal import Decimal
+from fractions import Fraction
+from string import Template
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from evalcache.canonical import digest, is_array
 from evalcache.identity import memory
-from evalcache.identity.secrets import without_secrets
-from evalcache.identity.source import is_users, survey_class
+from evalcache.identity.secrets import is_secret, without_secrets
+from evalcache.identity.source import is_users, name_of_code, survey_code
 from evalcache.identity.values import detached, is_scalar, is_setting
 
 _DEEPEST_IN_LIBRARY = 3
 _WIDEST = 64
+_VALUES = (deque, range, re.Pattern, datetime.date, datetime.timedelta, Decimal, Fraction, Template)
 
 
 @dataclasses.dataclass
@@ -31,37 +39,52 @@ class Contents:
         return next(filter(None, map(memory.blind_spot, self.modules)), None)
 
 
-def contents_of(
-    model: Any,
-    family: type,
-    ignored: Collection[str],
-    *,
-    with_globals: bool = True,
-    with_digests: bool = True,
-) -> Contents:
-    """`family` is the harness's base class of models. `ignored` names attributes to pass over.
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A harness's models."""
 
-    The user's objects and the harness's models count with all their attributes. Of a library's
-    object, only the weights, tokenizer or URL within it count: the rest is its bookkeeping.
+    base: type
+    request_methods: Collection[str]
+    # The attributes that are the harness's own bookkeeping.
+    ignored: Collection[str]
+
+    @property
+    def skipped(self) -> frozenset[str]:
+        return frozenset({self.base.__module__.partition(".")[0], "evalcache", "torch"})
+
+
+def contents_of(
+    model: Any, family: Family, *, with_globals: bool = True, with_digests: bool = True
+) -> Contents:
+    """The user's objects and the harness's models count with all their attributes.
+
+    Of a library's object, only the weights, tokenizer or URL within it count.
     """
-    skipped = frozenset({family.__module__.partition(".")[0], "evalcache", "torch"})
-    walk = _Walk(family, ignored, skipped, with_globals, with_digests)
+    walk = _Walk(family, with_globals, with_digests, set(family.request_methods))
     walk.visit("", model, 0)
+    return walk.found
+
+
+def patches_of(cls: type, family: Family) -> Contents:
+    """The user's functions that have been put in place of a built-in class's methods."""
+    walk = _Walk(family, True, True, set(family.request_methods))
+    walk.note_patches(cls)
     return walk.found
 
 
 @dataclasses.dataclass
 class _Walk:
-    family: type
-    ignored: Collection[str]
-    skipped: frozenset[str]
+    family: Family
     with_globals: bool
     with_digests: bool
+    answering: set[str]
     found: Contents = dataclasses.field(default_factory=Contents)
     seen: dict[int, Any] = dataclasses.field(default_factory=dict)
     tallies: set[str] = dataclasses.field(default_factory=set)
 
     def visit(self, label: str, value: Any, library_depth: int) -> None:
+        if issubclass(type(value), _VALUES):
+            value = list(value) if isinstance(value, deque) else _spelled_out(value)
         kind = type(value)
         if is_scalar(value) or (not library_depth and _is_plain(value)):
             if not library_depth and (is_scalar(value) or len(value)):
@@ -89,13 +112,15 @@ class _Walk:
             return False
         if self.with_digests:
             self.found.fields[name] = f"#{measure(value)}"
-        return not issubclass(type(value), self.family)
+        return not issubclass(type(value), self.family.base)
 
     def _enter(self, label: str, value: Any, library_depth: int) -> None:
         kind = type(value)
         if issubclass(kind, type | functools.partial) or inspect.isroutine(value):
             if not library_depth:
                 self._note_code(label, value)
+            return
+        if kind is type(os.environ):
             return
         if issubclass(kind, Mapping | list | tuple):
             members = value.items() if issubclass(kind, Mapping) else enumerate(value)
@@ -115,31 +140,61 @@ class _Walk:
 
     def _is_open(self, kind: type) -> bool:
         return (
-            issubclass(kind, (self.family, argparse.Namespace, SimpleNamespace))
+            issubclass(kind, (self.family.base, argparse.Namespace, SimpleNamespace))
             or dataclasses.is_dataclass(kind)
             or hasattr(kind, "model_fields")
-            or is_users(kind, self.skipped)
+            or is_users(kind, self.family.skipped)
         )
 
+    def note_patches(self, cls: type) -> None:
+        skipped = self.family.skipped
+        for base in (base for base in cls.__mro__ if base.__module__.partition(".")[0] in skipped):
+            for name, member in vars(base).items():
+                function = getattr(member, "fget", getattr(member, "__func__", member))
+                while inspect.isfunction(function) and _is_ours(function):
+                    function = getattr(function, "__wrapped__", None)
+                if inspect.isfunction(function) and is_users(function, skipped):
+                    self.answering.add(function.__name__)
+                    self.visit(f"patch.{base.__name__}.{name}", function, 0)
+
     def _note_code(self, label: str, code: Any) -> None:
-        # A model from an installed plug-in counts with its source. Other libraries do not.
-        is_model = isinstance(code, type) and issubclass(code, self.family)
-        survey = survey_class(code, self.skipped, installed_too=is_model)
+        if isinstance(code, functools.partial):
+            self.visit(f"{label}.arguments", [code.func, code.args, code.keywords], 0)
+            return
+        if hasattr(code, "__self__") and not isinstance(code, type):
+            self.visit(f"{label}.self", code.__self__, 0)
+            code = getattr(code, "__func__", code)
+        if label:
+            self.found.fields[f"{label}.code"] = name_of_code(code)
+        if wrapped := vars(code).get("__wrapped__") if hasattr(code, "__dict__") else None:
+            self.visit(f"{label}.wrapped", wrapped, 0)
+        if not isinstance(code, type | FunctionType):
+            return
+        is_model = isinstance(code, type) and issubclass(code, self.family.base)
+        if is_model and isinstance(code, type):
+            self.note_patches(code)
+        self.answering |= set() if isinstance(code, type) else {code.__name__}
+        survey = survey_code(code, self.family.skipped, self.answering, is_model=is_model)
         self.found.sources |= survey.sources
         self.found.reads_environment |= survey.reads_environment
         self.tallies |= survey.tallies
-        if label:
-            named = getattr(code, "func", code)
-            self.found.fields[f"{label}.code"] = getattr(named, "__qualname__", None)
-        if isinstance(code, functools.partial):
-            self.visit(f"{label}.arguments", [code.args, code.keywords], 0)
-        if inspect.ismethod(code):
-            self.visit(f"{label}.self", code.__self__, 0)
         for name, value in survey.values.items() if self.with_globals else ():
-            # The survey has picked out those attributes of a global that the code reads.
-            depth = 0 if _is_plain(value) or is_array(value) else 1
-            if not (depth and self._note_client(f"global.{name}", value)):
-                self.visit(f"{label}.global.{name}".lstrip("."), value, depth)
+            self._visit_global(f"{label}.global.{name}".lstrip("."), value)
+
+    def _visit_global(self, label: str, value: Any) -> None:
+        """The survey has followed its code, and picked out the attributes that the code reads."""
+        kind = type(value)
+        if issubclass(kind, type | FunctionType):
+            self.found.fields[f"{label}.code"] = name_of_code(value)
+            return
+        is_data = issubclass(kind, (Mapping, list, tuple, set, frozenset, *_VALUES)) or is_array(
+            value
+        )
+        is_bound = inspect.isroutine(value) or kind is functools.partial
+        if is_scalar(value) or is_data or is_bound or issubclass(kind, self.family.base):
+            self.visit(label, value, 0)
+        elif not self._note_client(label, value):
+            self.visit(label, value, 1)
 
     def _note_client(self, label: str, value: Any) -> bool:
         is_client = inspect.getattr_static(value, "base_url", None) is not None
@@ -157,8 +212,22 @@ class _Walk:
             bare = name.lstrip("_")
             is_derived = isinstance(getattr(kind, name, None), functools.cached_property)
             is_tally = name in self.tallies
-            if not (name.startswith("__") or bare in self.ignored or is_derived or is_tally):
-                yield name if bare in members else bare, member
+            is_ignored = bare in self.family.ignored and issubclass(kind, self.family.base)
+            if not (name.startswith("__") or is_ignored or is_derived or is_tally):
+                label = name if bare in members else bare
+                # The policy for settings would take a model that is called `proxy` for a secret.
+                is_model = isinstance(member, self.family.base) or memory.is_module(member)
+                yield f"{label}_model" if is_model and is_secret(label) else label, member
+
+
+def _spelled_out(value: Any) -> Any:
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    return value.template if isinstance(value, Template) else str(value)
+
+
+def _is_ours(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("evalcache.")
 
 
 def _is_plain(value: Any) -> bool:

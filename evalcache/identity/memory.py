@@ -69,7 +69,7 @@ def blind_spot(module: Any) -> str | None:
         for hook in hooks:
             home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
             if home.partition(".")[0] not in _FRAMEWORKS:
-                return "it has a forward hook, whose effect cannot be hashed"
+                return "it has a forward hook or a replaced forward, whose effect cannot be hashed"
     return None
 
 

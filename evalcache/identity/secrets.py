@@ -46,13 +46,20 @@ def without_secrets(value: Any) -> Any:
     return value
 
 
-def without_credentials(options: Mapping[str, Any]) -> dict[str, Any]:
+def without_credentials(value: Any) -> Any:
     """A request's options as a store may hold them. Any header may be a secret."""
-    return {
-        name: _masked(value) if "header" in str(name).lower() else value
-        for name, value in without_secrets(options).items()
-        if not ("header" in str(name).lower() and not value)
-    }
+    if type(value) in (list, tuple):
+        return type(value)(map(without_credentials, value))
+    if not isinstance(value, Mapping):
+        return without_secrets(value)
+    kept = {}
+    for name, member in value.items():
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+        if not (is_secret(words) and isinstance(member, str)):
+            cleaned = without_credentials(member)
+            if not words.endswith("headers") or cleaned:
+                kept[name] = _masked(cleaned) if words.endswith("headers") else cleaned
+    return kept
 
 
 def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:

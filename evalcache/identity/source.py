@@ -47,23 +47,50 @@ def harness_sources(cls: type, package: str, shared: Iterable[str]) -> set[str]:
     return set(map(_installed_digest, files))
 
 
-def is_users(kind: type, skipped_packages: frozenset[str]) -> bool:
-    return _Walk((), skipped_packages).is_users(kind)
+def is_users(item: Any, skipped_packages: frozenset[str]) -> bool:
+    return _ObjectWalk((), skipped_packages).is_users(item)
 
 
-def survey_class(
-    cls: Any, skipped_packages: frozenset[str], *, installed_too: bool = True
+def survey_class(cls: type, skipped_packages: frozenset[str]) -> Survey:
+    """Follow a class's code through the user's own files. Libraries are left out."""
+    return _survey(_Walk(cls.__mro__, skipped_packages), list(cls.__mro__))
+
+
+def survey_code(
+    code: Any, skipped_packages: frozenset[str], answering: set[str], *, is_model: bool
 ) -> Survey:
-    """Follow a class's code, or a function's, through the user's files. Libraries are left out."""
-    pending: list[Any] = list(cls.__mro__) if isinstance(cls, type) else [_code_behind(cls)]
-    walk = _Walk(tuple(pending) if installed_too else (), skipped_packages)
+    """The same for a class or function that a model object is or holds, and more closely.
+
+    `answering` names what runs when the model answers. It grows by all that this leads to.
+    """
+    start = list(code.__mro__) if isinstance(code, type) else [code]
+    # A model from an installed plug-in counts with its source. Other libraries do not.
+    walk = _ObjectWalk(tuple(start) if is_model else (), skipped_packages)
+    survey = _survey(walk, start)
+    survey.tallies = walk.tallies_while(answering)
+    survey.values = {
+        label: value
+        for label, value in walk.found.items()
+        if survey.tallies.isdisjoint(label.rstrip("'").split("."))
+    }
+    return survey
+
+
+def name_of_code(code: Any) -> str:
+    """Two lambdas of one file have the same name and the same source file."""
+    name = str(getattr(code, "__qualname__", getattr(code, "__name__", "")))
+    is_nameless = isinstance(code, FunctionType) and "<" in name
+    return f"{name}#{digest('bytecode', _bytecode(code.__code__))[:16]}" if is_nameless else name
+
+
+def _survey(walk: "_Walk", pending: list[Any]) -> Survey:
     values: dict[str, Any] = {}
     while pending:
         while pending:
             pending += walk.visit(pending.pop())
         # Code that was just found may name more attributes of objects that were found before.
-        values = dict(pair for label, root in walk.roots for pair in walk.reach(label, root, ()))
-        found = (_code_behind(value) for value in values.values())
+        values = walk.values()
+        found = (code for value in values.values() for code in walk.code_behind(value))
         pending = [code for code in found if id(code) not in walk.seen]
 
     survey = walk.survey
@@ -106,6 +133,15 @@ class _Walk:
             self.roots += [(f"{item.__name__}.{name}", value) for name, value in members.items()]
             return [*item.__bases__, *_methods(item)]
         return []
+
+    def values(self) -> dict[str, Any]:
+        return dict(self._reached())
+
+    def code_behind(self, value: Any) -> list[Any]:
+        return [_code_behind(value)]
+
+    def _reached(self) -> Iterator[tuple[str, Any]]:
+        return (pair for label, root in self.roots for pair in self.reach(label, root, ()))
 
     def reach(self, label: str, value: Any, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         """A value, and those of its attributes that any of the code names."""
@@ -183,6 +219,50 @@ class _Walk:
         if issubclass(kind, argparse.Namespace | SimpleNamespace) or hasattr(kind, "model_fields"):
             return True
         return not _is_code(value) and (dataclasses.is_dataclass(kind) or self.is_users(kind))
+
+
+class _ObjectWalk(_Walk):
+    """Also sees defaults, wrappers and equal names. lighteval's stored keys were made without."""
+
+    def __init__(self, bases: tuple[Any, ...], skipped_packages: frozenset[str]) -> None:
+        super().__init__(bases, skipped_packages)
+        self.found: dict[str, Any] = {}
+        self._functions: list[FunctionType] = []
+
+    def values(self) -> dict[str, Any]:
+        self.found = {}
+        for label, value in self._reached():
+            while self.found.setdefault(label, value) is not value:
+                label += "'"
+        return self.found
+
+    def code_behind(self, value: Any) -> list[Any]:
+        return [_code_behind(value), *([value] if isinstance(value, FunctionType) else [])]
+
+    def tallies_while(self, answering: set[str]) -> set[str]:
+        """What a training step or a setter adds to is the model, not its bookkeeping."""
+        waiting, found = list(self._functions), set[str]()
+        while running := [f for f in waiting if f.__name__ in answering or not _is_method(f)]:
+            waiting = [function for function in waiting if function not in running]
+            for function in running:
+                answering.update(_names(function.__code__))
+                found |= syntax.tallies(function.__code__)
+        return found
+
+    def _visit_function(self, function: FunctionType, file: str | None) -> None:
+        super()._visit_function(function, file)
+        self._functions.append(function)
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        self.roots += [(f"{function.__name__}.{n}", value) for n, value in enumerate(defaults)]
+
+    def _may_count(self, item: Any) -> bool:
+        # functools.wraps gives a patch the module of what it replaces.
+        home = item.__globals__.get("__name__") if isinstance(item, FunctionType) else None
+        return super()._may_count(sys.modules.get(home or "", item))
+
+
+def _is_method(function: FunctionType) -> bool:
+    return function.__code__.co_varnames[:1] == ("self",) and function.__name__ != "__call__"
 
 
 def _is_code(value: object) -> bool:

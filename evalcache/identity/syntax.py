@@ -1,6 +1,7 @@
 """Questions about a model's code that only its text can answer."""
 
 import ast
+import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -30,6 +31,19 @@ def tallies(code: CodeType) -> frozenset[str]:
         elif isinstance(target, ast.Name) and target.id not in local:
             found.add(target.id)
     return frozenset(found)
+
+
+@functools.lru_cache(maxsize=256)
+def assigned_by_methods(*bases: type) -> frozenset[str]:
+    """The attributes that these classes' own code assigns after it is built."""
+    members = [
+        member for base in bases for name, member in vars(base).items() if name != "__init__"
+    ]
+    codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+    for code in codes:  # The list grows by the functions within them.
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 @functools.lru_cache(maxsize=4096)

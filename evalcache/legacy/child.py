@@ -5,7 +5,7 @@ from typing import Any
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
 from evalcache.engine import journal
-from evalcache.engine.chunks import tracked
+from evalcache.engine.progress import tracked
 from evalcache.engine.settings import Settings
 from evalcache.legacy import audit, details, migrate, repair, stock
 from evalcache.legacy.stock import CacheFile

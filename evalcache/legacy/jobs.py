@@ -8,7 +8,7 @@ from typing import Any
 
 from evalcache.adapters.lighteval.evidence import prompter_from_config
 from evalcache.engine import journal
-from evalcache.engine.chunks import tracked
+from evalcache.engine.progress import tracked
 from evalcache.engine.scope import exported
 from evalcache.engine.settings import Settings, store_location
 from evalcache.errors import EvalcacheError

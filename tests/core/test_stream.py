@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from evalcache import AmbiguousEntryError, Request
-from evalcache.engine.draws import Draws
+from evalcache.engine.draws import Asker, Draws
 from evalcache.engine.settings import Settings
 from evalcache.engine.stream import Stream
 from evalcache.keys import ModelIdentity, make_entry
@@ -17,7 +17,9 @@ MODEL = ModelIdentity("m", {"name": "m"}, {}, verified=False)
 
 def ask(stream, query, draws=None, asker=0):
     first = make_entry(MODEL.id, Request(query, task="t"))
-    return stream.ask(first, asker, draws or Draws(), is_deterministic=False)
+    return stream.ask(
+        first, Asker(asker, "", 0, ""), draws or Draws(), bool, is_deterministic=False
+    )
 
 
 def opened(store="store"):
@@ -52,7 +54,7 @@ def test_it_reads_on_after_a_compaction_and_past_a_gap():
     stream, draws = opened(), Draws()
     tickets = [ask(stream, "twin", draws, asker) for asker in "abc"]
     for ticket in tickets[1:]:
-        stream.answer(ticket, {"text": ticket.asker})
+        stream.answer(ticket, {"text": ticket.asker.sample})
         stream.commit()
     reader = opened()
     assert ask(reader, "other").stored is None

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model, modelapi
+from inspect_ai.solver import solver
 
 from evalcache.store.files import LocalFiles
 from tests.support.inspect_runs import chat_api, evaluate, task
@@ -83,3 +84,42 @@ def test_responses_are_stored_in_groups_and_never_on_the_event_loop(api_server):
     assert len(segments("store")) <= 1 + seconds / 2
     assert threads
     assert threading.main_thread() not in threads
+
+
+@modelapi("relay")
+class Relay(ModelAPI):
+    persona = None
+
+    def __init__(self, model_name, **options):
+        super().__init__(model_name)
+
+    async def generate(self, input, tools, tool_choice, config):
+        if self.persona:
+            return ModelOutput.from_content("relay", self.persona)
+        return await get_model(role="target").generate(input)
+
+
+def test_a_provider_that_relays_gets_the_answer_and_usage_of_the_model_behind_it(api_server):
+    api_server.answer = lambda body: body["model"]
+    for name in ("small", "big", "small"):
+        roles = {"model_roles": {"target": chat_api(api_server.url, name)}}
+        outcome = evaluate(get_model("relay/m", memoize=False), task(["q"]), arguments=roles)
+        assert outcome.answers == {(1, 1): name}
+        assert outcome.logs[0].stats.model_usage[f"openai-api/local/{name}"].total_tokens == 10
+    assert len(api_server.requests) == 2
+
+
+def test_a_provider_that_a_solver_changes_is_another_model():
+    @solver
+    def switching(persona):
+        async def solve(state, generate):
+            get_model().api.persona = "neutral"
+            await get_model().generate("hello")
+            get_model().api.persona = persona
+            return await generate(state)
+
+        return solve
+
+    for persona in ("kind", "rude"):
+        rows = task(["q"], solver=switching(persona))
+        assert evaluate(get_model("relay/m", memoize=False), rows).answers == {(1, 1): persona}

@@ -78,6 +78,8 @@ def test_tools_choice_config_and_scopes_are_keyed_and_how_a_call_is_made_is_not(
         {"config": GenerateConfig(system_message="Be brief.")},
         {"config": GenerateConfig(extra_body={"top_a": 1})},
         {"config": GenerateConfig(extra_headers={"x-route": "sk-hidden"})},
+        {"config": GenerateConfig(extra_body={"a": {"headers": {"x": "sk-hidden"}}})},
+        {"config": GenerateConfig(extra_body={"b": 1, "accessToken": "sk-hidden"})},
         {"cache": CachePolicy(scopes={"role": "critic"})},
     ):
         assert ask(model, base | change)[1] == (0, 1), change
@@ -149,16 +151,64 @@ def test_a_retried_sample_reuses_its_answers_after_a_failed_call(model, api_serv
     assert evaluate(model, task(["first"], solver=two_steps())).counts == (2, 0)
 
 
+@solver
+def fussy():
+    async def solve(state, generate):
+        assert not (await generate(state)).output.completion.endswith("#0")
+        return state
+
+    return solve
+
+
 def test_a_sample_that_died_of_its_answer_gets_a_new_one(model, api_server):
-    @solver
-    def fussy():
-        async def solve(state, generate):
-            assert not (await generate(state)).output.completion.endswith("#0")
-            return state
-
-        return solve
-
     api_server.number_answers()
     for counts in ((0, 2), (2, 0)):
         outcome = evaluate(model, task(["q"], solver=fussy()), arguments={"retry_on_error": 1})
         assert (outcome.answers, outcome.counts) == ({(1, 1): "q #1"}, counts)
+
+
+def test_twins_that_run_apart_do_not_share_and_moved_rows_still_hit(model, api_server):
+    api_server.number_answers()
+    rows = ["same", "same", "other"]
+    apart = {}
+    for number in (2, 1, 3):
+        apart |= evaluate(model, task(rows), arguments={"sample_id": number}).answers
+    assert len(set(apart.values())) == 3
+    assert evaluate(model, task(rows), replay=True).answers == apart
+    moved = evaluate(model, task(rows[::-1]), replay=True)
+    assert set(moved.answers.values()) == set(apart.values())
+
+
+def test_two_tasks_of_one_name_get_answers_of_their_own(model, api_server):
+    api_server.number_answers()
+    for counts in ((0, 2), (2, 0)):
+        outcome = evaluate(model, task(["q"]), task(["q"]))
+        assert (len({s.output.completion for s in outcome.samples}), outcome.counts) == (2, counts)
+
+
+def test_branches_of_a_sample_keep_their_answers_whichever_is_quicker(model, api_server):
+    api_server.number_answers()
+
+    def answers(slow):
+        async def branch(name):
+            await model.generate(name)
+            await asyncio.sleep(0.2 * (name == slow))
+            return (await model.generate("same")).completion
+
+        async def main():
+            return await asyncio.gather(branch("left"), branch("right"))
+
+        with evalcache.session():
+            return asyncio.run(main())
+
+    assert answers("left") == answers("right")
+
+
+@pytest.mark.parametrize("immediate", [True, False])
+def test_an_eval_set_retries_past_a_bad_answer(model, api_server, immediate):
+    api_server.number_answers()
+    retries = {"retry_attempts": 3, "retry_wait": 0.01, "retry_immediate": immediate}
+    with evalcache.session():
+        tasks = [task(["q"], solver=fussy())]
+        passed, _ = inspect_ai.eval_set(tasks, "logs", model=model, display="none", **retries)
+    assert (passed, len(api_server.requests)) == (True, 2)

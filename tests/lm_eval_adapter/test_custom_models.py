@@ -1,5 +1,7 @@
 """Models of the user's own, and lm-eval's caches and entry points."""
 
+import datetime
+import functools
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,3 +143,52 @@ def test_no_header_of_a_request_reaches_the_store(api_server):
     frame = evalcache.Store().to_dataframe()
     assert len(frame) == 3
     assert "sk-hidden" not in repr(frame.to_dict())
+
+
+class Saying(Echo):
+    def __init__(self, say=None, **attributes):
+        super().__init__()
+        self.say, self.weights, self.options = say, np.zeros(2), {"style": "short"}
+        vars(self).update(attributes)
+
+    def train(self):
+        self.weights -= 0.5
+        return self
+
+    def choose(self, name, value):
+        self.options[name] = value
+        return self
+
+    def generate_until(self, requests):
+        return ["anything" for _ in requests]
+
+
+def closing_over(value):
+    return lambda question: value
+
+
+def wrapping(factor):
+    return functools.wraps(LM.barrier)(lambda question: factor)
+
+
+DIFFERENT_MODELS = {
+    "lambdas": [Saying(lambda q: q.upper()), Saying(lambda q: q.lower())],
+    "defaults": [Saying(lambda q, t=t: t) for t in (1, 2)],
+    "bound methods": [Saying(template.format) for template in ("Q: {}", "Question: {}")],
+    "wrappers": [Saying(wrapping(factor)) for factor in (1, 2)],
+    "nested closures": [Saying(closing_over(closing_over(n))) for n in (1, 2)],
+    "mixed containers": [Saying(closing_over({"prefix": p, "clean": str.strip})) for p in "ab"],
+    "ensembles": [Saying(closing_over([Echo(suffix)])) for suffix in "ab"],
+    "training": [Saying(), Saying().train()],
+    "setters": [Saying(), Saying().choose("style", "long")],
+    "a model called proxy": [Saying(proxy=Echo(suffix)) for suffix in "ab"],
+    "a nested rank": [Saying(lora=SimpleNamespace(rank=rank)) for rank in (8, 64)],
+    "dates": [Saying(today=datetime.date(year, 1, 1)) for year in (2020, 2024)],
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENT_MODELS)
+def test_two_models_that_differ_only_so_do_not_share(difference):
+    first, second = DIFFERENT_MODELS[difference]
+    counts = [evaluate(lm, task(["q"])).counts for lm in (first, second, first)]
+    assert counts == [(0, 1), (0, 1), (1, 0)]

@@ -162,3 +162,12 @@ def test_a_checkpoint_that_is_overwritten_mid_run_stops_it(tiny_checkpoint):
     ):
         simple_evaluate(hf("live"), task(QUESTIONS))
     assert session.report["stored"] == 0
+
+
+def test_a_patched_method_neither_reads_nor_poisons_the_stock_models_responses(tiny_checkpoint):
+    rows, real = task(["q"], "multiple_choice"), HFLM._model_call
+    with mock.patch.object(HFLM, "_model_call", lambda *args: real(*args) * 4):
+        patched = evaluate(hf(tiny_checkpoint), rows)
+    plain = evaluate(hf(tiny_checkpoint), rows)
+    assert (plain.counts, patched.report["models"][0]["verified"]) == ((0, 3), False)
+    assert plain.responses != patched.responses

@@ -23,6 +23,7 @@ def attach() -> None:
     seams = {
         "inspect_ai.model._model": _patch_model,
         "inspect_ai._eval.eval": _patch_eval,
+        "inspect_ai._eval.run": _patch_tasks,
         "inspect_ai._eval.score": _patch_score,
     }
     _noting_failure(_INSPECT.require_modules)([*seams, "inspect_ai.log._samples"])
@@ -54,6 +55,10 @@ def _patch_model(module: Any) -> None:
 
 def _patch_eval(module: Any) -> None:
     _wrap(module, "_eval_async_inner", scopes.evaluate)
+
+
+def _patch_tasks(module: Any) -> None:
+    _wrap(module, "task_run", scopes.run_task, "options")
 
 
 def _patch_score(module: Any) -> None:

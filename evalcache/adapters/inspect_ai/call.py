@@ -12,6 +12,8 @@ from typing import Any
 
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.scopes import Known
+from evalcache.adapters.objects import changes
+from evalcache.engine.draws import Asker
 from evalcache.engine.exits import explained
 from evalcache.engine.randomness import reseed
 from evalcache.engine.settings import Settings, current
@@ -20,6 +22,12 @@ from evalcache.errors import EvalcacheError
 from evalcache.keys import make_entry
 
 _calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
+# The call whose provider is at work, and the last request of this branch of a sample's work.
+_answering: ContextVar["_Call | None"] = ContextVar("evalcache_answering", default=None)
+_branch: ContextVar[str] = ContextVar("evalcache_branch", default="")
+# Stored in place of an output that a provider got from other models. They are cached themselves,
+# each under its own key and with its own token usage.
+_DELEGATED = {"delegated": True}
 _intercepting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -32,6 +40,8 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     _intercept(model.api)
     call = _Call(model, settings, given.get("cache"), given.get("attempts") is not None)
     given["cache"] = False
+    if outer := _answering.get():
+        outer.delegates = True
     token = _calling.set(call)
     try:
         output, event = await real()
@@ -61,14 +71,15 @@ def _intercept(api: Any) -> None:
         # Inspect passes all by name, so a call with more than `self` is someone else's.
         if call is None or list(map(id, args)) != [id(call.model.api)] * is_method:
             return await real(*args, **kwargs)
-        token = _calling.set(None)
+        tokens = _calling.set(None), _answering.set(call)
         try:
             with explained():
                 return await call.attempt(lambda: real(*args, **kwargs), kwargs)
         except EvalcacheError as error:
             raise scopes.fatal(error) from None
         finally:
-            _calling.reset(token)
+            _calling.reset(tokens[0])
+            _answering.reset(tokens[1])
 
     _intercepting.add(intercepted)
     owner.generate = intercepted
@@ -78,6 +89,8 @@ class _Call:
     def __init__(self, model: Any, settings: Settings, policy: Any, has_sidecar: bool) -> None:
         self.model = model
         self.was_hit = False
+        self.delegates = False
+        self._branch = _branch.get()
         self._settings = settings
         self._policy = policy
         self._has_sidecar = has_sidecar
@@ -92,6 +105,9 @@ class _Call:
         stream, ticket = await self._look_up(known, arguments)
         if ticket.stored is None:
             return await self._compute(send, known, stream, ticket)
+        self._sample.answered.append(ticket.give_back)
+        if ticket.stored == _DELEGATED:
+            return await send()
         if ticket.is_recheck:
             try:
                 fresh = requests.to_value(await send())
@@ -103,7 +119,6 @@ class _Call:
         # Or Inspect would take the quick answer as room for more connections.
         _request_was_cache_hit.set(True)
         self.was_hit = True
-        self._sample.tickets.append(ticket)
         return requests.to_output(ticket.stored)
 
     def end(self, *, failed: bool) -> None:
@@ -111,7 +126,8 @@ class _Call:
         if self._open:
             key, stream, ticket = self._open
             self._open, self._sample.had_failure = None, True
-            self._sample.asked[key] -= 1
+            self._sample.asked[key, self._branch] -= 1
+            _branch.set(self._branch)
             ticket.give_back()
             if failed:
                 stream.fail(ticket)
@@ -126,7 +142,11 @@ class _Call:
         api = self.model.api
         known = self._run.models.setdefault(id(api), Known(api, anyio.Lock()))
         async with known.lock:
-            if known.identity is None:
+            switches = identity.switches(api)
+            if known.identity is None or changes(known.switches, switches):
+                if known.has_answered:
+                    identity.has_answered(api)
+                known.switches = switches
                 known.identity = await _in_thread(identity.identify, self.model, self._settings)
         return known
 
@@ -137,16 +157,24 @@ class _Call:
             model = identity.through_sidecar(model)
         custom = identity.is_custom(known.api)
         request = requests.to_request(arguments, sample, self._policy, custom=custom)
-        first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.tickets)}")
+        first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
         if self._open and self._open[0] == first.key:
             return self._open[1:]
         self.end(failed=True)  # A hook has edited the request since the last attempt.
-        asker = (sample.id, sample.asked[first.key])
-        sample.asked[first.key] += 1
-        stream = Stream.of(self._settings, model, sample.task)
+        asker = Asker(
+            sample.id, sample.content, sample.asked[first.key, self._branch], self._branch
+        )
+        sample.asked[first.key, self._branch] += 1
+        _branch.set(first.key.hex()[:16])
+        stream = Stream.of(self._settings, model, sample.task.name)
         is_deterministic = requests.is_deterministic(arguments["config"])
         ticket = await _in_thread(
-            stream.ask, first, asker, sample.draws, is_deterministic=is_deterministic
+            stream.ask,
+            first,
+            asker,
+            self._run.draws,
+            sample.task.holds,
+            is_deterministic=is_deterministic,
         )
         if ticket.stored is None:
             self._open = first.key, stream, ticket
@@ -165,9 +193,9 @@ class _Call:
         known.has_answered = True
         result = await send()
         if (value := requests.to_value(result)) is not None:
-            stream.answer(ticket, value)
+            stream.answer(ticket, _DELEGATED if self.delegates else value)
             self._open = None
-            self._sample.tickets.append(ticket)
+            self._sample.answered.append(ticket.give_back)
         return result
 
 

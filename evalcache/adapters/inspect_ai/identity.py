@@ -8,12 +8,13 @@ from typing import Any
 
 from evalcache.adapters.objects import Observer, local_runtime, precision, unidentified
 from evalcache.engine.settings import Settings
-from evalcache.identity import memory
+from evalcache.identity import memory, syntax
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy, build_identity, config_fields
-from evalcache.identity.contents import Contents, contents_of
+from evalcache.identity.contents import Contents, Family, contents_of, patches_of
 from evalcache.identity.runtime import version_of
+from evalcache.identity.secrets import is_secret
 from evalcache.identity.source import harness_sources
-from evalcache.identity.values import is_setting
+from evalcache.identity.values import is_scalar, is_setting
 from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
 
@@ -45,7 +46,7 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         return unidentified(str(model))
     is_built_in = not is_custom(api)
     is_client = is_built_in and not _extends(cls, *_IN_PROCESS)
-    found = Contents() if is_client else _observer(api).look(api, settings)
+    found = patches_of(cls, _family()) if is_client else _observer(api).look(api, settings)
     arguments = _arguments(model, found, settings)
     facts: dict[str, Any] = {
         "harness": f"inspect {version_of('inspect_ai')}",
@@ -78,7 +79,7 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         _flat(found.fields) | arguments,
         facts=facts | (precision() if found.modules else {}),
         runtime=local_runtime(device, "vllm", "sglang") if is_local else {},
-        verified=is_built_in and is_local,
+        verified=is_built_in and is_local and not found.sources,
         strict=settings.strict,
         version=settings.model_version,
         doubt=doubt,
@@ -88,6 +89,14 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
 
 def is_custom(api: Any) -> bool:
     return not type(api).__module__.startswith("inspect_ai.") or "generate" in vars(api)
+
+
+def switches(api: Any) -> dict[str, Any]:
+    """The plain attributes that only outside code assigns. They are checked at every call."""
+    own = syntax.assigned_by_methods(*type(api).__mro__)
+    return {
+        k: v for k, v in vars(api).items() if is_scalar(v) and k not in own and not is_secret(k)
+    }
 
 
 def has_answered(api: Any) -> None:
@@ -100,9 +109,12 @@ def through_sidecar(model: ModelIdentity) -> ModelIdentity:
 
 
 def _observer(api: Any) -> Observer:
-    base = sys.modules["inspect_ai.model._model"].ModelAPI
-    observer: Observer = vars(api).setdefault(_SLOT, Observer(base, _NOT_THE_MODEL))
+    observer: Observer = vars(api).setdefault(_SLOT, Observer(_family()))
     return observer
+
+
+def _family() -> Family:
+    return Family(sys.modules["inspect_ai.model._model"].ModelAPI, {"generate"}, _NOT_THE_MODEL)
 
 
 def _extends(cls: type, *names: str) -> bool:
@@ -117,8 +129,7 @@ def _arguments(model: Any, found: Contents, settings: Settings) -> dict[str, Any
     objects = {name: value for name, value in given.items() if not is_setting(value)}
     held = contents_of(
         {k: v for k, v in objects.items() if not memory.is_module(v) or v not in found.modules},
-        sys.modules["inspect_ai.model._model"].ModelAPI,
-        _NOT_THE_MODEL,
+        _family(),
         with_globals=not settings.model_version,
     )
     found.sources |= held.sources

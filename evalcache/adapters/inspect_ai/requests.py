@@ -55,7 +55,7 @@ def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custo
         "scopes": getattr(cache_policy, "scopes", None) or None,
     }
     return Request(
-        query, task=sample.task, params={k: v for k, v in params.items() if v is not None}
+        query, task=sample.task.name, params={k: v for k, v in params.items() if v is not None}
     )
 
 

@@ -7,33 +7,34 @@ from contextvars import ContextVar
 from typing import Any
 
 from evalcache.adapters.inspect_ai import identity
+from evalcache.canonical import digest
 from evalcache.engine import journal
-from evalcache.engine.draws import Draws
+from evalcache.engine.draws import Asker, Draws
 from evalcache.engine.exits import explained
 from evalcache.engine.settings import Settings, current
-from evalcache.engine.stream import Ticket, commit_streams
+from evalcache.engine.stream import commit_streams
 from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
 
 
 @dataclasses.dataclass
 class Known:
-    """A provider, as a run found it at its first call."""
+    """A provider, as a run last found it."""
 
     api: Any
     lock: Any
     identity: ModelIdentity | None = None
+    switches: dict[str, Any] = dataclasses.field(default_factory=dict)
     has_answered: bool = False
 
 
 @dataclasses.dataclass
 class Run:
-    """One `eval` or one `score`. Its models are taken to stay as they are."""
+    """One `eval`, one `score`, or one call outside both."""
 
+    draws: Draws = dataclasses.field(default_factory=Draws)
     # By the id of the provider.
     models: dict[int, Known] = dataclasses.field(default_factory=dict)
-    draws: dict[Hashable, Draws] = dataclasses.field(default_factory=dict)
-    samples: dict[Hashable, "Sample"] = dataclasses.field(default_factory=dict)
     error: EvalcacheError | None = None
     is_one_call: bool = False
 
@@ -44,50 +45,78 @@ class Run:
 
 
 @dataclasses.dataclass
+class Task:
+    """It outlives a run that fails, since `eval_set` retries it in the next."""
+
+    name: str = ""
+    # The content of each sample of its whole data set, by id.
+    data: dict[Any, str] = dataclasses.field(default_factory=dict)
+    samples: dict[Hashable, "Sample"] = dataclasses.field(default_factory=dict)
+
+    def holds(self, asker: Asker) -> bool:
+        return self.data.get(asker.sample) == asker.content
+
+
+@dataclasses.dataclass
 class Sample:
-    task: str = ""
+    task: Task
     id: Any = None
+    content: str = ""
     epoch: int | None = None
-    draws: Draws = dataclasses.field(default_factory=Draws)
-    # How often it has asked each request.
-    asked: Counter[bytes] = dataclasses.field(default_factory=Counter)
-    tickets: list[Ticket] = dataclasses.field(default_factory=list)
+    # How often it has asked each request in each branch, and how to free the draws that it got.
+    asked: Counter[Hashable] = dataclasses.field(default_factory=Counter)
+    answered: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     attempt: Any = None
     had_failure: bool = False
 
     def retry(self, attempt: Any) -> None:
         """After a failed call it gets its answers again. Else an answer may be what it died of."""
         if self.had_failure:
-            for ticket in self.tickets:
-                ticket.give_back()
+            for give_back in self.answered:
+                give_back()
             self.asked.clear()
-        self.tickets, self.attempt, self.had_failure = [], attempt, False
+        self.answered, self.attempt, self.had_failure = [], attempt, False
 
 
 _run: ContextVar[Run | None] = ContextVar("evalcache_run", default=None)
+_task: ContextVar[Task | None] = ContextVar("evalcache_task", default=None)
 _rescored: ContextVar[Sample | None] = ContextVar("evalcache_rescored", default=None)
-# By session: the calls that a script makes on its own, and the scoring of each log.
-_loose: dict[Hashable, Sample] = {}
-_scorings: dict[Hashable, Run] = {}
+# By session: unfinished tasks, the scoring of each log, and the calls that a script makes itself.
+_tasks: dict[Hashable, Task] = {}
+_scorings: dict[Hashable, tuple[Run, Task]] = {}
+_loose: dict[Hashable, tuple[Draws, Sample]] = {}
 
 
 def locate(settings: Settings) -> tuple[Run, Sample]:
     from inspect_ai.log._samples import sample_active
 
-    run, active = _run.get(), sample_active()
+    run, task, active = _run.get(), _task.get(), sample_active()
     if run and (sample := _rescored.get()):
         return run, sample
-    if not (run and active):
-        return run or Run(is_one_call=True), _loose.setdefault(tuple(settings.journals), Sample())
-    sample = _sample(run, active.eval_id, active.task, active.sample.id, active.epoch)
+    if not (run and task and active):
+        alone = Draws(), Sample(Task(data={None: ""}))
+        draws, sample = _loose.setdefault(tuple(settings.journals), alone)
+        return run or Run(draws, is_one_call=True), sample
+    sample = _sample(task, active.sample, active.epoch)
     if sample.attempt != active.id:
         sample.retry(active.id)
     return run, sample
 
 
-def _sample(run: Run, evaluation: str, task: str, name: Any, epoch: int) -> Sample:
-    draws = run.draws.setdefault(evaluation, Draws())
-    return run.samples.setdefault((evaluation, name, epoch), Sample(task, name, epoch, draws))
+def _sample(task: Task, row: Any, epoch: int) -> Sample:
+    if (row.id, epoch) not in task.samples:
+        content = task.data.get(row.id) or _content(row)
+        task.samples[row.id, epoch] = Sample(task, row.id, content, epoch)
+    return task.samples[row.id, epoch]
+
+
+def _content(row: Any) -> str:
+    texts = [row.input] if isinstance(row.input, str) else [message.text for message in row.input]
+    return digest("row", texts)[:16]
+
+
+def _in_session(name: str) -> Hashable:
+    return *getattr(current(), "journals", ()), name
 
 
 def fatal(error: EvalcacheError) -> EvalcacheError:
@@ -101,14 +130,29 @@ async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     return await _within(Run(), None, real, commit=True)
 
 
+async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
+    options = given["options"]
+    spec = options.logger.eval
+    task = _tasks.setdefault(_in_session(spec.task_id), Task(spec.task))
+    task.data |= {row.id: _content(row) for row in options.task.dataset}
+    token = _task.set(task)
+    try:
+        log = await real()
+    finally:
+        _task.reset(token)
+    if log.status == "success":
+        _tasks.pop(_in_session(spec.task_id), None)
+    return log
+
+
 async def rescore(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
     """Inspect scores a log sample by sample, and a sample that comes again starts a new pass."""
-    spec, logged = given["log_header"].eval, given["sample"]
-    name = (*getattr(current(), "journals", ()), spec.eval_id)
-    if name not in _scorings or (spec.eval_id, logged.id, logged.epoch) in _scorings[name].samples:
-        _scorings[name] = Run()
-    sample = _sample(_scorings[name], spec.eval_id, spec.task, logged.id, logged.epoch)
-    return await _within(_scorings[name], sample, real, commit=False)
+    spec, row = given["log_header"].eval, given["sample"]
+    name = _in_session(spec.eval_id)
+    if name not in _scorings or (row.id, row.epoch) in _scorings[name][1].samples:
+        _scorings[name] = Run(), Task(spec.task)
+    run, task = _scorings[name]
+    return await _within(run, _sample(task, row, row.epoch), real, commit=False)
 
 
 async def _within(

@@ -14,8 +14,9 @@ from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
 from evalcache.adapters.quiet import quiet
 from evalcache.engine import journal
-from evalcache.engine.chunks import make_chunks, progress
+from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.progress import progress
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import Ranks
 from evalcache.engine.report import plural

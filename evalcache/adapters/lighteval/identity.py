@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from typing import Any
 
 from evalcache.adapters.lighteval import backends, live
@@ -10,10 +11,12 @@ from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.objects import precision, same, unidentified, warn_of_environment
 from evalcache.adapters.routes import litellm_route
+from evalcache.engine import journal
 from evalcache.engine.ranks import world_size
 from evalcache.engine.settings import Settings
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
+from evalcache.identity.contents import Family, patches_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.source import Survey, harness_sources, survey_class
 from evalcache.identity.values import detached, is_scalar, settings_among
@@ -63,6 +66,13 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
     if not is_built_in(cls):
         fields |= _custom_fields(model, survey, settings)
     _add_backend_facts(model, backend, fields, facts)
+    base = sys.modules["lighteval.models.abstract_model"].LightevalModel
+    if not settings.model_version and patches_of(cls, Family(base, (), ())).sources:
+        journal.warn(
+            settings,
+            f"Methods of {cls.__name__} have been replaced at run time, which is not keyed. "
+            "If that changes its answers, name each state with: --model-version NAME",
+        )
 
     return build_identity(
         name,

@@ -16,8 +16,9 @@ from evalcache.adapters.lm_eval.requests import METHODS, Asked
 from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.quiet import quiet
 from evalcache.canonical import encode_key
-from evalcache.engine.chunks import make_chunks, progress
+from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.progress import progress
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings

@@ -8,7 +8,7 @@ from evalcache.adapters.objects import changes, local_runtime, precision, uniden
 from evalcache.adapters.routes import litellm_route
 from evalcache.engine.settings import Settings
 from evalcache.identity.config import build_identity
-from evalcache.identity.contents import Contents
+from evalcache.identity.contents import patches_of
 from evalcache.identity.runtime import version_of
 from evalcache.identity.source import harness_sources
 from evalcache.identity.values import settings_among
@@ -24,7 +24,8 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
     if settings.off:
         return unidentified(_name(lm))
     is_only_its_files = state.is_its_files and state.as_built is None
-    found = Contents() if is_only_its_files else state.observer.look(lm, settings)
+    patches = patches_of(cls, state.observer.family)
+    found = patches if is_only_its_files else state.observer.look(lm, settings)
     facts: dict[str, Any] = {
         "harness": f"lm-eval {version_of('lm_eval')}",
         "backend": cls.__qualname__,
@@ -39,7 +40,7 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
         fields.pop(name, None)
     seen = found.fields
     if state.as_built is not None:
-        seen = changes(state.as_built, seen)
+        seen = changes(state.as_built, seen) | patches.fields
     elif backends.is_remote(cls) and backends.is_built_in(cls):
         # What it was given is in its attributes, and then needs no second place in the key.
         fields = {k: v for k, v in fields.items() if k not in seen and k != "pretrained"}
@@ -56,7 +57,7 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
         {f"argument.{k}": v for k, v in fields.items()} | seen,
         facts=facts | (precision() if is_local else {}),
         runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
-        verified=backends.is_built_in(cls) and is_local and sees_weights,
+        verified=backends.is_built_in(cls) and is_local and sees_weights and not found.sources,
         strict=settings.strict,
         version=settings.model_version,
         doubt="its weights were loaded before the session began" if is_blind else found.doubt,

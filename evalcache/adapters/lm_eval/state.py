@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from evalcache.adapters.lm_eval.backends import base_class
+from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.adapters.objects import Observer
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy
+from evalcache.identity.contents import Family
 from evalcache.identity.mapped import MappedFiles
 
 POLICY = Policy(
@@ -44,6 +46,6 @@ class State:
     @staticmethod
     def of(lm: Any) -> "State":
         if _SLOT not in vars(lm):
-            vars(lm)[_SLOT] = State(Observer(base_class(), _NOT_THE_MODEL))
+            vars(lm)[_SLOT] = State(Observer(Family(base_class(), METHODS, _NOT_THE_MODEL)))
         state: State = vars(lm)[_SLOT]
         return state
