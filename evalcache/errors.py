@@ -39,3 +39,7 @@ class ResponseError(EvalcacheError):
 
 class AttachError(EvalcacheError):
     """evalcache could not take over a harness's cache."""
+
+
+class InputError(EvalcacheError):
+    """A file of the user's cannot be read as what it should be."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from evalcache import __version__
-from evalcache.cli import contents, explain, legacy, run, upkeep
+from evalcache.cli import contents, explain, leaks, legacy, run, upkeep
 from evalcache.errors import EvalcacheError
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for _command in (
     legacy.migrate,
 ):
     app.command()(_command)
+app.command(cls=leaks.SeveralValues)(leaks.leaks)
 
 
 def _show_version(asked: bool) -> None:

@@ -126,8 +126,8 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write one row for each entry. Exits 1 if the store is damaged."""
-    from evalcache.engine.chunks import tracked
     from evalcache.engine.journal import say
+    from evalcache.engine.progress import tracked
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write

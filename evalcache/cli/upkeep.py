@@ -23,7 +23,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every row of a store. Exits 1 if findings remain."""
-    from evalcache.engine.chunks import tracked
+    from evalcache.engine.progress import tracked
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout
     from evalcache.store.verify import verify as verify_store
@@ -120,7 +120,7 @@ def compact(
     as_json: options.Json = False,
 ) -> None:
     """Merge small segments, and clear temporary files."""
-    from evalcache.engine.chunks import tracked
+    from evalcache.engine.progress import tracked
     from evalcache.engine.report import plural
     from evalcache.store import catalog, layout, upkeep
 

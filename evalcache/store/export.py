@@ -1,5 +1,6 @@
 """Writes records as JSONL, CSV or parquet, without holding them all."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -29,17 +30,24 @@ def export(records: Records, path: Path) -> int:
     if write is None:
         raise EvalcacheError(f"Name a file that ends in {', '.join(_WRITERS)}, not {path.name}.")
     counter = itertools.count()
+    with whole_or_nothing(path) as temporary:
+        write((record for record, _ in zip(records, counter, strict=False)), temporary)
+    return next(counter)
+
+
+@contextlib.contextmanager
+def whole_or_nothing(path: Path) -> Iterator[Path]:
+    """Yields a temporary file to write, which takes the path's place if all goes well."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write((record for record, _ in zip(records, counter, strict=False)), temporary)
+            yield temporary
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise EvalcacheError(f"Cannot export to {path}: {error.strerror or error}.") from error
-    return next(counter)
 
 
 def _to_json(value: Any) -> str:

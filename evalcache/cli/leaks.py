@@ -1,0 +1,142 @@
+"""`evalcache leaks`."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from evalcache.cli import options, output
+from evalcache.errors import EvalcacheError
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_TAKE_SEVERAL = ("--train", "--eval", "--draw", "--scores", "--teacher", "--judge", "--fail-on")
+
+
+class SeveralValues(TyperCommand):
+    """Lets an option take all the words up to the next one, as a shell's glob needs."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        option, has_value = "", False
+        for word in args:
+            if word.startswith("-"):
+                option, equals, _ = word.partition("=")
+                has_value = bool(equals)
+                spread.append(word)
+                continue
+            if option == "--paraphrase":
+                spread.append("--paraphrase-model")
+            spread += [option, word] if has_value and option in _TAKE_SEVERAL else [word]
+            has_value = True
+        return super().parse_args(ctx, spread)
+
+
+def _option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text)
+
+
+Several = list[str] | None
+Name = str | None
+
+
+def leaks(
+    train: Annotated[list[str], _option("--train", "PATH...", "Files, folders or globs.")],
+    evals: Annotated[list[str], _option("--eval", "PATH...", "Each is reported by itself.")],
+    field: Annotated[
+        Name, _option("--field", "A,B", "The fields with the text, on both sides.")
+    ] = None,
+    train_field: Annotated[Name, _option("--train-field", "A,B", "The same, for one side.")] = None,
+    eval_field: Annotated[Name, _option("--eval-field", "A,B", "The same, for one side.")] = None,
+    id_field: Annotated[Name, _option("--id-field", "NAME", "Block on a shared id.")] = None,
+    source_field: Annotated[
+        Name, _option("--source-field", "NAME", "Block on a shared source document.")
+    ] = None,
+    tag_field: Annotated[
+        Name, _option("--tag-field", "NAME", "Compare the shares of tags.")
+    ] = None,
+    max_skew: Annotated[float, _option("--max-skew", "RATIO", "Flag shares further apart.")] = 2,
+    answer_field: Annotated[
+        Name, _option("--answer-field", "NAME", "Compare the answers of duplicates.")
+    ] = None,
+    paraphrase: Annotated[
+        bool, typer.Option("--paraphrase", help="Look for rewordings too. Slow.")
+    ] = False,
+    paraphrase_model: Annotated[
+        Name, _option("--paraphrase-model", "MODEL", "A Hub name or a folder.")
+    ] = None,
+    teacher: Annotated[
+        Several, _option("--teacher", "MODEL...", "Who wrote the training data.")
+    ] = None,
+    judge: Annotated[Several, _option("--judge", "MODEL...", "Who grades the answers.")] = None,
+    draw: Annotated[
+        Several, _option("--draw", "FILE...", "Lists of ids drawn from an eval set.")
+    ] = None,
+    scores: Annotated[
+        Several, _option("--scores", "FILE...", "Split a run's score: clean and leaked.")
+    ] = None,
+    write_clean: Annotated[
+        Name, _option("--write-clean", "FILE", "Write the training rows without leaks.")
+    ] = None,
+    fail_on: Annotated[
+        Several, _option("--fail-on", "KIND...", "The kinds that block, or all, or none.")
+    ] = None,
+    max_overlap: Annotated[
+        str, _option("--max-overlap", "SHARE", "Let this share of items leak: 0.01 or 1%.")
+    ] = "0",
+    bos: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, max=65535, help="The token that begins a document in a shard."
+        ),
+    ] = 1,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Processes. Default: all cores.")
+    ] = None,
+    ray: Annotated[Name, _option("--ray", "ADDRESS", "Scan on a Ray cluster.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that no eval item is in the training data.
+
+    Example: evalcache leaks --train data/ --eval gsm8k.jsonl
+    """
+    from evalcache.cli.leaks_report import print_report
+    from evalcache.leaks.gate import check
+    from evalcache.leaks.options import Options
+
+    report = check(
+        Options(
+            train,
+            evals,
+            train_fields=_listed(train_field or field),
+            eval_fields=_listed(eval_field or field),
+            id_field=id_field,
+            source_field=source_field,
+            tag_field=tag_field,
+            answer_field=answer_field,
+            draws=draw or (),
+            scores=scores or (),
+            teachers=teacher or (),
+            judges=judge or (),
+            paraphrase_model=paraphrase_model or (DEFAULT_MODEL if paraphrase else None),
+            fail_on=_listed(",".join(fail_on or ())),
+            max_overlap=_share(max_overlap),
+            max_skew=max_skew,
+            bos=bos,
+            write_clean=write_clean,
+            jobs=jobs,
+            ray=ray,
+        )
+    )
+    (output.print_json if as_json else print_report)(report)
+    raise typer.Exit(0 if report["passed"] else 1)
+
+
+def _listed(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text[:-1] + "e-2" if text.endswith("%") else text)
+    except ValueError:
+        raise EvalcacheError("--max-overlap takes a share, such as 0.01 or 1%.") from None

@@ -1,0 +1,145 @@
+"""The report of `evalcache leaks`, for the terminal."""
+
+import itertools
+import shutil
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from evalcache.cli.output import line, wrapped
+from evalcache.engine.journal import printable, say
+from evalcache.engine.report import plural
+from evalcache.leaks.options import LEAK_KINDS
+
+_RANGES = _DUPLICATES = 3
+_PAIRS = 2
+_LINES_OF_TEXT = 4
+_TAGS = 20
+_WIDEST_CELL = 36
+
+
+def print_report(report: dict[str, Any]) -> None:
+    train = report["train"]
+    about = f"{plural(train['rows'], 'row')} in {plural(train['files'], 'file')}"
+    wrapped(about + _fields(train), "train: ")
+    for each in report["evals"]:
+        _print_set(each, report)
+    for scores in report["scores"]:
+        _print_scores(scores)
+    line()
+    for model in report["families"]:
+        wrapped(f"{model['model']} (family: {model['family']})", f"{model['role']}: ")
+    for finding in report["findings"]:
+        if finding["kind"] == "same_family":
+            wrapped(finding["evidence"], "same_family: ")
+    if clean := report["clean"]:
+        wrote = f"Wrote {plural(clean['rows'], 'row')} to {clean['file']}"
+        wrapped(f"{wrote}, and left out {clean['removed']:,}.", "")
+    for warning in report["warnings"]:
+        say(f"WARNING: {warning}")
+    _print_verdict(report)
+
+
+def _fields(side: dict[str, Any]) -> str:
+    return f", read from: {', '.join(side['fields'])}" if side["fields"] else ""
+
+
+def _rate(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({part / whole:.1%})"
+
+
+def _print_set(each: dict[str, Any], report: dict[str, Any]) -> None:
+    line()
+    wrapped(f"{each['name']}: {plural(each['items'], 'item')}{_fields(each)}", "eval: ")
+    line(f"  leaked: {_rate(each['leaked'], each['items'])}")
+    for kind, count in each["kinds"].items():
+        line(f"    {kind}: {_rate(count, each['items'])}")
+    if ranges := sorted(each["ranges"], key=lambda ends: ends[0] - ends[1]):
+        longest = ", ".join(f"{first:,}-{last:,}" for first, last in ranges[:_RANGES])
+        more = f" and {len(ranges) - _RANGES:,} shorter" if ranges[_RANGES:] else ""
+        wrapped(longest + more, "  leaked rows in a run: ")
+    findings = [finding for finding in report["findings"] if finding.get("eval") == each["name"]]
+    for kind in LEAK_KINDS:
+        for finding in itertools.islice((f for f in findings if f["kind"] == kind), _PAIRS):
+            _print_pair(finding)
+    if repeats := [finding for finding in findings if finding["kind"] == "duplicate"]:
+        differing = sum(finding["answers_differ"] for finding in repeats)
+        line(f"  duplicate: {plural(len(repeats), 'repeat')}, {differing:,} with another answer")
+        for finding in sorted(repeats, key=lambda f: not f["answers_differ"])[:_DUPLICATES]:
+            wrapped(f"{finding['eval_id']} {finding['evidence']}", "    ")
+    _print_tags(each["tags"])
+    for draw in (draw for draw in report["draws"] if draw["eval"] == each["name"]):
+        blocking = f", {draw['blocking']:,} blocking" if draw["blocking"] != draw["leaked"] else ""
+        wrapped(
+            f"{draw['name']}: {_rate(draw['leaked'], draw['items'])} leaked{blocking}", "  draw "
+        )
+        _print_tags([row for row in draw["tags"] if row["skewed"]])
+
+
+def _print_pair(finding: dict[str, Any]) -> None:
+    alike = f" ({finding['similarity']:.2f})" if finding["similarity"] else ""
+    where = f"{finding['train_file']}, row {finding['train_row']:,}"
+    wrapped(f"{finding['eval_id']} | {where}", f"  {finding['kind']}{alike}: ", "    ")
+    width = max(shutil.get_terminal_size().columns - 7, 40) // 2
+    sides = [
+        textwrap.wrap(printable(" ".join(text.split())), width, max_lines=_LINES_OF_TEXT)
+        for text in (finding["eval_text"], finding["evidence"])
+    ]
+    for left, right in itertools.zip_longest(*sides, fillvalue=""):
+        line(f"    {left:<{width}} | {right}".rstrip())
+
+
+def _print_tags(table: list[dict[str, Any]]) -> None:
+    if not table:
+        return
+    shown = table[: max(_TAGS, min(sum(row["skewed"] for row in table), 5 * _TAGS))]
+    rows = [
+        (
+            row["tag"],
+            f"{row['eval_rows']:,} ({row['eval_share']:.1%})",
+            f"{row['train_rows']:,} ({row['train_share']:.1%})",
+            f"{row['ratio']:.2f}x" if row["ratio"] else "one side",
+            "tag_skew" if row["skewed"] else "",
+        )
+        for row in shown
+    ]
+    _print_table([("tag", "eval", "train", "apart", ""), *rows])
+    if len(table) > len(shown):
+        line(f"    and {plural(len(table) - len(shown), 'closer tag')}; --json lists all")
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    def cells(means: dict[str, Any]) -> list[str]:
+        groups = (means[name] for name in ("all", "clean", "leaked"))
+        return [f"{g['score']:.4f} ({g['rows']:,})" if g["rows"] else "-" for g in groups]
+
+    line()
+    wrapped(f"{scores['file']}, on {scores['eval']}", "scores: ")
+    rows = [["", "all", "clean", "leaked"]]
+    for name, means in scores["metrics"].items():
+        rows.append([name, *cells(means)])
+        rows += [[f"  {tag}", *cells(each)] for tag, each in means["by_tag"].items()]
+    _print_table(rows)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    names = [printable(row[0])[:_WIDEST_CELL] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*(row[1:] for row in rows), strict=True)]
+    for name, row in zip(names, rows, strict=True):
+        cells = "  ".join(cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))
+        line(f"    {name:<{max(map(len, names))}}  {cells}".rstrip())
+
+
+def _print_verdict(report: dict[str, Any]) -> None:
+    def counted(blocking: bool) -> str:
+        counts = Counter(f["kind"] for f in report["findings"] if f["blocking"] == blocking)
+        return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+
+    others = f" Not blocking: {counted(False)}." if counted(False) else ""
+    if report["passed"]:
+        wrapped(f"No blocking finding.{others}", "PASSED: ")
+        return
+    wrapped(f"{counted(True)}.{others}", "BLOCKED: ")
+    if not report["clean"] and any(each["leaked"] for each in report["evals"]):
+        line("To write the training rows without the leaks, add: --write-clean FILE")

@@ -1,0 +1,1 @@
+"""The gate against train/eval leakage."""

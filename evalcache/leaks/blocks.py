@@ -1,0 +1,196 @@
+"""Cuts files into blocks that any process can parse on its own."""
+
+import codecs
+import dataclasses
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalcache.errors import InputError
+from evalcache.leaks import shards
+from evalcache.leaks.fields import CONTENT, Row, plain_name
+from evalcache.leaks.sources import Source, not_utf8, reading
+from evalcache.leaks.tables import read_table
+
+BLOCK_BYTES = 1 << 20
+LARGEST_JSON = 512 << 20
+LONGEST_LINE = 256 << 20
+_decode = msgspec.json.Decoder().decode
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    source: Source
+    # Lines of JSON or text as bytes, a list of rows, a parquet batch, or tokens.
+    data: Any
+    # The bytes of the file that it stands for.
+    size: int
+    first_line: int = 1
+    # In a text file, the end of the block before, as an item may run over several lines.
+    overlap: bytes = b""
+
+    def rows(self) -> list[Row]:
+        if isinstance(self.data, pa.RecordBatch):
+            with reading(self.source.path):
+                return list(self.data.to_pylist())
+        if self.source.format == "text":
+            return [{"text": line} for line in self.lines()]
+        values = self._parse_lines() if isinstance(self.data, bytes) else self.data
+        return values if set(map(type, values)) <= {dict} else list(map(_as_row, values))
+
+    def lines(self, data: bytes | None = None) -> list[str]:
+        """Those that are not blank, as in every format. A NUL betrays UTF-16 without a BOM."""
+        data = self.data if data is None else data
+        if b"\0" in data[:64]:
+            raise not_utf8(self.source.path)
+        with reading(self.source.path):
+            return [line.decode() for line in data.splitlines() if line.strip()]
+
+    def _parse_lines(self) -> list[Any]:
+        try:
+            return [_decode(line) for line in self.data.splitlines() if line.strip()]
+        except (ValueError, RecursionError):
+            # Python also writes NaN and lone surrogates, which only its own parser reads.
+            numbered = enumerate(self.data.splitlines(), self.first_line)
+            return [_parse(self.source, line, number) for number, line in numbered if line.strip()]
+
+
+def _as_row(value: Any) -> Row:
+    if isinstance(value, dict):
+        return value
+    return {"messages" if isinstance(value, list) else "text": value}
+
+
+def _parse(source: Source, data: bytes, first_line: int) -> Any:
+    if b"\0" in data[:64]:
+        raise not_utf8(source.path)
+    try:
+        with reading(source.path):
+            return json.loads(data.decode("utf-8-sig"), strict=False)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(
+            f"Line {line:,} of {source.path} is not valid JSON: {error.msg}. Mend or remove it."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read line {first_line:,} of {source.path}: {error}.") from error
+
+
+def read_blocks(
+    sources: Sequence[Source], expected: Collection[str] = (), *, bos: int = 1, overlap: int = 0
+) -> Iterator[Block]:
+    """`expected` names the fields that the user asked for."""
+    for source, tokens in shards.whole_documents([s for s in sources if s.format == "tokens"], bos):
+        yield Block(source, tokens, tokens.nbytes)
+    for source in sources:
+        if source.format in ("csv", "tsv"):
+            yield from _grouped(source, read_table(source, {*expected, *CONTENT, "id"}))
+        elif source.format == "parquet":
+            yield from _parquet(source)
+        elif source.format in ("json", "jsonl") and not _has_a_value_on_each_line(source):
+            yield from _json(source)
+        elif source.format != "tokens":
+            yield from _lines(source, overlap if source.format == "text" else 0)
+
+
+def read_rows(source: Source, expected: Collection[str] = ()) -> list[Row]:
+    if source.format == "tokens":
+        raise InputError(f"{source.path} holds tokens, where rows are needed.")
+    return [row for block in read_blocks([source], expected) for row in block.rows()]
+
+
+def _lines(source: Source, overlap: int) -> Iterator[Block]:
+    with source.open() as (stream, file):
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        line, done, before = 1, 0, b""
+        while data := stream.read(BLOCK_BYTES):
+            data += (rest := stream.readline(LONGEST_LINE))
+            if len(rest) == LONGEST_LINE:
+                raise InputError(
+                    f"{source.path} has a line of over {LONGEST_LINE >> 20} MB. Split it into rows."
+                )
+            yield Block(source, data, file.tell() - done, line, before)
+            line, done = line + data.count(b"\n"), file.tell()
+            before = data[-overlap:].decode(errors="ignore").encode() if overlap else b""
+
+
+def _has_a_value_on_each_line(source: Source) -> bool:
+    """Either name is given to either layout."""
+    with source.open() as (stream, _):
+        start = stream.read(BLOCK_BYTES) + stream.readline(LONGEST_LINE)
+        first, *others = start.removeprefix(codecs.BOM_UTF8).strip().splitlines() or [b"{}"]
+        if not (others or stream.peek(1).strip()):
+            return source.format == "jsonl" and not first.startswith(b"[")
+    try:
+        _parse(source, first, 1)
+    except InputError:
+        return source.format == "jsonl" and first.strip() not in (b"[", b"{")
+    return True
+
+
+def _json(source: Source) -> Iterator[Block]:
+    with source.open() as (stream, _):
+        data = stream.read(LARGEST_JSON + 1)
+    if len(data) > LARGEST_JSON:
+        raise InputError(
+            f"{source.path} is one JSON value of over {LARGEST_JSON >> 20} MB, which cannot be "
+            "streamed. Convert it with: jq -c '.[]' FILE > FILE.jsonl"
+        )
+    value = _parse(source, data, 1) if data.strip() else []
+    if isinstance(value, dict):
+        value = _rows_in(source, value)
+    rows = value if isinstance(value, list) else [value]
+    size = Path(source.path).stat().st_size
+    step = max(1, len(rows) * BLOCK_BYTES // max(len(data), 1))
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        yield Block(source, part, size * len(part) // len(rows))
+
+
+def _rows_in(source: Source, wrapper: dict[str, Any]) -> list[Any]:
+    if any(plain_name(k) in CONTENT and not isinstance(v, dict) for k, v in wrapper.items()):
+        is_columns = all(
+            isinstance(v, list) and not any(isinstance(m, dict) for m in v)
+            for v in wrapper.values()
+        )
+        if not is_columns:
+            return [wrapper]
+    lists = {name: value for name, value in wrapper.items() if isinstance(value, list)}
+    tables = {n: rows for n, rows in lists.items() if rows and isinstance(rows[0], dict)} or lists
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    if not tables and not any(isinstance(value, dict) for value in wrapper.values()):
+        return [wrapper]
+    raise InputError(
+        f"{source.path} is an object with no single list of rows; it has "
+        f"{', '.join(list(wrapper)[:5])}. Save the rows as a JSON list, or one on each line."
+    )
+
+
+def _grouped(source: Source, rows: Iterable[tuple[Row, int]]) -> Iterator[Block]:
+    group, size, done, position = [], 0, 0, 0
+    for row, position in rows:
+        group.append(row)
+        size += sum(map(len, row.values())) + 16
+        if size >= BLOCK_BYTES:
+            yield Block(source, group, position - done)
+            group, size, done = [], 0, position
+    if group:
+        yield Block(source, group, position - done)
+
+
+def _parquet(source: Source) -> Iterator[Block]:
+    with reading(source.path), pa.OSFile(os.fsencode(source.path)) as file:
+        table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+        count = table.metadata.num_rows
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        rows = count * BLOCK_BYTES // max(sum(group.total_byte_size for group in groups), 1)
+        for batch in table.iter_batches(min(max(rows, 1), 16_384), use_threads=False):
+            yield Block(source, batch, file.size() * len(batch) // count)

@@ -1,0 +1,77 @@
+"""What the gate was asked to check."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from evalcache.errors import EvalcacheError
+
+# From the strongest evidence to the weakest. An item is reported under the first that fits.
+TEXT_KINDS = ("exact", "contained", "near", "paraphrase")
+LEAK_KINDS = ("exact", "contained", "shared_id", "shared_source", "near", "paraphrase")
+KINDS = (*LEAK_KINDS, "tag_skew", "same_family", "duplicate")
+BLOCKING = LEAK_KINDS[:4]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    train: Sequence[str]
+    evals: Sequence[str]
+    train_fields: Sequence[str] = ()
+    eval_fields: Sequence[str] = ()
+    id_field: str | None = None
+    source_field: str | None = None
+    tag_field: str | None = None
+    answer_field: str | None = None
+    draws: Sequence[str] = ()
+    scores: Sequence[str] = ()
+    teachers: Sequence[str] = ()
+    judges: Sequence[str] = ()
+    paraphrase_model: str | None = None
+    fail_on: Sequence[str] = ()
+    max_overlap: float = 0
+    max_skew: float = 2
+    bos: int = 1
+    write_clean: str | None = None
+    jobs: int | None = None
+    ray: str | None = None
+
+    @property
+    def shared_fields(self) -> dict[str, str]:
+        fields = {"shared_id": self.id_field, "shared_source": self.source_field}
+        return {kind: name for kind, name in fields.items() if name}
+
+    @property
+    def label_fields(self) -> list[str]:
+        return [*self.shared_fields.values(), *filter(None, [self.tag_field])]
+
+    @property
+    def blocking(self) -> list[str]:
+        asked = {kind.strip().lower().replace("-", "_") for kind in self.fail_on} or set(BLOCKING)
+        if unknown := asked - {*KINDS, "all", "none"}:
+            raise EvalcacheError(
+                f"--fail-on does not know {min(unknown)!r}. Choose from: all, none, "
+                + ", ".join(KINDS)
+            )
+        # A copy is a near match too, and must not pass where one would fail.
+        weakest = max((n for n, kind in enumerate(TEXT_KINDS) if kind in asked), default=0)
+        asked |= set(KINDS if "all" in asked else TEXT_KINDS[:weakest])
+        return [kind for kind in KINDS if kind in asked]
+
+    def check(self) -> None:
+        if not 0 <= self.max_overlap <= 1:
+            raise EvalcacheError("--max-overlap takes a share from 0 to 1, such as 0.01 or 1%.")
+        if not self.max_skew >= 1:
+            raise EvalcacheError("--max-skew takes a ratio of 1 or more.")
+        if bool(self.teachers) != bool(self.judges):
+            raise EvalcacheError("--teacher and --judge are compared with each other. Give both.")
+        needs = {
+            "paraphrase": ("--paraphrase", self.paraphrase_model),
+            "tag_skew": ("--tag-field", self.tag_field),
+            "same_family": ("--teacher and --judge", self.judges),
+            "shared_id": ("--id-field", self.id_field),
+            "shared_source": ("--source-field", self.source_field),
+        }
+        asked = [kind for kind in self.blocking if kind in self.fail_on]
+        for kind in asked:
+            if kind in needs and not needs[kind][1]:
+                raise EvalcacheError(f"--fail-on {kind} could never fail. Add {needs[kind][0]}.")

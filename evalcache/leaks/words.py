@@ -1,0 +1,113 @@
+"""Text as an array with one number for each word, whatever its case, spacing and punctuation."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+Places = NDArray[np.intp]
+
+# Scripts that are written without spaces. Each of their characters is a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
+_is_unspaced = re.compile(f"[{_UNSPACED}]").match
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_SPACE = ord(" ")
+_BYTES = bytes(
+    byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
+    for byte in range(256)
+)
+_MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_EXCERPT = 300
+
+
+class _Folding(dict[int, str]):
+    def __missing__(self, code: int) -> str:
+        plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(code)).casefold())
+        # Decomposed, ™ would join its word, and ≠ would leave a stray mark.
+        is_symbol = unicodedata.category(chr(code))[0] in "PS"
+        self[code] = " " if is_symbol else "".join(map(_folded, plain))
+        return self[code]
+
+
+def _folded(character: str) -> str:
+    category = unicodedata.category(character)
+    if category == "Cf" or "\ufe00" <= character <= "\ufe0f":  # Invisible, as a soft hyphen is.
+        return ""
+    if category[0] not in "LMN":
+        return " "
+    return f" {character} " if _is_unspaced(character) else character
+
+
+_FOLDING = _Folding()
+
+
+class Symbols(NamedTuple):
+    """Texts end to end, as words or as tokens."""
+
+    values: NDArray[np.unsignedinteger]
+    # Text n is values[bounds[n] : bounds[n + 1]].
+    bounds: Places
+
+    def text(self, number: int) -> bytes:
+        return self.values[self.bounds[number] : self.bounds[number + 1]].tobytes()
+
+
+def _fold(text: str) -> str:
+    return _NOT_ASCII.sub(lambda run: run[0].translate(_FOLDING), text)
+
+
+def words_of(text: str) -> list[str]:
+    return _fold(text).encode().translate(_BYTES).decode().split()
+
+
+def to_symbols(texts: Sequence[str]) -> Symbols:
+    encoded = [(text if text.isascii() else _fold(text)).encode() for text in texts]
+    data = b" ".join([b"", *encoded, b" " * 8]).translate(_BYTES)
+    in_word = np.frombuffer(data, np.uint8) != _SPACE
+    edges = np.flatnonzero(in_word[1:] != in_word[:-1])
+    starts, sizes = edges[::2] + 1, edges[1::2] - edges[::2]
+
+    eight_bytes_at = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    values = mixed(eight_bytes_at[starts] & _MASKS[np.minimum(sizes, 8)])
+    long = np.flatnonzero(sizes > 8)
+    ends = eight_bytes_at[starts[long] + sizes[long] - 8]
+    values[long] = mixed(mixed(values[long] + sizes[long].astype(np.uint64)) ^ ends)
+    for number in long[sizes[long] > 16].tolist():
+        word = data[starts[number] : starts[number] + sizes[number]]
+        values[number] = int.from_bytes(blake3(word).digest(8), "little")
+
+    offsets = np.cumsum(np.fromiter(map(len, encoded), np.intp, len(encoded)) + 1)
+    return Symbols(values, np.concatenate([[0], np.searchsorted(starts, offsets)]))
+
+
+def mixed(values: Hashes) -> Hashes:
+    """Spreads each bit over all, in place. Different values stay different."""
+    values *= _ODD
+    values ^= values >> np.uint64(32)
+    return values
+
+
+def combined(columns: Sequence[NDArray[np.integer]]) -> Hashes:
+    """One hash for each row of these columns. Its top bits are the best."""
+    result = columns[0].astype(np.uint64)
+    for column in columns[1:]:
+        result *= _ODD
+        result += column.astype(np.uint64, copy=False)
+    result *= _ODD
+    return result
+
+
+def excerpt(text: str, from_word: int = 0) -> str:
+    """A short piece of a text, from about that word on."""
+    found = next(itertools.islice(_WORD.finditer(text), from_word, None), None)
+    start = found.start() if found and from_word else 0
+    before, after = "... " * (start > 0), " ..." * (len(text) > start + _EXCERPT)
+    return before + text[start : start + _EXCERPT] + after
