@@ -47,7 +47,7 @@ class Block:
     def lines(self, data: bytes | None = None) -> list[str]:
         """Those that are not blank, as in every format. A NUL betrays UTF-16 without a BOM."""
         data = self.data if data is None else data
-        if b"\0" in data[:64]:
+        if b"\0" in data[:8]:
             raise not_utf8(self.source.path)
         with reading(self.source.path):
             return [line.decode() for line in data.splitlines() if line.strip()]
@@ -68,7 +68,7 @@ def _as_row(value: Any) -> Row:
 
 
 def _parse(source: Source, data: bytes, first_line: int) -> Any:
-    if b"\0" in data[:64]:
+    if b"\0" in data[:8]:
         raise not_utf8(source.path)
     try:
         with reading(source.path):

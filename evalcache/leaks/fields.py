@@ -4,8 +4,10 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from evalcache.leaks.words import words_of
 
 Row = dict[str, Any]
 
@@ -22,6 +24,8 @@ CONTENT = (
 ANSWERS = ("answer", "target", "label", "gold", "output", "response", "solution", "category")
 
 _USER = ("user", "human")
+_NOT_SAID = frozenset({"role", "from", "type", "name", "id", "tool_call_id", "image_url"})
+_WORDS_IN_PROSE = 3
 
 
 def plain_name(name: object) -> str:
@@ -47,29 +51,28 @@ def column(rows: Sequence[Row], name: str, present: Collection[str]) -> list[Any
 
 
 def longest(rows: Sequence[Row]) -> str | None:
-    """The field with the most words."""
+    """The field with the most words, unless that too looks like a label."""
     sizes = {
-        name: sum(len(text.split()) for row in rows for text in texts_in(row.get(name)))
+        name: [len(words_of(" ".join(texts_in(row[name])))) for row in rows if row.get(name)]
         for name in sorted(names_in(rows))
+        if plain_name(name) != "id"
     }
-    candidates = [name for name in sizes if sizes[name] and plain_name(name) != "id"]
-    return max(candidates, key=sizes.__getitem__, default=None)
+    prose = [name for name, each in sizes.items() if sum(each) >= _WORDS_IN_PROSE * len(each) > 0]
+    return max(prose, key=lambda name: sum(sizes[name]), default=None)
 
 
-def texts_in(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> list[str]:
     """Each text in a value. Of a chat message, what it says."""
+    if type(value) is str and not may_be_nested(value):
+        return [value]
     value = _parsed(value)
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, bytes):
-        yield value.decode(errors="replace")
-    elif isinstance(value, dict):
-        skipped = ("role", "from", "type", "name", "id", "tool_call_id", "image_url")
-        for name in sorted(value.keys() - set(skipped)):
-            yield from texts_in(value[name])
-    elif isinstance(value, list | tuple):
-        for member in value:
-            yield from texts_in(member)
+    if isinstance(value, dict):
+        value = [value[name] for name in sorted(value.keys() - _NOT_SAID)]
+    if isinstance(value, list | tuple):
+        return [text for member in value for text in texts_in(member)]
+    if isinstance(value, bytes):
+        return [value.decode(errors="replace")]
+    return [value] if isinstance(value, str) else []
 
 
 def question_in(value: Any) -> str:

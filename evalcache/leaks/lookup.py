@@ -12,8 +12,11 @@ class Lookup:
     """Finds the places of hashes among `keys`, which may repeat."""
 
     def __init__(self, keys: Hashes) -> None:
-        self._order = np.argsort(keys, kind="stable")
-        self._keys = keys[self._order]
+        self._order = np.argsort(keys)
+        ordered = keys[self._order]
+        self._starts = np.flatnonzero(np.diff(ordered, prepend=~ordered[:1]))
+        self._sizes = np.diff(self._starts, append=len(keys))
+        self._keys = ordered[self._starts]
         bits = min((len(keys) * _SLOTS_FOR_KEY + 1024).bit_length(), _LARGEST_FILTER_BITS)
         self._shift = np.uint64(64 - bits)
         # Nearly all that is looked up is absent, and one read of this table says so.
@@ -21,11 +24,14 @@ class Lookup:
         self._filter[keys >> self._shift] = True
 
     def find(self, hashes: Hashes) -> tuple[Places, Places]:
-        """Each match, as its place in `hashes` and its place in the keys."""
+        """Each match, in no order, as its place in `hashes` and its place in the keys."""
         maybe = np.flatnonzero(self._filter[(hashes >> self._shift).view(np.intp)])
-        first = np.searchsorted(self._keys, hashes[maybe])
-        sizes = np.searchsorted(self._keys, hashes[maybe], "right") - first
-        return np.repeat(maybe, sizes), self._order[ranges(first, sizes)]
+        # In order, the searches stay in the processor's cache.
+        maybe = maybe[np.argsort(hashes[maybe])]
+        at = np.minimum(self._keys.searchsorted(hashes[maybe]), len(self._keys) - 1)
+        is_key = self._keys[at] == hashes[maybe]
+        starts, sizes = self._starts[at[is_key]], self._sizes[at[is_key]]
+        return np.repeat(maybe[is_key], sizes), self._order[ranges(starts, sizes)]
 
 
 def ranges(starts: Places, sizes: Places) -> Places:

@@ -46,13 +46,14 @@ class Near:
         at, postings = self._lookup.find(_grams(values))
         row = np.searchsorted(rows, at, "right") - 1
         inside = at + GRAM <= rows[row + 1]
-        pairs, first = np.unique(row[inside] * self.size + postings[inside], return_index=True)
+        order = np.flatnonzero(inside)[np.argsort(at[inside])]
+        pairs, first = np.unique(row[order] * self.size + postings[order], return_index=True)
         row, postings = np.divmod(pairs, max(self.size, 1))
         if not len(pairs):
             return [], postings, pairs.astype(np.uint64)
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(values)])
         marks = np.uint64(1) << (mixed(sums[rows[row + 1]] - sums[rows[row]]) >> np.uint64(58))
-        return list(self._candidates(row, postings, at[inside][first])), postings, marks
+        return list(self._candidates(row, postings, at[order][first])), postings, marks
 
     def share(self, item: int, grams: Places, marks: Hashes) -> float | None:
         """The share of the item's n-grams, boilerplate aside, if that is most of them."""

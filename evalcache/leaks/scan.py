@@ -84,8 +84,8 @@ def parts_of(rows: list[Row], names: Sequence[str], present: set[str]) -> Parts:
     cells = list(itertools.chain.from_iterable(zip(*columns.values(), strict=True)))
     if set(map(type, cells)) <= {str} and not any(map(fields.may_be_nested, cells)):
         return Parts(cells, np.arange(len(rows) + 1) * len(columns), set(columns))
-    texts = [list(fields.texts_in(row)) for row in zip(*columns.values(), strict=True)]
-    used = {name for name, values in columns.items() if any(fields.texts_in(values))}
+    texts = [fields.texts_in(row) for row in zip(*columns.values(), strict=True)]
+    used = {name for name, values in columns.items() if any(map(fields.texts_in, values))}
     return Parts(list(itertools.chain(*texts)), np.cumsum([0, *map(len, texts)]), used)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -22,7 +23,7 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[tuple[Row,
     csv.field_size_limit(2**31 - 1)
     with source.open() as (stream, _):
         sample = _as_text(stream).read(_SAMPLE_CHARACTERS)
-    if "\0" in sample:
+    if "\0" in sample[:8]:
         raise not_utf8(source.path)
     separator, above, header = _find_header(source, sample, set(map(plain_name, expected)))
     options: dict[str, Any] = {"delimiter": separator, "strict": True}
@@ -48,7 +49,8 @@ def _as_text(stream: Any) -> io.TextIOWrapper:
 
 
 def _is_filled(cells: list[str]) -> bool:
-    return any(map(str.strip, cells))
+    is_fence = len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])  # Pasted from a chat.
+    return any(map(str.strip, cells)) and not is_fence
 
 
 def _quotes_balance(source: Source, options: dict[str, Any]) -> bool:

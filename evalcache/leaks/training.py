@@ -133,7 +133,8 @@ def _check_fields(source: Source, file: Found, options: Options, warnings: list[
     for name in named + options.label_fields:
         if name not in file.used:
             raise no_such_field(source, name, file.present)
-    if file.blank_rows == file.rows:
+    has_only_answers = not named and file.used - set(options.label_fields) == {"answer"}
+    if file.blank_rows == file.rows or has_only_answers:
         raise no_text(source, file.present)
     if file.blank_rows and source.format != "text":
         rows = plural(file.blank_rows, "row")

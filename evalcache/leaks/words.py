@@ -17,7 +17,8 @@ Places = NDArray[np.intp]
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _is_unspaced = re.compile(f"[{_UNSPACED}]").match
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_ASCII = bytes(range(128))
+_FEW_CHARACTERS = 24
 _SPACE = ord(" ")
 _BYTES = bytes(
     byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
@@ -61,7 +62,14 @@ class Symbols(NamedTuple):
 
 
 def _fold(text: str) -> str:
-    return _NOT_ASCII.sub(lambda run: run[0].translate(_FOLDING), text)
+    """Most text that is not ASCII has only a few quotes and dashes, and replacing is quickest."""
+    others = text.encode(errors="surrogatepass").translate(None, _ASCII)
+    distinct = set(others.decode(errors="surrogatepass"))
+    if len(distinct) > _FEW_CHARACTERS:
+        return text.translate(_FOLDING)
+    for character in distinct:
+        text = text.replace(character, _FOLDING[ord(character)])
+    return text
 
 
 def words_of(text: str) -> list[str]:
