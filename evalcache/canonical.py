@@ -92,7 +92,7 @@ def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[by
         try:
             lowered = _lower(value, convert, _ATOMS)
             return _pack(lowered), lowered is value
-        except (UnicodeEncodeError, OverflowError):
+        except (UnicodeEncodeError, OverflowError, TypeError):
             # Lone surrogates and huge integers are rare, so only this second pass looks for them.
             return _pack(_lower(value, convert, _ATOMS - {str, int})), False
     except _Unencodable as error:
@@ -143,7 +143,7 @@ def _lower_members(
     result = container
     for key, member in members:
         kind = type(member)
-        if kind in atoms or (kind is list and (not member or atoms.issuperset(map(type, member)))):
+        if kind in atoms or (kind is list and (not member or _is_flat(member, convert, atoms))):
             continue
         try:
             lowered = _lower(member, convert, atoms)
@@ -155,6 +155,18 @@ def _lower_members(
                 result = container.copy()
             result[key] = lowered
     return result
+
+
+def _is_flat(members: list[Any], convert: Callable[[Any], Any], atoms: frozenset[type]) -> bool:
+    # Most of a response is token ids, and adding them up shows their type four times as fast.
+    # An IntEnum among them would pass as its value, which only a key may not let it do.
+    if type(members[0]) is int and convert is _as_plain_data and atoms is _ATOMS:
+        try:
+            if type(sum(members)) is int:
+                return True
+        except (TypeError, ArithmeticError):
+            pass
+    return atoms.issuperset(map(type, members))
 
 
 def _is_utf8(text: str) -> bool:

@@ -27,6 +27,17 @@ class Request:
     params: Mapping[str, Any] = field(default_factory=dict)
 
 
+class SortedRequest(NamedTuple):
+    """A Request whose `params` are sorted by name. It takes half the time to make and to key."""
+
+    query: Any
+    choices: Sequence[Any] | None
+    task: str
+    split: str
+    method: str
+    params: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class ModelIdentity:
     """A model as the cache sees it. Only `keyed` decides which responses are its own."""
@@ -71,7 +82,10 @@ def _hash_after(model_id: str, draw: int) -> blake3:
     return hasher("entry").update(model_id.encode() + draw.to_bytes(8, "big"))
 
 
-def make_entry(model_id: str, request: Request, draw: int = 0, place: Any = None) -> Entry:
+def make_entry(
+    model_id: str, request: Request | SortedRequest, draw: int = 0, place: Any = None
+) -> Entry:
+    params = request.params
     fields = {
         "task": request.task,
         "method": request.method,
@@ -79,7 +93,9 @@ def make_entry(model_id: str, request: Request, draw: int = 0, place: Any = None
         "query": request.query,
         "choices": _listed(request.choices),
         # Order inside a value stays: a model sees the order of a JSON schema's properties.
-        "params": {name: request.params[name] for name in sorted(request.params)},
+        "params": params
+        if type(request) is SortedRequest
+        else {name: params[name] for name in sorted(params)},
     }
     encoded = encode_key(fields, "request")
     key = entry_key(model_id, encoded, draw)
@@ -88,7 +104,7 @@ def make_entry(model_id: str, request: Request, draw: int = 0, place: Any = None
 
 def make_entries(
     model_id: str,
-    requests: Iterable[Request],
+    requests: Iterable[Request | SortedRequest],
     drawn: Counter[bytes],
     places: Iterable[Any] | None = None,
 ) -> list[Entry]:

@@ -3,14 +3,30 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.hooks import replaced
+from evalcache.engine.plan import Plan
+from evalcache.engine.progress import progress
+
+Advance = Callable[[int], None]
 
 
 @contextlib.contextmanager
-def quiet(cls: type, package: str, *other_modules: str) -> Iterator[None]:
+def one_bar(
+    plans: Sequence[Plan], chunks: int, cls: type, package: str, *other_modules: str
+) -> Iterator[Advance]:
+    """Our bar takes the place of the backend's, unless one call does all the work."""
+    if chunks <= 1:
+        yield lambda count: None
+        return
+    with progress(plans) as advance, _quiet(cls, package, *other_modules):
+        yield advance
+
+
+@contextlib.contextmanager
+def _quiet(cls: type, package: str, *other_modules: str) -> Iterator[None]:
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.plan import Plan
 
 LOCAL_CHUNK = 256
@@ -21,6 +22,7 @@ def local_chunk(batch: object, size: int = LOCAL_CHUNK) -> int:
     return -(-size // batch) * batch if type(batch) is int and batch > 0 else size
 
 
+@gc_paused()
 def make_chunks(
     plan: Plan,
     default_size: int,
@@ -32,12 +34,12 @@ def make_chunks(
     size = default_size if chosen is None else chosen
     # Repeats of a request stay in one call: a backend that seeds each call would else give
     # them all the same sample.
-    groups: dict[Hashable, dict[bytes, list[int]]] = defaultdict(dict)
+    groups: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
     rechecks = set(plan.rechecks)
+    has_repeats = any(plan.entries[index].draw for index in plan.pending)
     for index in plan.pending:
-        groups[index in rechecks, group(index)].setdefault(plan.entries[index].request, []).append(
-            index
-        )
+        request = plan.entries[index].request if has_repeats else index
+        groups[index in rechecks, group(index)].setdefault(request, []).append(index)
 
     chunks: list[list[int]] = []
     for members in groups.values():

@@ -13,7 +13,7 @@ from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.engine.report import plural
 from evalcache.engine.settings import Settings
 from evalcache.errors import EvalcacheError, ResponseError
-from evalcache.keys import Entry, ModelIdentity, Request, make_entries
+from evalcache.keys import Entry, ModelIdentity, Request, SortedRequest, make_entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
         self,
         settings: Settings,
         model: ModelIdentity,
-        requests: Iterable[Request],
+        requests: Iterable[Request | SortedRequest],
         rules: Rules,
         *,
         places: Iterable[Any] | None = None,
@@ -80,7 +80,8 @@ class Plan:
 
     def commit(self, indices: Sequence[int], reply: Callable[[], Sequence[Any]]) -> None:
         """Take the values that `reply` gives for one chunk, and store all but failures."""
-        self._computed |= self.ranks.lead(lambda: self._settle(indices, reply()))
+        with gc_paused():
+            self._computed |= self.ranks.lead(lambda: self._settle(indices, reply()))
 
     def results(self, build: Callable[[Any], Any] = lambda value: value) -> list[Any]:
         """One response for each request, in order. A fresh one is as it would be read back."""

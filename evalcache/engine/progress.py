@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def progress(plans: Sequence["Plan"], *, shown: bool) -> Iterator[Callable[[int], None]]:
+def progress(plans: Sequence["Plan"]) -> Iterator[Callable[[int], None]]:
     """One bar for all the chunks. Yields a function that advances it by so many requests."""
-    if not (shown and plans[0].ranks.is_leader):
+    if not plans[0].ranks.is_leader:
         yield lambda count: None
         return
 

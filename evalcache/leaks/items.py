@@ -155,7 +155,8 @@ def no_such_field(source: Source, name: str, present: set[str]) -> InputError:
 
 def no_text(source: Source, present: set[str]) -> InputError:
     return InputError(
-        f"No field of {source.path} looks like its text. {_listing(present)} Name one with: --field NAME"
+        f"No field of {source.path} looks like its text. {_listing(present)} "
+        "Name one with: --field NAME"
     )
 
 

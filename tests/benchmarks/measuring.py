@@ -35,6 +35,7 @@ def response_fields(tokens):
 
 def timed(work, clock=time.process_time):
     gc.collect()
+    bytearray(1 << 16)  # malloc tidies up earlier frees at its next large request.
     with contextlib.redirect_stderr(io.StringIO()):
         start = clock()
         result = work()

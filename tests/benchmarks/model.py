@@ -1,11 +1,15 @@
 """What checkpoints and weight digests cost with a real model."""
 
+import contextlib
+import io
 import logging
 import time
 from pathlib import Path
+from unittest import mock
 
 from huggingface_hub import hf_hub_download
 from lighteval.models.transformers.transformers_model import TransformersModel
+from transformers import GenerationMixin
 
 import evalcache
 from evalcache.identity.files import FileDigests
@@ -19,22 +23,39 @@ def bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
+def measure(docs, every):
+    """The whole time over the time in the network, and the tokens that the network was given.
+
+    Two runs' seconds cannot be compared to 3% on a machine that drifts. This ratio can.
+    """
+    real, seconds, tokens = GenerationMixin.generate, [], []
+
+    def generate(network, **inputs):
+        start = time.perf_counter()
+        output = real(network, **inputs)
+        seconds.append(time.perf_counter() - start)
+        tokens.append(inputs["input_ids"].numel())
+        return output
+
+    with (
+        contextlib.redirect_stderr(io.StringIO()),
+        evalcache.session(store=f"model-{every}", checkpoint_every=every),
+        mock.patch.object(GenerationMixin, "generate", generate),
+    ):
+        model = TransformersModel(local_model(NAME, batch_size=16))
+        model.greedy_until([doc("warm up", generation_size=2)])
+        del seconds[:], tokens[:]
+        total = timed(lambda: model.greedy_until(docs), time.perf_counter)
+    return total / sum(seconds), sum(tokens)
+
+
 def run():
     logging.disable(logging.WARNING)
     docs = [doc(prompt[: 40 + n % 40], generation_size=2) for n, prompt in enumerate(prompts(768))]
-    times = {0: [], None: []}
-    for attempt in range(2):
-        for every, seconds in times.items():
-
-            def evaluate(store=f"model-{attempt}-{every}", every=every, seconds=seconds):
-                with evalcache.session(store=store, checkpoint_every=every):
-                    model = TransformersModel(local_model(NAME, batch_size=16))
-                    seconds.append(timed(lambda: model.greedy_until(docs), time.perf_counter))
-
-            timed(evaluate)
-    whole, chunked = min(times[0]), min(times[None])
-    result = f"{chunked / whole - 1:+.1%}: {chunked:.2f} s, one call {whole:.2f} s"
-    yield "Checkpoints, with distilgpt2", result, "3% slower", chunked < 1.03 * whole
+    (whole, whole_tokens), (chunked, chunked_tokens) = (measure(docs, every) for every in (0, None))
+    overhead = chunked / whole * chunked_tokens / whole_tokens - 1
+    result = f"{overhead:+.1%}: {chunked_tokens:,} padded tokens, one call {whole_tokens:,}"
+    yield "Checkpoints, with distilgpt2", result, "3% slower", overhead < 0.03
 
     weights = Path(hf_hub_download(NAME, "model.safetensors"))
     read = []

@@ -12,11 +12,11 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
-from evalcache.adapters.quiet import quiet
+from evalcache.adapters.quiet import Advance, one_bar
 from evalcache.engine import journal
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.progress import progress
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import Ranks
 from evalcache.engine.report import plural
@@ -27,6 +27,7 @@ from evalcache.keys import ModelIdentity
 
 # The ids of the docs that backends are working on.
 lent: set[int] = set()
+LOUD_MODULES = ("lighteval", "lighteval.data")
 
 
 class Call:
@@ -43,6 +44,8 @@ class Call:
     ) -> None:
         self.method = method
         self.docs = docs
+        # Set if the call shares a progress bar with others.
+        self.advance: Advance | None = None
         self._model = model
         self._options = options
         self._backend = backends.backend_of(type(model))
@@ -89,22 +92,36 @@ class Call:
             self._limits = [transformers.PromptLimit(tokens, True, None)] * len(self.docs)
 
     def run(self) -> list[Any]:
-        with self._chunks() as chunks:
-            for chunk in chunks:
+        with self._progress() as advance:
+            for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
                 self._commit(chunk, reply)
+                advance(len(chunk))
         return self.plan.results(requests.response_builder())
 
     async def run_async(self) -> list[Any]:
-        with self._chunks() as chunks:
-            for chunk in chunks:
+        with self._progress() as advance:
+            for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
                     if inspect.isawaitable(reply):
                         reply = await reply
                 self._commit(chunk, reply)
+                advance(len(chunk))
         return self.plan.results(requests.response_builder())
+
+    @functools.cached_property
+    def chunks(self) -> list[list[int]]:
+        size = backends.chunk_size(self._backend, backends.config_of(self._model))
+        return make_chunks(
+            self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
+        )
+
+    def _progress(self) -> contextlib.AbstractContextManager[Advance]:
+        if self.advance:
+            return contextlib.nullcontext(self.advance)
+        return one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
 
     def _ask(self, docs: list[Any]) -> Any:
         method = getattr(self._model, self.method)
@@ -126,28 +143,11 @@ class Call:
         return requests.generation_settings(self.docs[index]), crowded
 
     @contextlib.contextmanager
-    def _chunks(self) -> Iterator[Iterator[list[int]]]:
-        size = backends.chunk_size(self._backend, backends.config_of(self._model))
-        chunks = make_chunks(
-            self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
-        )
-        with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(progress([self.plan], shown=len(chunks) > 1))
-            if len(chunks) > 1:
-                stack.enter_context(quiet(type(self._model), "lighteval", "lighteval.data"))
-
-            def counted() -> Iterator[list[int]]:
-                for chunk in chunks:
-                    yield chunk
-                    advance(len(chunk))
-
-            yield counted()
-
-    @contextlib.contextmanager
     def _backend_ready(self, chunk: list[int]) -> Iterator[list[Any]]:
         """Yields the docs to send."""
         model = self._model
-        docs = [requests.for_backend(self.docs[index]) for index in chunk]
+        with gc_paused():
+            docs = [requests.for_backend(self.docs[index]) for index in chunk]
         with State.of(model).working(), contextlib.ExitStack() as stack:
             lent.update(ids := set(map(id, docs)))
             stack.callback(lent.difference_update, ids)

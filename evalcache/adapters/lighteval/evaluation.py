@@ -11,10 +11,11 @@ from typing import Any
 
 from evalcache.adapters.lighteval import live
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
-from evalcache.adapters.lighteval.call import Call, lent
+from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, lent
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.quiet import one_bar
 from evalcache.engine.exits import explained
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings
@@ -53,8 +54,12 @@ def preflight(pipeline: Any, settings: Settings) -> Iterator[None]:
     ranks, state = _ranks(model, settings, pipeline), State.of(model)
     calls = _prepare(model, settings, _wanted(pipeline), {}, Counter(), ranks)
     state.prepared = {call.method: call for call in calls}
+    plans, chunks = [call.plan for call in calls], sum(len(call.chunks) for call in calls)
     try:
-        yield
+        with one_bar(plans, chunks, type(model), *LOUD_MODULES) as advance:
+            for call in calls:
+                call.advance = advance
+            yield
     finally:
         state.prepared = {}
 

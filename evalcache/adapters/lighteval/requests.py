@@ -9,7 +9,7 @@ from typing import Any
 from evalcache.canonical import encode_key, encoded_once
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
-from evalcache.keys import Request
+from evalcache.keys import SortedRequest
 
 METHODS = {
     "greedy_until": "GENERATIVE",
@@ -39,7 +39,7 @@ class RowId(str):
 
 def to_requests(
     docs: Sequence[Any], method: str, extras: Sequence[Mapping[str, Any]], *, custom: bool
-) -> Iterator[Request]:
+) -> Iterator[SortedRequest]:
     """`extras` holds, for each doc, what else shapes its response."""
     skipped = _NEVER_KEYED | _NAMED_APART | (frozenset() if custom else _FOR_METRICS)
     shots: dict[int, object] = {}
@@ -55,18 +55,13 @@ def to_requests(
         return shots[id(doc)]
 
     for doc, extra in zip(docs, extras, strict=True):
-        params = _fields(doc, skipped)
+        params = _fields(doc, skipped, in_order=True)
         if doc.fewshot_samples:
             params["fewshot_samples"] = list(map(shot, doc.fewshot_samples))
-        params.update(extra)
-        yield Request(
-            doc.query,
-            choices=doc.choices,
-            task=doc.task_name or "",
-            split=getattr(doc.id, "split_name", ""),
-            method=method,
-            params=params,
-        )
+        if extra or hasattr(doc, "__dict__"):
+            params = dict(sorted({**params, **extra}.items()))
+        split = getattr(doc.id, "split_name", "")
+        yield SortedRequest(doc.query, doc.choices, doc.task_name or "", split, method, params)
 
 
 def generation_settings(doc: Any) -> Hashable:
@@ -86,10 +81,21 @@ def length(doc: Any, method: str) -> int:
 
 def for_backend(doc: Any) -> Any:
     """A copy, so that a backend's edits reach neither later requests nor only the cold run."""
-    twin = object.__new__(type(doc))
+    kind: Any = type(doc)
+    if _is_built_from_fields(kind):
+        values = _reader(kind, frozenset(), False)[1](doc)
+        return kind(*[value.copy() if type(value) in _COPIED else value for value in values])
+    twin = object.__new__(kind)
     for name, value in _members(doc, frozenset()).items():
         setattr(twin, name, value.copy() if type(value) in _COPIED else value)
     return twin
+
+
+@functools.cache
+def _is_built_from_fields(cls: Any) -> bool:
+    """lighteval's own Doc is, and its constructor is the quickest way to copy one."""
+    is_bare = not (hasattr(cls, "__post_init__") or cls.__dictoffset__)
+    return is_bare and cls.__module__.startswith("lighteval.")
 
 
 def to_values(reply: Any) -> list[dict[str, Any]]:
@@ -145,22 +151,25 @@ def _not_responses(value: object) -> ResponseError:
 
 
 @functools.cache
-def _reader(cls: Any, skipped: frozenset[str]) -> tuple[list[str], Callable[[Any], Any]]:
+def _reader(
+    cls: Any, skipped: frozenset[str], in_order: bool
+) -> tuple[list[str], Callable[[Any], Any]]:
     names = [field.name for field in dataclasses.fields(cls) if field.name not in skipped]
+    names = sorted(names) if in_order else names
     return names, operator.attrgetter(*names)
 
 
-def _members(instance: Any, skipped: frozenset[str]) -> dict[str, Any]:
+def _members(instance: Any, skipped: frozenset[str], in_order: bool = False) -> dict[str, Any]:
     kind: Any = type(instance)
-    names, read = _reader(kind, skipped)
-    members = dict(zip(names, read(instance), strict=True))
+    names, read = _reader(kind, skipped, in_order)
+    members = dict(zip(names, read(instance), strict=False))
     if added := getattr(instance, "__dict__", None):
         members.update({name: value for name, value in added.items() if name not in skipped})
     return members
 
 
-def _fields(doc: Any, skipped: frozenset[str]) -> dict[str, Any]:
-    fields = _members(doc, skipped)
+def _fields(doc: Any, skipped: frozenset[str], in_order: bool = False) -> dict[str, Any]:
+    fields = _members(doc, skipped, in_order)
     if type(fields["stop_sequences"]) is tuple:
         fields["stop_sequences"] = list(fields["stop_sequences"])
     if type(fields["images"]) in (list, tuple):

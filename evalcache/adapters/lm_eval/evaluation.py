@@ -14,11 +14,10 @@ from evalcache.adapters.lm_eval import api, backends, requests, transformers
 from evalcache.adapters.lm_eval.identity import identify
 from evalcache.adapters.lm_eval.requests import METHODS, Asked
 from evalcache.adapters.lm_eval.state import State
-from evalcache.adapters.quiet import quiet
+from evalcache.adapters.quiet import one_bar
 from evalcache.canonical import encode_key
 from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.progress import progress
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
 from evalcache.engine.settings import Settings
@@ -127,9 +126,7 @@ class _Evaluation:
             for chunk in self._chunks(plan, instances)
         ]
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(progress(plans, shown=len(work) > 1))
-            if len(work) > 1:
-                stack.enter_context(quiet(type(lm), "lm_eval"))
+            advance = stack.enter_context(one_bar(plans, len(work), type(lm), "lm_eval"))
             if not (self._settings.off or self._state.is_its_files):
                 stack.callback(self._state.observer.has_answered, lm)
             stack.enter_context(transformers.probing_once(lm, self._ranks))
