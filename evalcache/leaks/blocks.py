@@ -14,20 +14,21 @@ import pyarrow.parquet as pq
 
 from evalcache.errors import InputError
 from evalcache.leaks import shards
-from evalcache.leaks.fields import CONTENT, Row, plain_name
+from evalcache.leaks.fields import CONTENT, Row, is_records, plain_name
 from evalcache.leaks.sources import Source, not_utf8, reading
 from evalcache.leaks.tables import read_table
 
 BLOCK_BYTES = 1 << 20
 LARGEST_JSON = 512 << 20
 LONGEST_LINE = 256 << 20
+_PARQUET_ROWS = 256
 _decode = msgspec.json.Decoder().decode
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
     source: Source
-    # Lines of JSON or text as bytes, a list of rows, a parquet batch, or tokens.
+    # Lines of JSON or text as bytes, a list of rows, a table from parquet, or tokens.
     data: Any
     # The bytes of the file that it stands for.
     size: int
@@ -36,7 +37,7 @@ class Block:
     overlap: bytes = b""
 
     def rows(self) -> list[Row]:
-        if isinstance(self.data, pa.RecordBatch):
+        if isinstance(self.data, pa.Table):
             with reading(self.source.path):
                 return list(self.data.to_pylist())
         if self.source.format == "text":
@@ -155,7 +156,9 @@ def _json(source: Source) -> Iterator[Block]:
 
 
 def _rows_in(source: Source, wrapper: dict[str, Any]) -> list[Any]:
-    if any(plain_name(k) in CONTENT and not isinstance(v, dict) for k, v in wrapper.items()):
+    has_rows = any(is_records(v) and plain_name(k) not in CONTENT for k, v in wrapper.items())
+    has_text = any(plain_name(k) in CONTENT and not isinstance(v, dict) for k, v in wrapper.items())
+    if has_text and not has_rows:
         is_columns = all(
             isinstance(v, list) and not any(isinstance(m, dict) for m in v)
             for v in wrapper.values()
@@ -192,5 +195,12 @@ def _parquet(source: Source) -> Iterator[Block]:
         count = table.metadata.num_rows
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         rows = count * BLOCK_BYTES // max(sum(group.total_byte_size for group in groups), 1)
-        for batch in table.iter_batches(min(max(rows, 1), 16_384), use_threads=False):
-            yield Block(source, batch, file.size() * len(batch) // count)
+        # Repeated values are stored once, so only a batch that is read shows its real size.
+        batches = table.iter_batches(min(max(rows, 1), _PARQUET_ROWS), use_threads=False)
+        for first in batches:
+            group, size = [first], first.nbytes
+            while size < BLOCK_BYTES and (batch := next(batches, None)) is not None:
+                group.append(batch)
+                size += batch.nbytes
+            data = pa.Table.from_batches(group)
+            yield Block(source, data, file.size() * len(data) // count)

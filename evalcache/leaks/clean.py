@@ -1,11 +1,10 @@
 """Writes the training rows that leak nothing, each as it was."""
 
 import contextlib
-import csv
-import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,17 +52,27 @@ def write_clean(target: Source, blocks: Kept, bos: int) -> None:
             _write_table(file, blocks, "\t" if target.format == "tsv" else ",")
         elif target.format == "json":
             file.write(b"[")
-            for number, line in enumerate(_lines(blocks, as_json=True)):
+            for number, line in enumerate(_json_lines(blocks)):
                 file.write((b",\n" if number else b"\n") + line)
             file.write(b"\n]\n")
-        else:
-            for line in _lines(blocks, as_json=target.format == "jsonl"):
+        elif target.format == "jsonl":
+            for line in _json_lines(blocks):
                 file.write(line + b"\n")
+        else:
+            _write_text(file, blocks)
 
 
-def _lines(blocks: Kept, *, as_json: bool) -> Iterator[bytes]:
+def _write_text(file: Any, blocks: Kept) -> None:
     for block, kept in blocks:
-        if isinstance(block.data, bytes) and as_json == (block.source.format != "text"):
+        flags = iter(kept)
+        # Blank lines are no rows, but they part paragraphs and documents.
+        lines = [line for line in block.data.splitlines(True) if not line.strip() or next(flags)]
+        file.write(b"".join(lines) + b"\n" * bool(lines and not lines[-1].endswith((b"\n", b"\r"))))
+
+
+def _json_lines(blocks: Kept) -> Iterator[bytes]:
+    for block, kept in blocks:
+        if isinstance(block.data, bytes) and block.source.format != "text":
             yield from itertools.compress(filter(bytes.strip, block.data.splitlines()), kept)
         else:
             for row in itertools.compress(block.rows(), kept):
@@ -78,18 +87,21 @@ def _as_json(value: Any) -> str:
 
 
 def _write_table(file: Any, blocks: Kept, separator: str) -> None:
-    columns = None
+    # Readers of TSV often know no quoting, so there a quote inside a cell stays bare.
+    needs_quotes = re.compile(r'[",\r\n]' if separator == "," else r'^"|[\t\r\n]').search
+
+    def write(cells: Iterable[str]) -> None:
+        quoted = ('"{}"'.format(c.replace('"', '""')) if needs_quotes(c) else c for c in cells)
+        file.write(f"{separator.join(quoted)}\n".encode())
+
+    columns: dict[str, str] = {}
     for block, kept in blocks:
-        text = io.StringIO()
-        is_first, columns = columns is None, columns or list(max(block.data, key=len))
-        writer = csv.DictWriter(text, columns, delimiter=separator)
-        if is_first:
-            writer.writeheader()
-        try:
-            writer.writerows(itertools.compress(block.data, kept))
-        except ValueError as error:
-            raise _other_columns(block) from error
-        file.write(text.getvalue().encode())
+        if not columns:
+            write(columns := dict.fromkeys(max(block.data, key=len), ""))
+        for row in itertools.compress(block.data, kept):
+            if not row.keys() <= columns.keys():
+                raise _other_columns(block)
+            write((columns | row).values())
 
 
 def _write_parquet(file: Any, blocks: Kept) -> None:
@@ -99,7 +111,7 @@ def _write_parquet(file: Any, blocks: Kept) -> None:
             writer = writer or stack.enter_context(pq.ParquetWriter(file, block.data.schema))
             if not block.data.schema.equals(writer.schema):
                 raise _other_columns(block)
-            writer.write_batch(block.data.filter(kept))
+            writer.write_table(block.data.filter(kept))
 
 
 def _other_columns(block: Block) -> EvalcacheError:

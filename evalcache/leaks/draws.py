@@ -24,8 +24,8 @@ def items_by_id(items: Items, pool: EvalSet) -> dict[str, list[int]]:
     named: dict[str, list[int]] = defaultdict(list)
     for item in pool.items:
         own[fields.label(items.ids[item])].append(item)
-        if "shared_id" in items.labels:
-            named[items.labels["shared_id"][item]].append(item)
+        for name in items.labels["shared_id"][item] if "shared_id" in items.labels else ():
+            named[name].append(item)
     return {**own, **named}
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ ANSWERS = ("answer", "target", "label", "gold", "output", "response", "solution"
 _USER = ("user", "human")
 _NOT_SAID = frozenset({"role", "from", "type", "name", "id", "tool_call_id", "image_url"})
 _WORDS_IN_PROSE = 3
+_LONGEST_LABEL = 12
+_MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
 
 def plain_name(name: object) -> str:
@@ -45,7 +48,7 @@ def column(rows: Sequence[Row], name: str, present: Collection[str]) -> list[Any
         return [next((row[key] for key in keys if key in row), None) for row in rows]
     outer, dot, inner = name.partition(".")
     if dot and (values := column(rows, outer, present)):
-        nested = [value if isinstance(value, dict) else {} for value in map(_parsed, values)]
+        nested = [value if isinstance(value, dict) else {} for value in map(parsed, values)]
         return column(nested, inner, names_in(nested))
     return None
 
@@ -65,8 +68,11 @@ def texts_in(value: Any) -> list[str]:
     """Each text in a value. Of a chat message, what it says."""
     if type(value) is str and not may_be_nested(value):
         return [value]
-    value = _parsed(value)
+    value = parsed(value)
     if isinstance(value, dict):
+        if isinstance(value.get("arguments"), str):  # A tool call's, as JSON.
+            with contextlib.suppress(ValueError, RecursionError):
+                value = value | {"arguments": json.loads(value["arguments"])}
         value = [value[name] for name in sorted(value.keys() - _NOT_SAID)]
     if isinstance(value, list | tuple):
         return [text for member in value for text in texts_in(member)]
@@ -75,33 +81,54 @@ def texts_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def question_in(value: Any) -> str:
-    """Of a chat, its turns from the user's first to the user's last."""
-    turns = _parsed(value)
+def prose_in(value: Any) -> list[str]:
+    """Its texts that are more than a label, a name or a URL."""
+    return [
+        text
+        for text in texts_in(value)
+        if text.count(" ") >= _WORDS_IN_PROSE or (len(text) > _LONGEST_LABEL and not text.isascii())
+    ]
+
+
+def question_in(value: Any) -> list[str]:
+    """The texts of an item. Of a chat, what the user says."""
+    turns = parsed(value)
     if isinstance(turns, list):
-        asked = [n for n, turn in enumerate(turns) if _role(turn) in _USER]
-        turns = turns[asked[0] : asked[-1] + 1] if asked else turns
-    return "\n".join(texts_in(turns))
+        turns = [turn for turn in turns if _role(turn) in _USER] or turns
+    return list(filter(str.strip, texts_in(turns)))
+
+
+def is_records(value: Any) -> bool:
+    """A list of objects that is not a chat."""
+    is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    return is_list and not _role(value[0])
 
 
 def _role(turn: Any) -> str:
-    return plain_name(turn.get("role") or turn.get("from")) if isinstance(turn, dict) else ""
+    return plain_name(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
 
 
 def may_be_nested(text: str) -> bool:
     return text.startswith(("[{", '["', "['", '{"', "{'"))
 
 
-def _parsed(value: Any) -> Any:
-    """A CSV cell holds a list or a chat as JSON, or as Python prints it."""
+def parsed(value: Any) -> Any:
+    """A CSV cell holds a list or a chat as JSON, or as Python or NumPy prints it."""
     if isinstance(value, str) and may_be_nested(value):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _as_printed):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                parsed = parse(value)
-                members = parsed if isinstance(parsed, list) else [parsed]
-                if all(isinstance(member, str) or _role(member) != "none" for member in members):
-                    return parsed
+                found = parse(value)
+                members = found if isinstance(found, list) else [found]
+                if all(isinstance(member, str) or _role(member) for member in members):
+                    return found
     return value
+
+
+def _as_printed(text: str) -> Any:
+    """NumPy leaves out the commas between a list's members."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of odd escapes.
+        return ast.literal_eval(_MEMBER.sub(lambda m: m[1] + "," * bool(m[2]), text))
 
 
 def label(value: Any) -> str:
@@ -111,7 +138,11 @@ def label(value: Any) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
 
 
+def labels_in(value: Any) -> list[str]:
+    """One label, or a list of them."""
+    value = [] if value == "[]" else parsed(value)
+    return list(filter(None, map(label, value if isinstance(value, list) else [value])))
+
+
 def tags_in(value: Any) -> list[str]:
-    value = [] if value == "[]" else _parsed(value)
-    tags = (label(tag).casefold() for tag in (value if isinstance(value, list) else [value]))
-    return sorted(set(filter(None, tags)))
+    return sorted({tag.casefold() for tag in labels_in(value)})

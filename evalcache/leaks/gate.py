@@ -15,6 +15,7 @@ from evalcache.leaks.options import Options
 from evalcache.leaks.paraphrase import Paraphrases
 from evalcache.leaks.scan import Scanner
 from evalcache.leaks.scores import read_scores
+from evalcache.leaks.shards import first_token
 from evalcache.leaks.sources import Source
 from evalcache.leaks.training import Leak, Tally, Training
 from evalcache.leaks.workers import Workers
@@ -42,15 +43,13 @@ def check(options: Options) -> dict[str, Any]:
         for job, found in workers.scan(training.jobs(items, "scanning")):
             tally.add(job.block.source, found)
         tally.finish(training, options, warnings)
-        reworded: set[tuple[str, int]] = set()
         for item, leak in (
             paraphrases.find(training.jobs(items, "embedding")) if paraphrases else ()
         ):
             tally.leaks.setdefault(("paraphrase", item), leak)
-            reworded.add((leak.file, leak.row))
         if target:
             counts = Counter({"rows": 0, "removed": 0})
-            blocks = _without_leaks(workers, training, items, tally, reworded, counts)
+            blocks = _without_leaks(workers, training, items, tally, paraphrases, counts)
             clean.write_clean(target, blocks, options.bos)
             written = {"file": target.path, **counts}
 
@@ -89,9 +88,21 @@ def _check_sources(
         )
     if shards and (options.label_fields or options.paraphrase_model):
         raise InputError("Token shards have no fields and no text. Give the rows they came from.")
+    if shards:
+        _check_bos([train[0], evals[0]], options.bos)
     trained_on = {os.path.realpath(source.path) for source in train}
     for source in (source for source in evals if os.path.realpath(source.path) in trained_on):
         warnings.append(f"{source.path} is among the training files too.")
+
+
+def _check_bos(firsts: list[Source], bos: int) -> None:
+    """With the wrong one, any two tokens between its strays would be a leaked document."""
+    [token, *others] = {first_token(source) for source in firsts}
+    if not others and token not in (bos, None):
+        raise InputError(
+            f"Both {firsts[0].path} and {firsts[1].path} begin with token {token}, not {bos}. "
+            f"If that begins each document, give: --bos {token}"
+        )
 
 
 def _without_leaks(
@@ -99,18 +110,26 @@ def _without_leaks(
     training: Training,
     items: Items,
     tally: Tally,
-    reworded: Collection[tuple[str, int]],
+    paraphrases: Paraphrases | None,
     counts: Counter[str],
 ) -> Iterator[tuple[Block, list[bool]]]:
     """A second pass, as a list of all leaking rows would grow with the corpus."""
-    done: Counter[str] = Counter()
+    # A block waits for the next, which may end an item that began in its last lines.
+    waiting: list[tuple[Block, list[bool]]] = []
+
+    def released() -> Iterator[tuple[Block, list[bool]]]:
+        for block, kept in waiting:
+            counts.update(rows=sum(kept), removed=len(kept) - sum(kept))
+            yield block, kept
+
     for job, found in workers.scan(training.jobs(items, "writing")):
-        path = job.block.source.path
         gone = found.leaking | {hit.row for hit in found.near if tally.near_share(hit)}
-        kept = [n not in gone and (path, done[path] + n) not in reworded for n in range(found.rows)]
-        done[path] += found.rows
-        counts.update(rows=sum(kept), removed=found.rows - sum(kept))
-        yield job.block, kept
+        gone |= paraphrases.rows_in(job) if paraphrases else set()
+        for row in (row for row in gone if row < 0):
+            waiting[0][1][row] = False
+        yield from released()
+        waiting = [(job.block, [row not in gone for row in range(found.rows)])]
+    yield from released()
 
 
 class _Report:

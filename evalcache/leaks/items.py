@@ -1,6 +1,7 @@
 """The eval side, which is held in memory."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from evalcache.engine.report import plural
 from evalcache.errors import InputError
 from evalcache.leaks import fields, shards
 from evalcache.leaks.blocks import read_rows
-from evalcache.leaks.fields import Row
 from evalcache.leaks.options import Options
+from evalcache.leaks.questions import default_questions, no_such_field
 from evalcache.leaks.sources import KINDS, Source, find_sources
 from evalcache.leaks.words import Symbols, excerpt, to_symbols
 
@@ -35,10 +36,12 @@ class Items:
     symbols: Symbols = dataclasses.field(init=False)
     ids: list[Any] = dataclasses.field(default_factory=list)
     texts: list[str] = dataclasses.field(default_factory=list)
+    # The fields, turns or list members that each text is joined from.
+    pieces: list[list[str]] = dataclasses.field(default_factory=list)
     answers: list[Any] = dataclasses.field(default_factory=list)
     tags: list[list[str]] = dataclasses.field(default_factory=list)
-    # By the kind of finding: each item's value in --id-field or --source-field.
-    labels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # By the kind of finding: each item's values in --id-field or --source-field.
+    labels: dict[str, list[list[str]]] = dataclasses.field(default_factory=dict)
 
     @property
     def are_tokens(self) -> bool:
@@ -116,11 +119,18 @@ def _add_rows(items: Items, into: EvalSet, source: Source, start: int, options: 
             raise no_such_field(source, name, present)
         return values
 
-    is_lines = source.format == "text"
-    names = ["text"] if is_lines else options.eval_fields or _default_fields(source, rows, present)
-    columns = list(map(required, names))
-    into.fields += [name for name in names if name not in into.fields]
-    items.texts += ["\n".join(map(fields.question_in, row)) for row in zip(*columns, strict=True)]
+    if options.eval_fields and source.format != "text":
+        columns = {name: required(name) for name in options.eval_fields}
+        questions = [
+            {name: fields.question_in(values[number]) for name, values in columns.items()}
+            for number in range(len(rows))
+        ]
+    else:
+        questions = default_questions(source, rows)
+    into.fields = list(dict.fromkeys(itertools.chain(into.fields, *questions)))
+    pieces = [list(itertools.chain(*question.values())) for question in questions]
+    items.pieces += pieces
+    items.texts += map("\n".join, pieces)
     numbered = enumerate(optional("id"), len(items.ids) - start)
     items.ids += [_as_id(given) if fields.label(given) else number for number, given in numbered]
     items.answers += (
@@ -129,36 +139,8 @@ def _add_rows(items: Items, into: EvalSet, source: Source, start: int, options: 
     if options.tag_field:
         items.tags += map(fields.tags_in, required(options.tag_field))
     for kind, name in options.shared_fields.items():
-        items.labels.setdefault(kind, []).extend(map(fields.label, required(name)))
+        items.labels.setdefault(kind, []).extend(map(fields.labels_in, required(name)))
 
 
 def _as_id(given: Any) -> Any:
     return given if type(given) is int else fields.label(given)
-
-
-def _default_fields(source: Source, rows: list[Row], present: set[str]) -> list[str]:
-    known = [
-        name
-        for name in fields.QUESTIONS
-        if any(map(fields.question_in, fields.column(rows, name, present) or ()))
-    ]
-    if known[:2] == ["instruction", "input"]:  # The first is often the same for all.
-        return known[:2]
-    if name := next(iter(known), None) or fields.longest(rows):
-        return [name]
-    raise no_text(source, present)
-
-
-def no_such_field(source: Source, name: str, present: set[str]) -> InputError:
-    return InputError(f"No row of {source.path} has a value in {name!r}. {_listing(present)}")
-
-
-def no_text(source: Source, present: set[str]) -> InputError:
-    return InputError(
-        f"No field of {source.path} looks like its text. {_listing(present)} "
-        "Name one with: --field NAME"
-    )
-
-
-def _listing(present: set[str]) -> str:
-    return f"Its fields are: {', '.join(sorted(filter(None, present))[:20]) or 'none'}."

@@ -12,7 +12,7 @@ GRAM = 5
 _FEWEST_GRAMS = 4
 # An n-gram of more items than this is their template.
 _MOST_ITEMS, _MOST_SHARE = 3, 0.1
-# Each training row marks its n-grams with one of 64 bits. About 18 different rows set this many.
+# Each training text marks its n-grams with one of 64 bits. About 18 different ones set this many.
 _BOILERPLATE_BITS = 16
 
 
@@ -41,8 +41,9 @@ class Near:
         self._lookup = Lookup(np.concatenate(grams))
         self.size = len(self._owners)
 
-    def scan(self, values: Any, rows: Places) -> tuple[list[Candidate], Places, Hashes]:
-        """The candidates among these rows, and each posting that was seen with a row's mark."""
+    def scan(self, parts: Symbols, rows: Places) -> tuple[list[Candidate], Places, Hashes]:
+        """The candidates among these rows, and each posting that was seen with its text's mark."""
+        values, bounds = parts
         at, postings = self._lookup.find(_grams(values))
         row = np.searchsorted(rows, at, "right") - 1
         inside = at + GRAM <= rows[row + 1]
@@ -52,8 +53,12 @@ class Near:
         if not len(pairs):
             return [], postings, pairs.astype(np.uint64)
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(values)])
-        marks = np.uint64(1) << (mixed(sums[rows[row + 1]] - sums[rows[row]]) >> np.uint64(58))
-        return list(self._candidates(row, postings, at[order][first])), postings, marks
+        at = at[order][first]
+        part = np.searchsorted(bounds, at, "right")
+        marks = np.uint64(1) << (
+            mixed(sums[bounds[part]] - sums[bounds[part - 1]]) >> np.uint64(58)
+        )
+        return list(self._candidates(row, postings, at)), postings, marks
 
     def share(self, item: int, grams: Places, marks: Hashes) -> float | None:
         """The share of the item's n-grams, boilerplate aside, if that is most of them."""

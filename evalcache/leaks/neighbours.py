@@ -110,7 +110,7 @@ def passages(jobs: Iterable[Job], window: int) -> Iterator[Passage]:
     for job in jobs:
         path, done = job.block.source.path, done if job.block.source.path == path else 0
         rows = job.block.rows()
-        parts = parts_of(rows, job.fields, fields.names_in(rows))
+        parts = parts_of(rows, job, fields.names_in(rows))
         owners = np.repeat(np.arange(len(rows)), np.diff(parts.bounds))
         for text, row in zip(parts.texts, owners.tolist(), strict=True):
             if len(words_of(text[:200])) >= _FEWEST_WORDS:

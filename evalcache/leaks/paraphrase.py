@@ -53,19 +53,28 @@ class Paraphrases:
     def __init__(self, items: Items, model: str) -> None:
         self._embed = neighbours.load_model(model)
         self._sets = [neighbours.views_of(items.texts, each.items) for each in items.sets]
+        self._reworded: set[str] = set()
+        self._window = 0
+
+    def rows_in(self, job: Job) -> set[int]:
+        """The rows of a block that hold a text which `find` has judged a paraphrase."""
+        found = neighbours.passages([job], self._window) if self._reworded else ()
+        return {passage.place[1] for passage in found if passage.text in self._reworded}
 
     def find(self, jobs: Iterable[Job]) -> Iterator[tuple[int, Leak]]:
         """Every pair that is judged a paraphrase, an item's likeliest first."""
         if not (views := [view for each in self._sets for view in each]):
             return
         found = Neighbours(views, self._embed)
-        found.read(neighbours.passages(jobs, neighbours.window_size(views)))
+        self._window = neighbours.window_size(views)
+        found.read(neighbours.passages(jobs, self._window))
         start = 0
         for each in self._sets:
             own = slice(start, start := start + len(each))
             judged = pairs(each, found.vectors[own], found.nearest[own])
             likely = [pair for pair in judged if pair.likelihood() > THRESHOLD]
             for pair in sorted(likely, key=Pair.likelihood, reverse=True):
+                self._reworded.add(pair.passage.text)
                 evidence = excerpt(pair.passage.text)
                 yield pair.item, Leak(*pair.passage.place, evidence, None, round(pair.cosine, 3))
 

@@ -3,25 +3,28 @@
 import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evalcache.leaks import fields, shards
 from evalcache.leaks.blocks import Block
-from evalcache.leaks.copies import SHORTEST_TOKENS, SHORTEST_WORDS, Copies
+from evalcache.leaks.copies import SHORTEST_TOKENS, Copies
 from evalcache.leaks.fields import Row
 from evalcache.leaks.items import Items, show_tokens
 from evalcache.leaks.near import Near
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Hashes, Places, excerpt, to_symbols
+from evalcache.leaks.pieces import Pieces
+from evalcache.leaks.words import Hashes, Places, Symbols, excerpt, to_symbols
 
 
 class Job(NamedTuple):
     block: Block
     # The fields that hold a row's text, where it has them.
     fields: Sequence[str]
+    # If set, any other field is read too where it holds prose, except these.
+    prose_except: Collection[str] | None = None
 
 
 @dataclasses.dataclass
@@ -78,8 +81,14 @@ class Parts(NamedTuple):
     used: set[str]
 
 
-def parts_of(rows: list[Row], names: Sequence[str], present: set[str]) -> Parts:
-    found = {name: fields.column(rows, name, present) for name in names}
+def parts_of(rows: list[Row], job: Job, present: set[str]) -> Parts:
+    found = {name: fields.column(rows, name, present) for name in job.fields}
+    if job.prose_except is not None:
+        skipped = {*job.fields, *job.prose_except}
+        for name in sorted(name for name in present if fields.plain_name(name) not in skipped):
+            values = [row.get(name) for row in rows]
+            if not set(map(type, values)) <= {int, float, bool, type(None)}:
+                found[fields.plain_name(name)] = list(map(fields.prose_in, values))
     columns = {name: values for name, values in found.items() if values and any(values)}
     cells = list(itertools.chain.from_iterable(zip(*columns.values(), strict=True)))
     if set(map(type, cells)) <= {str} and not any(map(fields.may_be_nested, cells)):
@@ -92,15 +101,19 @@ def parts_of(rows: list[Row], names: Sequence[str], present: set[str]) -> Parts:
 class Scanner:
     def __init__(self, items: Items, options: Options) -> None:
         self._options = options
-        shortest = SHORTEST_TOKENS if items.are_tokens else SHORTEST_WORDS
-        self._copies = Copies(items.symbols, shortest)
+        if items.are_tokens:
+            self._copies = Copies(items.symbols, SHORTEST_TOKENS)
+        else:
+            self._copies = Copies.of_texts(items.texts)
+            self._pieces = Pieces(items.pieces, [each.items for each in items.sets])
         sets = np.repeat(np.arange(len(items.sets)), [len(each.items) for each in items.sets])
         self.near = None if items.are_tokens else Near(items.symbols, sets)
         self._labelled: dict[str, dict[str, list[int]]] = {}
         for kind, labels in items.labels.items():
             self._labelled[kind] = defaultdict(list)
-            for item, label in enumerate(labels):
-                self._labelled[kind][label] += [item] if label else []
+            for item, own in enumerate(labels):
+                for label in own:
+                    self._labelled[kind][label].append(item)
 
     def scan(self, job: Job) -> Found:
         found = self._scan_tokens(job.block.data) if self.near is None else self._scan_rows(job)
@@ -129,20 +142,22 @@ class Scanner:
             earlier, lines = block.lines(block.overlap), block.lines()
             found = Found(len(lines), present={"text"})
             parts = Parts(earlier + lines, np.arange(len(earlier) + len(lines) + 1), {"text"})
-            _Texts(parts, found, len(earlier), flows=True).search(self._copies, self.near)
+            _Texts(parts, found, len(earlier), flows=True).search(
+                self._copies, self._pieces, self.near
+            )
             return found
         rows = block.rows()
         found = Found(len(rows), present=fields.names_in(rows))
-        parts = parts_of(rows, job.fields, found.present)
-        _Texts(parts, found, 0, flows=False).search(self._copies, self.near)
+        parts = parts_of(rows, job, found.present)
+        _Texts(parts, found, 0, flows=False).search(self._copies, self._pieces, self.near)
         self._scan_labels(rows, found)
         return found
 
     def _scan_labels(self, rows: list[Row], found: Found) -> None:
         for kind, name in self._options.shared_fields.items():
-            labels = list(map(fields.label, fields.column(rows, name, found.present) or ()))
+            labels = list(map(fields.labels_in, fields.column(rows, name, found.present) or ()))
             found.used |= {name} if any(labels) else set()
-            for row, label in enumerate(labels):
+            for row, label in ((row, label) for row, own in enumerate(labels) for label in own):
                 if items := self._labelled[kind].get(label):
                     found.note(kind, items, row, lambda n=name, v=label: f"{n} is {v}")
         if name := self._options.tag_field or "":
@@ -166,7 +181,7 @@ class _Texts:
         found.used |= parts.used
         found.blank_rows = int((np.diff(self._rows[skipped:]) == 0).sum())
 
-    def search(self, copies: Copies, near: Near | None) -> None:
+    def search(self, copies: Copies, pieces: Pieces, near: Near | None) -> None:
         whole = self._find_equal(copies, self._parts)
         if len(self._rows) != len(self._parts):
             whole |= self._find_equal(copies, self._rows)
@@ -175,6 +190,10 @@ class _Texts:
             if (start, end) not in whole and last >= 0 and (first == last or self._flows):
                 self._found.note("contained", items, first, lambda s=start: self._excerpt(s))
                 self._found.leaking.update(range(first, last + 1))
+        for item, start, is_exact in pieces.find(Symbols(self._values, self._parts), self._rows):
+            if (row := self._row_at(start)) >= 0:
+                kind = "exact" if is_exact else "contained"
+                self._found.note(kind, [item], row, lambda s=start: self._excerpt(s))
         if near:
             self._find_near(near)
 
@@ -188,14 +207,15 @@ class _Texts:
         return spans
 
     def _find_near(self, near: Near) -> None:
-        found, offset = self._found, self._rows[self._skipped]
-        candidates, postings, marks = near.scan(
-            self._values[offset:], self._rows[self._skipped :] - offset
-        )
+        found = self._found
+        candidates, postings, marks = near.scan(Symbols(self._values, self._parts), self._rows)
         found.marks = postings, marks
-        for item, row, word, grams in candidates:
-            if not any((item, row, kind) in found.noted for kind in ("exact", "contained")):
-                found.near.append(NearHit(item, row, grams, self._excerpt(word + offset)))
+        for item, number, word, grams in candidates:
+            row = number - self._skipped
+            if row >= 0 and not any(
+                (item, row, kind) in found.noted for kind in ("exact", "contained")
+            ):
+                found.near.append(NearHit(item, row, grams, self._excerpt(word)))
 
     def _row_at(self, word: int) -> int:
         return int(self._rows.searchsorted(word, "right")) - 1 - self._skipped

@@ -1,6 +1,7 @@
 """A run's score on all, clean and leaked items."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 class _Scored(NamedTuple):
-    # A harness gives the row's number and texts. A table gives its id, or else its text.
+    # A harness gives the row's number and texts. A table gives its id, its text or both.
     id: str
     texts: list[str]
     metrics: dict[str, float]
@@ -137,7 +138,7 @@ def _read_table(
     present = fields.names_in(rows)
     ids = next(filter(None, (fields.column(rows, name, present) for name in names)), None)
     questions = (fields.column(rows, n, present) for n in options.eval_fields or fields.QUESTIONS)
-    texts = None if ids else next(filter(None, questions), None)
+    texts = next(filter(None, questions), None)
     if rows and not (ids or texts):
         raise InputError(f"{source.path} does not say which item each row scores. Add an `id`.")
     skipped = _NOT_METRICS | set(map(fields.plain_name, options.label_fields))
@@ -147,18 +148,19 @@ def _read_table(
         odd = [cell for cell in cells if _number(cell) is None]
         if odd and 2 * len(odd) < len(cells):
             raise InputError(
-                f"{source.path} has {odd[0]!r} in {name!r}. Make it a number, or empty."
+                f"{source.path} has {odd[0]!r} in {name!r}. Make it a plain number, or empty."
             )
         metrics += [] if odd else [name]
     for n, row in enumerate(rows):
         values = _numbers({fields.plain_name(name): row.get(name) for name in metrics})
         yield _Scored(
-            fields.label(ids and ids[n]), [fields.question_in(texts[n])] if texts else [], values
+            fields.label(ids and ids[n]), fields.question_in(texts[n]) if texts else [], values
         )
 
 
 def _texts(doc: Any) -> list[str]:
-    return [fields.question_in(value) for value in doc.values()] if isinstance(doc, dict) else []
+    values = doc.values() if isinstance(doc, dict) else ()
+    return [text for value in values for text in fields.question_in(value)]
 
 
 def _numbers(values: Any) -> dict[str, float]:
@@ -168,6 +170,8 @@ def _numbers(values: Any) -> dict[str, float]:
 
 def _number(value: Any) -> float | None:
     text = str(value).strip().lower()
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # Thousands, or a decimal comma.
+        return None
     try:
         number = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
     except ValueError:
@@ -175,14 +179,18 @@ def _number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def _spelled(text: str) -> str:
+    return f" {' '.join(words_of(text))} "
+
+
 class _Matcher:
-    """A harness's row number counts only where the text bears it out."""
+    """Where a row has a text, its id or number counts only if the text bears it out."""
 
     def __init__(self, items: Items, pool: EvalSet) -> None:
         self.pool = pool
         self._by_id = items_by_id(items, pool)
         words = {item: words_of(items.texts[item]) for item in pool.items if items.texts}
-        self._spelled = {item: f" {' '.join(each)} " for item, each in words.items()}
+        self._spelled = {item: set(map(_spelled, items.pieces[item])) for item in words}
         counts = Counter(word for each in words.values() for word in set(each))
         self._by_rarest_word = defaultdict(list)
         for item, each in words.items():
@@ -196,11 +204,17 @@ class _Matcher:
                     f"Two rows of {self.pool.name} have the id {row.id!r}. Rename one."
                 )
             return found[0] if found else None
-        words = [word for text in row.texts for word in words_of(text)]
-        spelled = f" {' '.join(words)} "
-        candidates = [item for word in set(words) for item in self._by_rarest_word.get(word, ())]
+        texts = set(map(_spelled, row.texts))
+        spelled = "".join(texts)
+        candidates = [
+            i for word in set(spelled.split()) for i in self._by_rarest_word.get(word, ())
+        ]
 
-        def fit(item: int) -> tuple[int, bool, int]:
-            return len(self._spelled[item]), str(item - self.pool.items.start) == row.id, -item
+        def fit(item: int) -> tuple[bool, bool, int, int]:
+            is_named = item in self._by_id.get(row.id, ()) or row.id == str(
+                item - self.pool.items.start
+            )
+            return self._spelled[item] <= texts, is_named, sum(map(len, self._spelled[item])), -item
 
-        return max((i for i in candidates if self._spelled[i] in spelled), key=fit, default=None)
+        held = (item for item in candidates if all(p in spelled for p in self._spelled[item]))
+        return max(held, key=fit, default=None)

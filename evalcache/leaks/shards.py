@@ -76,6 +76,10 @@ def _pieces(source: Source) -> Iterator[Any]:
             yield tokens
 
 
+def first_token(source: Source) -> int | None:
+    return next((int(tokens[0]) for tokens in _pieces(source)), None)
+
+
 def documents(tokens: Any, bos: int) -> tuple[Places, Places]:
     """Where each document's own tokens start, and how many they are."""
     marks = np.flatnonzero(tokens == bos)

@@ -21,7 +21,8 @@ _FORMATS = {
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # What lies beside the rows in a data set's folder.
 _NOT_DATA = re.compile(
-    r"[._].*|readme.*|licen[cs]e.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
+    r"\..*|_[a-z_]+|(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json|state\.json",
+    re.IGNORECASE,
 )
 KINDS = "JSONL, JSON, CSV, TSV, parquet, .txt or .bin; all but parquet and .bin also as .gz or .zst"
 

@@ -26,11 +26,14 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[tuple[Row,
     if "\0" in sample[:8]:
         raise not_utf8(source.path)
     separator, above, header = _find_header(source, sample, set(map(plain_name, expected)))
+    # Only where the header is typed that way: elsewhere a leading space is part of its value.
+    spaced = rf"{re.escape(separator)} +\"?".join(map(re.escape, header[:2]))
+    is_spaced = bool(header[1:] and re.search(spaced, sample.replace('"' + separator, separator)))
     options: dict[str, Any] = {"delimiter": separator, "strict": True}
     if separator == "\t" and not _quotes_balance(source, options):
         options["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting at all.
     with source.open() as (stream, file):
-        reader = csv.reader(_as_text(stream), skipinitialspace=separator != "\t", **options)
+        reader = csv.reader(_as_text(stream), skipinitialspace=is_spaced, **options)
         try:
             for cells in itertools.islice(filter(_is_filled, reader), above + 1, None):
                 if _is_filled(cells[len(header) :]):
@@ -63,6 +66,17 @@ def _quotes_balance(source: Source, options: dict[str, Any]) -> bool:
     return True
 
 
+def _is_data(row: list[str], rows: list[list[str]]) -> bool:
+    """A label such as "question" is no header. It recurs, or has a sentence beside it."""
+    others = [other for other in rows if other != row]
+    return any(
+        len(cell.split()) > _WORDS_IN_A_NAME
+        or cell.endswith((".", "?", "!"))
+        or any(other[column : column + 1] == [cell] for other in others if cell)
+        for column, cell in enumerate(row)
+    )
+
+
 def _find_header(source: Source, sample: str, expected: set[str]) -> tuple[str, int, list[str]]:
     """The separator, the number of filled rows above the header, and the header."""
     options = []
@@ -73,10 +87,11 @@ def _find_header(source: Source, sample: str, expected: set[str]) -> tuple[str, 
         widths = [sum(map(bool, map(str.strip, row))) for row in rows]
         usual, agreeing = Counter(widths).most_common(1)[0] if rows else (0, 0)
         for above, row in enumerate(rows):
+            is_full = widths[above] >= usual
+            may_be_data = any(width >= usual for width in widths[:above]) and _is_data(row, rows)
+            known = 0 if may_be_data else len(expected.intersection(map(plain_name, row)))
             # A title may be a field's name too, but it is narrower than the rows below.
-            if widths[above] >= usual or not expected.isdisjoint(map(plain_name, row)):
-                known = len(expected.intersection(map(plain_name, row)))
-                is_full = widths[above] >= usual
+            if is_full or known:
                 rank = (bool(known), is_full, known, usual > 1, -above, agreeing)
                 options.append((rank, separator, above, [cell.strip() for cell in row]))
     if not options:

@@ -14,15 +14,16 @@ from evalcache.engine.report import plural
 from evalcache.errors import InputError
 from evalcache.leaks import fields
 from evalcache.leaks.blocks import Block, read_blocks
-from evalcache.leaks.items import Items, no_such_field, no_text
+from evalcache.leaks.items import Items
 from evalcache.leaks.near import Near
 from evalcache.leaks.options import Options
+from evalcache.leaks.questions import no_such_field, no_text
 from evalcache.leaks.scan import Found, Job, NearHit
 from evalcache.leaks.sources import Source, find_sources
 
 MOST_TAGS = 10_000
 _NEAR_ROWS_KEPT = 4
-_SAMPLE_BYTES, _SAMPLE_ROWS = 1 << 16, 100
+_SAMPLE_ROWS = 100
 
 
 class Leak(NamedTuple):
@@ -50,12 +51,13 @@ class Training:
         overlap = 4 * max((len(text.encode(errors="replace")) for text in items.texts), default=0)
         blocks = read_blocks(self.sources, expected, bos=options.bos, overlap=overlap)
         total = sum(Path(source.path).stat().st_size for source in self.sources)
+        labels = {"id", *map(fields.plain_name, options.label_fields)}
         chosen: dict[Source, list[str]] = {}
         with byte_progress(doing, total) as advance:
             for block in blocks:
                 if block.source not in chosen:
                     chosen[block.source] = self._fields(block, eval_fields)
-                yield Job(block, chosen[block.source])
+                yield Job(block, chosen[block.source], None if options.train_fields else labels)
                 advance(block.size)
 
     def _fields(self, block: Block, eval_fields: list[str]) -> list[str]:
@@ -64,11 +66,13 @@ class Training:
         if self._options.train_fields:
             return list(self._options.train_fields)
         if isinstance(block.data, bytes):
-            sample = block.data[: block.data.find(b"\n", _SAMPLE_BYTES) + 1 or None]
+            sample = b"\n".join(block.data.split(b"\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])
         else:
             sample = block.data[:_SAMPLE_ROWS]
-        longest = fields.longest(dataclasses.replace(block, data=sample).rows()[:_SAMPLE_ROWS])
-        names = [*fields.CONTENT, *eval_fields, *filter(None, [longest])]
+        rows = dataclasses.replace(block, data=sample).rows()
+        names = [*fields.CONTENT, *eval_fields]
+        if set(map(fields.plain_name, fields.names_in(rows))).isdisjoint(fields.QUESTIONS):
+            names += filter(None, [fields.longest(rows)])  # Its short texts count too.
         return list(dict.fromkeys(map(fields.plain_name, names)))
 
 

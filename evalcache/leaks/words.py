@@ -16,6 +16,7 @@ Places = NDArray[np.intp]
 # Scripts that are written without spaces. Each of their characters is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _is_unspaced = re.compile(f"[{_UNSPACED}]").match
+_is_han = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]").match
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _ASCII = bytes(range(128))
 _FEW_CHARACTERS = 24
@@ -74,6 +75,14 @@ def _fold(text: str) -> str:
 
 def words_of(text: str) -> list[str]:
     return _fold(text).encode().translate(_BYTES).decode().split()
+
+
+def length_in_words(text: str) -> float:
+    """Where each character is a word to us, it takes more of them to say as much."""
+    words = words_of(text)
+    if text.isascii():
+        return len(words)
+    return sum(0.7 if _is_han(w) else 0.35 if _is_unspaced(w) else 1 for w in words)
 
 
 def to_symbols(texts: Sequence[str]) -> Symbols:

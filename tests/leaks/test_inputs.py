@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -29,6 +30,13 @@ def table(texts, **options):
     return frame(texts).to_csv(index=False, **options)
 
 
+def chat(text):
+    return [
+        {"role": "user", "content": text.replace(" ", "\n", 1)},
+        {"role": "ai", "content": "'k"},
+    ]
+
+
 FORMS = {
     "a.jsonl": jsonl,
     "windows.JSONL": lambda t: b"\xef\xbb\xbf" + jsonl(t).replace(b"\n", b"\r\n\r\n"),
@@ -45,6 +53,14 @@ FORMS = {
     "excel.csv": lambda t: "\ufeffsep=;\r\n" + table(t, sep=";", lineterminator="\r\n"),
     "titled.csv": lambda t: "My data, 2026\n\n,\n" + table(t, header=[" Text ", "N"]) + ",\n",
     "unknown-name.csv": lambda t: "Export\n" + table(t, header=["utterance", "n"]),
+    "labels.csv": lambda t: pd.DataFrame({"utterance": t, "act": "question"}).to_csv(index=False),
+    "typed.csv": lambda t: "n, text\n" + "".join(f'1, "{x.replace(chr(34), "")}"\n' for x in t),
+    "numpy.csv": lambda t: pd.DataFrame({"messages": [np.array(chat(x)) for x in t]}).to_csv(),
+    "batch.jsonl": lambda t: "\n".join(json.dumps({"body": {"messages": chat(x)}}) for x in t),
+    "prompted.json": lambda t: json.dumps({"prompt": "Go", "examples": [{"input": x} for x in t]}),
+    "mixed.jsonl": lambda t: "\n".join(
+        json.dumps({"prompt" if n else "question": x}) for n, x in enumerate(t)
+    ),
     "pasted.csv": lambda t: f"```csv\n{table(t)}```\n",
     "a.tsv": lambda t: table(t, sep="\t"),
     "unquoted.tsv": lambda t: "text\tn\n" + "".join(f'"{x}\t1\n' for x in t),
@@ -70,13 +86,13 @@ def test_a_form_gives_the_same_findings_on_either_side(name):
 
 def test_a_folder_is_read_in_depth_and_says_what_it_left_out():
     write("data/a.csv", table(TRAIN[:4]))
-    write("data/more/b.jsonl", jsonl(TRAIN[4:]))
+    write("data/more/licensed.jsonl", jsonl(TRAIN[4:]))
     for name in ("README.md", ".hidden.jsonl", "picture.png"):
         write(f"data/{name}", ITEMS[0])
     report = leaks("data", ITEMS)
     assert [(f["train_file"], f["train_row"]) for f in report["findings"]] == [
         ("data/a.csv", 3),
-        ("data/more/b.jsonl", 0),
+        ("data/more/licensed.jsonl", 0),
     ]
     assert "picture.png" in report["warnings"][0]
     assert leaks("data/**/*.jsonl", ITEMS)["train"]["rows"] == 1
@@ -87,7 +103,7 @@ def test_fields_are_chosen_for_each_side_and_reported():
     evals = [{"question": text, "meta": {"title": text[:30]}} for text in ITEMS]
     report = leaks(train, evals)
     assert (report["train"]["fields"], report["evals"][0]["fields"]) == (
-        ["context", "story"],
+        ["context", "note", "story"],
         ["question"],
     )
     assert found(report) == EXPECTED
@@ -100,7 +116,25 @@ def test_an_item_is_found_across_the_lines_of_a_text_file_wherever_blocks_end(mo
     path = write("book.txt", "\n".join(lines))
     for size in (1 << 20, 450, 500):
         monkeypatch.setattr(blocks, "BLOCK_BYTES", size)
-        assert found(leaks(path, ITEMS)) == [("contained", 2, 3)]
+        assert found(leaks(path, ITEMS, "--write-clean", "clean.txt")) == [("contained", 2, 3)]
+        assert Path("clean.txt").read_text().splitlines() == TRAIN[:3] * 2
+
+
+def test_prose_is_read_in_any_field_however_late_it_comes():
+    train = [*sentences(300, seed=1), {"text": "Hi", "original": ITEMS[0], "act": "Yes"}]
+    assert found(leaks(train, [*ITEMS, "Yes"])) == [("exact", 0, 300)]
+
+
+def test_an_eval_row_of_many_records_is_refused():
+    squad = {"data": [{"paragraphs": [{"context": TRAIN[0], "qas": [{"question": ITEMS[0]}]}]}]}
+    sides = [
+        "--train",
+        write_rows("t.jsonl", TRAIN),
+        "--eval",
+        write("dev.json", json.dumps(squad)),
+    ]
+    status, output = command("leaks", *sides)
+    assert (status, "several records in 'paragraphs'" in output) == (2, True)
 
 
 BAD = {
@@ -163,6 +197,13 @@ def test_shards_that_cannot_be_checked_are_an_error():
     ]:
         status, output = command("leaks", "--train", train, "--eval", "val_000000.bin")
         assert (status, cause in output) == (2, True), output
+
+
+def test_a_bos_that_is_only_a_stray_token_is_refused():
+    for seed, name in enumerate(("train", "val")):
+        write_shards(name, [np.array([5, 1, 9, 1, seed + 20])], bos=50256)
+    status, output = command("leaks", "--train", "train_*", "--eval", "val_*")
+    assert (status, "--bos 50256" in output) == (2, True)
 
 
 def test_a_json_list_past_the_limit_is_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """Each kind of finding, and what blocks."""
 
+import json
 import random
 from pathlib import Path
 
@@ -93,6 +94,41 @@ def test_a_stock_phrase_of_under_eight_words_is_not_contained():
     assert found(leaks([f"Well, {item} indeed" for item in items], items)) == [("contained", 1, 1)]
 
 
+def test_an_item_of_several_fields_is_found_whatever_stands_between_them():
+    evals = [{"instruction": "Translate to French.", "input": "Good morning"}]
+    evals += [{"instruction": a, "input": b} for a, b in zip(ITEMS[:3], ITEMS[3:6], strict=True)]
+    evals += [{"messages": [{"role": "user", "content": text} for text in ITEMS[6:8]]}]
+    train = [
+        evals[0] | {"output": "Bonjour"},
+        f"### Input:\n{ITEMS[3]}\n### Instruction:\n{ITEMS[0]}",
+        {"instruction": "Translate to French.", "input": "Good night"},
+        {"messages": [{"role": "user", "content": t} for t in (ITEMS[6], OTHERS[0], ITEMS[7])]},
+        ITEMS[1],
+        ITEMS[4],
+    ]
+    assert found(leaks(train, evals)) == [("exact", 0, 0), ("contained", 1, 1), ("exact", 4, 3)]
+
+
+@pytest.mark.parametrize(("stem", "rest"), [("instruction", "context"), ("question", "choices")])
+def test_a_stem_that_items_share_is_not_the_item(stem, rest):
+    evals = [{stem: "Pick the best.", rest: item} for item in ITEMS]
+    train = [*({stem: "Pick the best.", rest: other} for other in OTHERS), f"So {ITEMS[2]}"]
+    assert found(leaks(train, evals)) == [("contained", 2, 100)]
+
+
+def test_an_item_is_found_in_a_tool_calls_arguments():
+    call = {
+        "function": {"name": "run", "arguments": json.dumps({"code": ITEMS[0].replace(" ", "\n")})}
+    }
+    train = [{"messages": [{"role": "assistant", "tool_calls": [call]}]}]
+    assert found(leaks(train, ITEMS)) == [("exact", 0, 0)]
+
+
+def test_a_greeting_in_a_script_without_spaces_is_a_stock_phrase_too():
+    greetings = ["ありがとうございます", "สวัสดีครับ"]
+    leaks([f"abc {greeting} def" for greeting in greetings], greetings, status=0)
+
+
 def test_an_eval_chat_is_its_question():
     turns = {"system": OTHERS[0], "user": ITEMS[0], "assistant": OTHERS[1]}
     chat = {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
@@ -110,11 +146,15 @@ def test_near_warns_and_a_template_does_not_count():
 
 
 def test_many_copies_of_one_near_row_do_not_make_it_boilerplate():
-    assert found(leaks([edited(ITEMS[0])] * 200, ITEMS, status=0)) == [("near", 0, 0)]
+    train = [{"question": edited(ITEMS[0]), "solution": other} for other in OTHERS]
+    assert found(leaks(train, ITEMS, status=0)) == [("near", 0, 0)]
 
 
 def test_ids_and_sources_count_only_when_asked():
-    train = [{"id": 7.0, "doc": "a", "text": OTHERS[0]}, {"id": 8, "doc": None, "text": OTHERS[1]}]
+    train = [
+        {"id": 7.0, "doc": ["a", "b"], "text": OTHERS[0]},
+        {"id": 8, "doc": None, "text": OTHERS[1]},
+    ]
     evals = [{"id": "7", "doc": "", "text": ITEMS[0]}, {"id": "x", "doc": "a", "text": ITEMS[1]}]
     assert found(leaks(train, evals, status=0)) == []
     report = leaks(train, evals, "--id-field", "id", "--source-field", "doc")

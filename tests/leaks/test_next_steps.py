@@ -29,6 +29,19 @@ def test_the_clean_rows_are_as_they_were_and_pass(source, target):
     assert leaks(f"clean/{target}", ITEMS, status=0)["findings"] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,answer\n    return a + b, Paris\n"a, ""b""",\n'),
+        ("a.tsv", 'text\tn\na 5" disk\t1\n'),
+        ("a.txt", "One line.\r\n\r\nAnother paragraph.\r\n"),
+    ],
+)
+def test_a_file_with_no_leak_is_written_back_byte_for_byte(name, content):
+    leaks(write(name, content), ITEMS, "--write-clean", f"clean/{name}", status=0)
+    assert Path("clean", name).read_bytes() == content.encode()
+
+
 def test_clean_shards_hold_the_other_documents():
     documents = token_documents(30)
     write_shards("train", documents, 4)
@@ -63,6 +76,12 @@ def test_a_table_of_scores_is_split_into_clean_and_leaked_and_by_tag(cells):
     assert split(report, "correct") == [(0.5, 6), (0.25, 4), (1, 2)]
     assert report["scores"][0]["metrics"]["correct"]["by_tag"]["a"]["clean"]["score"] == 0.5
     assert "1 row of scores.csv" in report["warnings"][0]
+
+
+def test_a_tables_text_outweighs_ids_that_count_from_one():
+    rows = [{"id": n + 1, "question": text, "ok": n in (1, 4)} for n, text in enumerate(ITEMS)]
+    report = leaks(TRAIN, ITEMS, "--scores", write_rows("scores.jsonl", rows))
+    assert split(report, "ok") == [(2 / 6, 6), (0, 4), (1, 2)]
 
 
 def test_lighteval_details_are_matched_by_their_text():

@@ -33,6 +33,7 @@ FILLER = (
 def test_rewordings_are_found_in_rows_chats_and_documents_and_a_shared_topic_is_not():
     chat = [{"role": "user", "content": REWORDED[1]}, {"role": "assistant", "content": "Saturn."}]
     train = [*SAME_TOPIC, REWORDED[0], {"messages": chat}, f"{FILLER}\n{REWORDED[2]}\n{FILLER}"]
+    train.append({"prompt": REWORDED[0], "response": "43"})
     report = leaks(train, ITEMS, "--paraphrase", "--write-clean", "clean.jsonl", status=0)
     assert found(report) == [("paraphrase", item, item + 3) for item in range(3)]
     assert report["clean"]["rows"] == 3
