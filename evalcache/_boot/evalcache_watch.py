@@ -6,6 +6,10 @@ It stands alone and runs on Python 3.6 and later, to stop even a child that lack
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 VARIABLE = "EVALCACHE_RUN"
 ADAPTERS = {
     "inspect_ai": "evalcache.adapters.inspect_ai.attach",
@@ -22,16 +26,22 @@ def run_settings() -> "str | None":
 
 
 class EvalcacheWatch:
-    """An import finder that finds nothing. It only sees what is asked for."""
+    """An import finder that finds nothing itself. It only sees what is asked for."""
 
     def __init__(self) -> None:
         self._waiting = dict(ADAPTERS)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         # Asking whether a harness is installed is no use of it, so wait for a submodule.
         package, dot, _ = name.partition(".")
         if dot and package in self._waiting and run_settings():
             self.attach(package)
+            # The search under way is past the adapter's finder, and this may be one of its seams.
+            for finder in sys.meta_path:
+                spec = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+                if spec:
+                    return spec
+        return None
 
     def attach(self, package: str) -> None:
         adapter = self._waiting.get(package)
@@ -66,12 +76,12 @@ def _stop(package: str, error: Exception) -> None:
 def install() -> None:
     """Start watching, once, though this file can be loaded under two names."""
     watches = [finder for finder in sys.meta_path if type(finder).__name__ == "EvalcacheWatch"]
-    watch = watches[0] if watches else EvalcacheWatch()
+    watch: Any = watches[0] if watches else EvalcacheWatch()
     if not watches:
         sys.meta_path.insert(0, watch)
     for package in ADAPTERS:
         if package in sys.modules:
-            watch.attach(package)  # type: ignore[attr-defined]
+            watch.attach(package)
 
 
 if _at_start:

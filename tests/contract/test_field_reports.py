@@ -10,6 +10,7 @@ Each test names the reports that it answers. Those that fit one harness, or no h
 | lm-eval#796, helm#736 | faults/test_processes.py: all adapters share one writer |
 """
 
+import importlib.util
 import re
 import shutil
 import subprocess
@@ -265,6 +266,27 @@ MOVED = {
         "asyncio.run(m.Model().generate())",
     ),
 }
+
+
+@pytest.mark.parametrize(
+    "seam", ["lighteval.pipeline", "lm_eval.evaluator", "inspect_ai.model._model"]
+)
+def test_a_seam_is_patched_though_it_is_the_first_import(seam):
+    """The harness is a shell of empty modules, so the patch shows by what it misses there."""
+    package = seam.partition(".")[0]
+    installed = Path(importlib.util.find_spec(package).origin).parent
+    for file in (
+        *installed.glob("*.py"),
+        *installed.glob("[!t]*/**/*.py"),
+        *installed.glob("tasks/*.py"),
+    ):
+        (empty := Path(package, file.relative_to(installed))).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        empty.touch()
+    report = "from evalcache.adapters.inspect_ai.attach import _moved; print(*_moved)"
+    done = evalcache("run", "--", sys.executable, "-c", f"import {seam}; {report}")
+    assert f"{seam} has no" in done.stdout + done.stderr
 
 
 def test_a_harness_that_has_changed_stops_the_run(harness):
