@@ -24,6 +24,8 @@ _SHARE_FOR_REASONS = 0.05
 _ASKER = "asked_by"
 
 _streams: dict[Hashable, "Stream"] = {}
+# Also those that were dropped from the above while a call of theirs was under way.
+_unfinished: set["Stream"] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +147,7 @@ class Stream:
                 self._access.write(self._task, [], [], pending.failed)
 
     def _commit_within(self, seconds: float) -> None:
+        _unfinished.add(self)
         if self._timer is None or seconds < self._timer.interval:
             if self._timer:
                 self._timer.cancel()
@@ -193,10 +196,12 @@ class Stream:
 @atexit.register
 def commit_streams() -> None:
     """Store and count all that is pending. Later requests see the store afresh."""
-    for name, stream in list(_streams.items()):
+    _streams.clear()
+    for stream in list(_unfinished):
+        _unfinished.discard(stream)
         stream.commit(at_end=True)
-        _streams.pop(name, None)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_streams.clear)
+    for _inherited in (_streams, _unfinished):
+        os.register_at_fork(after_in_child=_inherited.clear)

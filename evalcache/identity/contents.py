@@ -17,8 +17,8 @@ from typing import Any
 
 from evalcache.canonical import digest, is_array
 from evalcache.identity import memory
+from evalcache.identity.held_code import is_users, name_of_code, survey_code
 from evalcache.identity.secrets import is_secret, without_secrets
-from evalcache.identity.source import is_users, name_of_code, survey_code
 from evalcache.identity.values import detached, is_scalar, is_setting
 
 _DEEPEST_IN_LIBRARY = 3
@@ -171,9 +171,10 @@ class _Walk:
         if not isinstance(code, type | FunctionType):
             return
         is_model = isinstance(code, type) and issubclass(code, self.family.base)
-        if is_model and isinstance(code, type):
+        if not isinstance(code, type):
+            self.answering.add(code.__name__)
+        elif is_model:
             self.note_patches(code)
-        self.answering |= set() if isinstance(code, type) else {code.__name__}
         survey = survey_code(code, self.family.skipped, self.answering, is_model=is_model)
         self.found.sources |= survey.sources
         self.found.reads_environment |= survey.reads_environment
@@ -187,11 +188,22 @@ class _Walk:
         if issubclass(kind, type | FunctionType):
             self.found.fields[f"{label}.code"] = name_of_code(value)
             return
-        is_data = issubclass(kind, (Mapping, list, tuple, set, frozenset, *_VALUES)) or is_array(
-            value
+        whole = (
+            Mapping,
+            list,
+            tuple,
+            set,
+            frozenset,
+            functools.partial,
+            self.family.base,
+            *_VALUES,
         )
-        is_bound = inspect.isroutine(value) or kind is functools.partial
-        if is_scalar(value) or is_data or is_bound or issubclass(kind, self.family.base):
+        if (
+            issubclass(kind, whole)
+            or is_scalar(value)
+            or is_array(value)
+            or inspect.isroutine(value)
+        ):
             self.visit(label, value, 0)
         elif not self._note_client(label, value):
             self.visit(label, value, 1)

@@ -47,43 +47,12 @@ def harness_sources(cls: type, package: str, shared: Iterable[str]) -> set[str]:
     return set(map(_installed_digest, files))
 
 
-def is_users(item: Any, skipped_packages: frozenset[str]) -> bool:
-    return _ObjectWalk((), skipped_packages).is_users(item)
-
-
 def survey_class(cls: type, skipped_packages: frozenset[str]) -> Survey:
     """Follow a class's code through the user's own files. Libraries are left out."""
-    return _survey(_Walk(cls.__mro__, skipped_packages), list(cls.__mro__))
+    return run_walk(Walk(cls.__mro__, skipped_packages), list(cls.__mro__))
 
 
-def survey_code(
-    code: Any, skipped_packages: frozenset[str], answering: set[str], *, is_model: bool
-) -> Survey:
-    """The same for a class or function that a model object is or holds, and more closely.
-
-    `answering` names what runs when the model answers. It grows by all that this leads to.
-    """
-    start = list(code.__mro__) if isinstance(code, type) else [code]
-    # A model from an installed plug-in counts with its source. Other libraries do not.
-    walk = _ObjectWalk(tuple(start) if is_model else (), skipped_packages)
-    survey = _survey(walk, start)
-    survey.tallies = walk.tallies_while(answering)
-    survey.values = {
-        label: value
-        for label, value in walk.found.items()
-        if survey.tallies.isdisjoint(label.rstrip("'").split("."))
-    }
-    return survey
-
-
-def name_of_code(code: Any) -> str:
-    """Two lambdas of one file have the same name and the same source file."""
-    name = str(getattr(code, "__qualname__", getattr(code, "__name__", "")))
-    is_nameless = isinstance(code, FunctionType) and "<" in name
-    return f"{name}#{digest('bytecode', _bytecode(code.__code__))[:16]}" if is_nameless else name
-
-
-def _survey(walk: "_Walk", pending: list[Any]) -> Survey:
+def run_walk(walk: "Walk", pending: list[Any]) -> Survey:
     values: dict[str, Any] = {}
     while pending:
         while pending:
@@ -104,7 +73,7 @@ def _survey(walk: "_Walk", pending: list[Any]) -> Survey:
     return survey
 
 
-class _Walk:
+class Walk:
     def __init__(self, bases: tuple[Any, ...], skipped_packages: frozenset[str]) -> None:
         self._bases = bases
         self._skipped = skipped_packages
@@ -138,7 +107,7 @@ class _Walk:
         return dict(self._reached())
 
     def code_behind(self, value: Any) -> list[Any]:
-        return [_code_behind(value)]
+        return [function_or_class(value)]
 
     def _reached(self) -> Iterator[tuple[str, Any]]:
         return (pair for label, root in self.roots for pair in self.reach(label, root, ()))
@@ -155,7 +124,7 @@ class _Walk:
 
     def _visit_function(self, function: FunctionType, file: str | None) -> None:
         code, scope = function.__code__, function.__globals__
-        names = set(_names(code))
+        names = set(names_in(code))
         self.names |= names
         read = {name for name in names & scope.keys() if not name.startswith("__")}
         unkeyed = self._from_environment(file) & read
@@ -168,7 +137,7 @@ class _Walk:
                 continue
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         if file is None:
-            self.survey.sources.add(digest("bytecode", _bytecode(code)))
+            self.survey.sources.add(digest("bytecode", bytecode(code)))
             self.roots += [(f"{function.__name__}.{n}", v) for n, v in enumerate(defaults)]
         if function.__name__ != "__init__":
             self.survey.tallies |= syntax.tallies(code)
@@ -221,55 +190,11 @@ class _Walk:
         return not _is_code(value) and (dataclasses.is_dataclass(kind) or self.is_users(kind))
 
 
-class _ObjectWalk(_Walk):
-    """Also sees defaults, wrappers and equal names. lighteval's stored keys were made without."""
-
-    def __init__(self, bases: tuple[Any, ...], skipped_packages: frozenset[str]) -> None:
-        super().__init__(bases, skipped_packages)
-        self.found: dict[str, Any] = {}
-        self._functions: list[FunctionType] = []
-
-    def values(self) -> dict[str, Any]:
-        self.found = {}
-        for label, value in self._reached():
-            while self.found.setdefault(label, value) is not value:
-                label += "'"
-        return self.found
-
-    def code_behind(self, value: Any) -> list[Any]:
-        return [_code_behind(value), *([value] if isinstance(value, FunctionType) else [])]
-
-    def tallies_while(self, answering: set[str]) -> set[str]:
-        """What a training step or a setter adds to is the model, not its bookkeeping."""
-        waiting, found = list(self._functions), set[str]()
-        while running := [f for f in waiting if f.__name__ in answering or not _is_method(f)]:
-            waiting = [function for function in waiting if function not in running]
-            for function in running:
-                answering.update(_names(function.__code__))
-                found |= syntax.tallies(function.__code__)
-        return found
-
-    def _visit_function(self, function: FunctionType, file: str | None) -> None:
-        super()._visit_function(function, file)
-        self._functions.append(function)
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        self.roots += [(f"{function.__name__}.{n}", value) for n, value in enumerate(defaults)]
-
-    def _may_count(self, item: Any) -> bool:
-        # functools.wraps gives a patch the module of what it replaces.
-        home = item.__globals__.get("__name__") if isinstance(item, FunctionType) else None
-        return super()._may_count(sys.modules.get(home or "", item))
-
-
-def _is_method(function: FunctionType) -> bool:
-    return function.__code__.co_varnames[:1] == ("self",) and function.__name__ != "__call__"
-
-
 def _is_code(value: object) -> bool:
     return issubclass(type(value), FunctionType | ModuleType | type)
 
 
-def _code_behind(value: Any) -> Any:
+def function_or_class(value: Any) -> Any:
     if inspect.isroutine(value) or type(value).__module__ == "functools":
         value = inspect.unwrap(getattr(value, "func", None) or getattr(value, "__func__", value))
     return value if _is_code(value) else type(value)
@@ -305,16 +230,16 @@ def _own_wrapper(function: FunctionType) -> FunctionType | None:
     return function if function.__globals__.get("__name__") == function.__module__ else None
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
-def _bytecode(code: CodeType) -> list[Any]:
+def bytecode(code: CodeType) -> list[Any]:
     constants = [
-        _bytecode(value) if isinstance(value, CodeType) else ascii(_ordered(value))
+        bytecode(value) if isinstance(value, CodeType) else ascii(_ordered(value))
         for value in code.co_consts
     ]
     return [code.co_code, list(code.co_names), constants]

@@ -142,16 +142,17 @@ class Scanner:
             earlier, lines = block.lines(block.overlap), block.lines()
             found = Found(len(lines), present={"text"})
             parts = Parts(earlier + lines, np.arange(len(earlier) + len(lines) + 1), {"text"})
-            _Texts(parts, found, len(earlier), flows=True).search(
-                self._copies, self._pieces, self.near
-            )
+            self._search(_Texts(parts, found, len(earlier), flows=True))
             return found
         rows = block.rows()
         found = Found(len(rows), present=fields.names_in(rows))
         parts = parts_of(rows, job, found.present)
-        _Texts(parts, found, 0, flows=False).search(self._copies, self._pieces, self.near)
+        self._search(_Texts(parts, found, 0, flows=False))
         self._scan_labels(rows, found)
         return found
+
+    def _search(self, texts: "_Texts") -> None:
+        texts.search(self._copies, self._pieces, self.near)
 
     def _scan_labels(self, rows: list[Row], found: Found) -> None:
         for kind, name in self._options.shared_fields.items():

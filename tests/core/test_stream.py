@@ -7,7 +7,7 @@ import pytest
 from evalcache import AmbiguousEntryError, Request
 from evalcache.engine.draws import Asker, Draws
 from evalcache.engine.settings import Settings
-from evalcache.engine.stream import Stream
+from evalcache.engine.stream import Stream, commit_streams
 from evalcache.keys import ModelIdentity, make_entry
 from evalcache.store.files import LocalFiles
 from tests.support.stores import command, segments
@@ -61,6 +61,15 @@ def test_it_reads_on_after_a_compaction_and_past_a_gap():
     assert command("compact")[0] == 0
     assert len(segments("store")) == 1
     assert ask(reader, "twin", asker="c").stored == {"text": "c"}
+
+
+def test_an_answer_that_comes_after_a_commit_of_all_is_in_the_next():
+    stream = Stream.of(Settings("store"), MODEL, "t")
+    ticket = ask(stream, "q")
+    commit_streams()
+    stream.answer(ticket, {"text": "late"})
+    commit_streams()
+    assert ask(opened(), "q").stored == {"text": "late"}
 
 
 def test_two_stores_copied_together_are_refused():

@@ -192,3 +192,17 @@ def test_two_models_that_differ_only_so_do_not_share(difference):
     first, second = DIFFERENT_MODELS[difference]
     counts = [evaluate(lm, task(["q"])).counts for lm in (first, second, first)]
     assert counts == [(0, 1), (0, 1), (1, 0)]
+
+
+def test_an_engine_whose_weights_cannot_be_found_runs_uncached_until_vouched_for(monkeypatch):
+    from lm_eval.models.onnxruntime_ort import ONNXRuntimeLM
+
+    class Engine(Echo, ONNXRuntimeLM):
+        def __init__(self, pretrained):
+            LM.__init__(self)
+            self.settings = SimpleNamespace(suffix=pretrained)
+
+    with evalcache.session():
+        lm = Engine("engine://in/its/own/words")
+    assert "cannot be found" in evaluate(lm, task(["q"])).report["warnings"][0]
+    assert [evaluate(lm, task(["q"]), model_version="1").counts for _ in "12"] == [(0, 1), (1, 0)]

@@ -94,21 +94,23 @@ def _checkpoints(cls: type, arguments: dict[str, Any], settings: Settings) -> di
             continue
         if name in _CHECKPOINTS and backends.loads_files(cls):
             try:
-                found[name] = checkpoint_id(str(value), settings.digests, **_hub(name, arguments))
+                found[name] = checkpoint_id(
+                    str(value), settings.digests, **_hub(cls, name, arguments)
+                )
             except IdentityError:
-                if backends.is_built_in(cls):  # A subclass may mean something else by it.
-                    raise
+                # The backend may read it in its own way. Then it is known by its object alone.
+                return {}
         elif not backends.is_remote(cls) and (is_checkpoint(value) or _is_file(value)):
             # The name stays keyed too: the code may read more into it than its files.
             found[f"{name}.files"] = checkpoint_id(str(value), settings.digests)
     return found
 
 
-def _hub(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _hub(cls: type, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The options that the backend will load this part with."""
     revision = arguments.get("revision")
-    if name.startswith("tokenizer"):
-        revision = arguments.get("tokenizer_revision", revision)
+    if name.startswith("tokenizer") and backends.engines(cls):
+        revision = arguments.get("tokenizer_revision")
     options = {"revision": None if revision is None else str(revision)}
     if name in ("pretrained", "model"):
         for option in ("cache_dir", "token", "subfolder", "local_files_only"):

@@ -17,6 +17,7 @@ from evalcache.keys import ModelIdentity
 _SHARED_SOURCES = ("models/utils.py", "models/utils_hf.py")
 # These only say where to find weights, which are keyed by their content.
 _WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
+_UNSEEN = "its weights cannot be found, or were loaded before the session began"
 
 
 def identify(lm: Any, settings: Settings) -> ModelIdentity:
@@ -44,7 +45,7 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
     elif backends.is_remote(cls) and backends.is_built_in(cls):
         # What it was given is in its attributes, and then needs no second place in the key.
         fields = {k: v for k, v in fields.items() if k not in seen and k != "pretrained"}
-    if backends.is_built_in(cls) and backends.loads_files(cls):
+    if backends.is_built_in(cls) and (state.is_its_files or found.modules):
         fields, seen = (_without(each, _WHEREABOUTS) for each in (fields, seen))
     if backends.extends(cls, "LiteLLMChatCompletion"):
         facts["route"] = litellm_route(lm.model, None)  # It never passes its base_url on.
@@ -60,7 +61,7 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
         verified=backends.is_built_in(cls) and is_local and sees_weights and not found.sources,
         strict=settings.strict,
         version=settings.model_version,
-        doubt="its weights were loaded before the session began" if is_blind else found.doubt,
+        doubt=_UNSEEN if is_blind else found.doubt,
         policy=POLICY,
     )
 
