@@ -1,6 +1,8 @@
 """One segment: a parquet file of rows that belong to one model and task."""
 
 import base64
+import os
+import re
 import struct
 import zlib
 from collections import Counter
@@ -21,6 +23,7 @@ DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryErr
 
 _INDEX, _ABOUT = b"evalcache.index", b"evalcache.about"
 _CLUES, _SUMMARY = b"evalcache.clues", b"evalcache.summary"
+_THRIFT_VALUE = re.compile(rb"\x18[\x80-\xff]*[\x00-\x7f]")
 _SEAL_SIZE = 16
 _ZSTD_LEVEL = 1
 _pack_clues = struct.Struct("<II").pack
@@ -160,6 +163,26 @@ class Segment:
                     yield from self.read([group], columns)
         else:
             yield from zip(*values, strict=False)
+
+
+def rules_out(file: Any, prefixes: set[int]) -> bytes | None:
+    """A segment's sealed clues, if its index is intact and lists none of these keys.
+
+    Most segments hold no wanted key, and parsing a footer takes three times as long as this.
+    """
+    file.seek(-8, os.SEEK_END)
+    size = int.from_bytes(file.read(4), "little")
+    file.seek(-8 - size, os.SEEK_END)
+    footer = file.read(size)
+    block = _unsealed(_footer_entry(footer, _INDEX))
+    is_unwanted = block is not None and prefixes.isdisjoint(_as_integers(block))
+    return _footer_entry(footer, _CLUES) if is_unwanted else None
+
+
+def _footer_entry(footer: bytes, name: bytes) -> bytes | None:
+    # In Thrift the name is followed by a field mark, a varint length, the text and a zero.
+    start = _THRIFT_VALUE.match(footer, footer.rfind(name) + len(name))
+    return footer[start.end() : footer.find(0, start.end())] if start else None
 
 
 def open_clues(sealed: bytes | None) -> Sequence[int] | None:

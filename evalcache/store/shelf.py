@@ -21,6 +21,7 @@ from evalcache.store.segment import (
     clues_of,
     is_intact,
     key_prefixes,
+    rules_out,
 )
 
 _GROUPS_PER_READ = 64
@@ -156,6 +157,9 @@ class Shelf:
         """The intact rows of those row groups that may hold a wanted key, or of all."""
         try:
             with self._files.open(f"{self._folder}/{name}") as file:
+                if prefixes and (clues := rules_out(file, prefixes)):
+                    self.clues[f"{self._folder}/{name}"] = clues
+                    return
                 segment = Segment(file)
                 self.clues[f"{self._folder}/{name}"] = segment.sealed_clues()
                 groups, expected = _candidate_groups(segment, prefixes)

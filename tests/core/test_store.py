@@ -40,6 +40,16 @@ def test_stores_with_equal_answers_can_be_copied_together():
     assert recomputed("store", range(5)) == 0
 
 
+def test_a_lookup_parses_only_the_footer_that_lists_its_key(monkeypatch):
+    from evalcache.store import shelf
+
+    for start in range(0, 50, 10):
+        fill("store", range(start, start + 10))
+    parsed, real = [], shelf.Segment
+    monkeypatch.setattr(shelf, "Segment", lambda file: parsed.append(file) or real(file))
+    assert (recomputed("store", [25]), len(parsed)) == (0, 1)
+
+
 def test_differing_answers_are_an_error_whose_command_clears_it():
     fill("my store", range(3))
     Store("other").put(MODEL, requests([1]), ["different"])
