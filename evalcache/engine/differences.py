@@ -52,6 +52,8 @@ def _phrase(difference: Difference) -> str:
     name = difference.field.rpartition(".")[2]
     if name in ("weights", "files"):
         return "weights changed"
+    if difference.field == "epoch":
+        return "new epoch"
     if name in _PLAIN_WORDS or difference.field.startswith(("weights.", "memory.")):
         return f"{_PLAIN_WORDS.get(name, name)} changed"
     if _is_short(difference.stored) and _is_short(difference.asked):

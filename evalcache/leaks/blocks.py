@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -22,7 +23,7 @@ BLOCK_BYTES = 1 << 20
 LARGEST_JSON = 512 << 20
 LONGEST_LINE = 256 << 20
 _PARQUET_ROWS = 256
-_decode = msgspec.json.Decoder().decode
+_decode_lines = msgspec.json.Decoder().decode_lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +56,18 @@ class Block:
 
     def _parse_lines(self) -> list[Any]:
         try:
-            return [_decode(line) for line in self.data.splitlines() if line.strip()]
+            values = _decode_lines(self.data)
         except (ValueError, RecursionError):
-            # Python also writes NaN and lone surrogates, which only its own parser reads.
+            values = []
+        if len(values) != _newlines(self.data) + (not self.data.endswith(b"\n")):
+            # Blank lines, or two values on one. And only Python reads its own NaN and surrogates.
             numbered = enumerate(self.data.splitlines(), self.first_line)
             return [_parse(self.source, line, number) for number, line in numbered if line.strip()]
+        return values
+
+
+def _newlines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def _as_row(value: Any) -> Row:
@@ -118,7 +126,7 @@ def _lines(source: Source, overlap: int) -> Iterator[Block]:
                     f"{source.path} has a line of over {LONGEST_LINE >> 20} MB. Split it into rows."
                 )
             yield Block(source, data, file.tell() - done, line, before)
-            line, done = line + data.count(b"\n"), file.tell()
+            line, done = line + _newlines(data), file.tell()
             before = data[-overlap:].decode(errors="ignore").encode() if overlap else b""
 
 

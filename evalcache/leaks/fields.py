@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import itertools
 import json
+import operator
 import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
@@ -24,6 +26,7 @@ CONTENT = (
 )  # fmt: skip
 ANSWERS = ("answer", "target", "label", "gold", "output", "response", "solution", "category")
 
+_NESTED = ("[{", '["', "['", '{"', "{'")
 _USER = ("user", "human")
 _NOT_SAID = frozenset({"role", "from", "type", "name", "id", "tool_call_id", "image_url"})
 _WORDS_IN_PROSE = 3
@@ -42,9 +45,10 @@ def names_in(rows: Iterable[Row]) -> set[str]:
 def column(rows: Sequence[Row], name: str, present: Collection[str]) -> list[Any] | None:
     """Each row's value, or None if no row has the field. A dot leads into a nested one."""
     keys = sorted(key for key in present if plain_name(key) == plain_name(name))
-    if name in keys and all(name in row for row in rows):
-        return [row[name] for row in rows]
+    if len(keys) == 1:
+        return list(map(dict.get, rows, itertools.repeat(keys[0])))
     if keys:
+        keys.sort(key=name.__ne__)
         return [next((row[key] for key in keys if key in row), None) for row in rows]
     outer, dot, inner = name.partition(".")
     if dot and (values := column(rows, outer, present)):
@@ -109,7 +113,26 @@ def _role(turn: Any) -> str:
 
 
 def may_be_nested(text: str) -> bool:
-    return text.startswith(("[{", '["', "['", '{"', "{'"))
+    return text.startswith(_NESTED)
+
+
+def are_plain_texts(values: Sequence[Any]) -> bool:
+    are_texts = set(map(type, values)) <= {str}
+    return are_texts and not any(map(str.startswith, values, itertools.repeat(_NESTED)))
+
+
+def plain_chats(values: Sequence[Any]) -> list[str] | None:
+    """What all these chats say, if each message has a role, a text and nothing else."""
+    if set(map(type, values)) != {list}:
+        return None
+    messages = list(itertools.chain.from_iterable(values))
+    if set(map(type, messages)) != {dict} or set(map(len, messages)) != {2}:
+        return None
+    for role, text in (("role", "content"), ("from", "value")):
+        if names_in(messages) == {role, text}:
+            texts = list(map(operator.itemgetter(text), messages))
+            return texts if are_plain_texts(texts) else None
+    return None
 
 
 def parsed(value: Any) -> Any:

@@ -1,10 +1,11 @@
 """Looks up millions of hashes at once."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalcache.leaks.words import Hashes, Places
 
-_SLOTS_FOR_KEY = 32
+_SLOTS_FOR_KEY = 6
 _LARGEST_FILTER_BITS = 28
 
 
@@ -20,18 +21,25 @@ class Lookup:
         bits = min((len(keys) * _SLOTS_FOR_KEY + 1024).bit_length(), _LARGEST_FILTER_BITS)
         self._shift = np.uint64(64 - bits)
         # Nearly all that is looked up is absent, and one read of this table says so.
-        self._filter = np.zeros(1 << bits, bool)
-        self._filter[keys >> self._shift] = True
+        # Each slot is a byte, in which a key sets one bit.
+        self._filter = np.zeros(1 << bits, np.uint8)
+        np.bitwise_or.at(self._filter, self._keys >> self._shift, self._bit(self._keys))
 
     def find(self, hashes: Hashes) -> tuple[Places, Places]:
         """Each match, in no order, as its place in `hashes` and its place in the keys."""
-        maybe = np.flatnonzero(self._filter[(hashes >> self._shift).view(np.intp)])
+        slots = self._filter.take((hashes >> self._shift).view(np.intp))
+        maybe = np.flatnonzero(slots != 0)
+        maybe = maybe[slots[maybe] & self._bit(hashes[maybe]) != 0]
         # In order, the searches stay in the processor's cache.
         maybe = maybe[np.argsort(hashes[maybe])]
         at = np.minimum(self._keys.searchsorted(hashes[maybe]), len(self._keys) - 1)
         is_key = self._keys[at] == hashes[maybe]
         starts, sizes = self._starts[at[is_key]], self._sizes[at[is_key]]
         return np.repeat(maybe[is_key], sizes), self._order[ranges(starts, sizes)]
+
+    def _bit(self, hashes: Hashes) -> NDArray[np.uint8]:
+        place = (hashes >> (self._shift - np.uint64(3))).astype(np.uint8) & np.uint8(7)
+        return np.uint8(1) << place
 
 
 def ranges(starts: Places, sizes: Places) -> Places:

@@ -92,15 +92,12 @@ def _grams(values: Any) -> Hashes:
 def _distinctive(items: Symbols, hashes: Hashes, members: Places) -> tuple[Places, Hashes]:
     counts = np.maximum(np.diff(items.bounds)[members] - GRAM + 1, 0)
     owner, gram = np.repeat(members, counts), hashes[ranges(items.bounds[members], counts)]
-    order = np.argsort(gram, kind="stable")
-    owner, gram = owner[order], gram[order]
-    is_new_gram = np.diff(gram, prepend=~gram[:1]) != 0
-    is_first = is_new_gram | (np.diff(owner, prepend=-1) != 0)
-    owner, gram, group = owner[is_first], gram[is_first], np.cumsum(is_new_gram)[is_first]
+    distinct, group = np.unique(gram, return_inverse=True)
+    pairs = np.sort(owner * len(distinct) + group)
+    owner, group = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], max(len(distinct), 1))
 
     # Repeats of one item do not make it a template.
     originals = list({items.text(member): member for member in members.tolist()}.values())
     holders = np.bincount(group, np.isin(owner, originals))[group]
     keep = holders <= max(1, min(_MOST_ITEMS, _MOST_SHARE * len(originals)))
-    order = np.argsort(owner[keep], kind="stable")
-    return owner[keep][order], gram[keep][order]
+    return owner[keep], distinct[group[keep]]

@@ -17,8 +17,8 @@ def default_questions(source: Source, rows: list[Row]) -> list[dict[str, list[st
     present = fields.names_in(rows)
 
     def texts(name: str) -> list[list[str]]:
-        values = fields.column(rows, name, present) or [None] * len(rows)
-        return list(map(fields.question_in, values))
+        values = fields.column(rows, name, present)
+        return list(map(fields.question_in, values)) if values else [[]] * len(rows)
 
     columns = {name: texts(name) for name in (*fields.QUESTIONS, *_COMPANIONS)}
     known = [name for name in fields.QUESTIONS if any(columns[name])]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalcache.engine.allocation import gc_paused
 from evalcache.leaks import fields, shards
 from evalcache.leaks.blocks import Block
 from evalcache.leaks.copies import SHORTEST_TOKENS, Copies
@@ -91,8 +92,10 @@ def parts_of(rows: list[Row], job: Job, present: set[str]) -> Parts:
                 found[fields.plain_name(name)] = list(map(fields.prose_in, values))
     columns = {name: values for name, values in found.items() if values and any(values)}
     cells = list(itertools.chain.from_iterable(zip(*columns.values(), strict=True)))
-    if set(map(type, cells)) <= {str} and not any(map(fields.may_be_nested, cells)):
+    if fields.are_plain_texts(cells):
         return Parts(cells, np.arange(len(rows) + 1) * len(columns), set(columns))
+    if len(columns) == 1 and (said := fields.plain_chats(cells)):
+        return Parts(said, np.cumsum([0, *map(len, cells)]), set(columns))
     texts = [fields.texts_in(row) for row in zip(*columns.values(), strict=True)]
     used = {name for name, values in columns.items() if any(map(fields.texts_in, values))}
     return Parts(list(itertools.chain(*texts)), np.cumsum([0, *map(len, texts)]), used)
@@ -115,6 +118,7 @@ class Scanner:
                 for label in own:
                     self._labelled[kind][label].append(item)
 
+    @gc_paused()
     def scan(self, job: Job) -> Found:
         found = self._scan_tokens(job.block.data) if self.near is None else self._scan_rows(job)
         found.noted.clear()

@@ -54,8 +54,23 @@ def run():
     size = Path(train).stat().st_size / 1e6
     ours = best_of(3, lambda _: gate(train, evals, 100), time.process_time)
     plain = best_of(1, lambda _: plain_scan(train, items), time.process_time)
-    yield "`leaks` on text", f"{size / ours:.0f} MB/s", "30 MB/s", size / ours >= 30
+    yield "`leaks` on documents", f"{size / ours:.0f} MB/s", "30 MB/s", size / ours >= 30
     yield "The same, against a 13-gram set", versus(ours, plain, "plain"), "5x", plain >= 5 * ours
+
+    short = [{"id": n, "text": text} for n, text in enumerate(texts(400_000, 15, seed=2))]
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": t[:200]},
+                {"role": "assistant", "content": t[200:]},
+            ]
+        }
+        for t in texts(50_000, 150, seed=3)
+    ]
+    for name, other in (("rows of 15 words", short), ("chats", chats)):
+        size = Path(write_rows("other.jsonl", other)).stat().st_size / 1e6
+        ours = best_of(3, lambda _: gate("other.jsonl", evals, 0), time.process_time)
+        yield f"`leaks` on {name}", f"{size / ours:.0f} MB/s", "30 MB/s", size / ours >= 30
 
     small = write_rows("tenth.jsonl", rows[: len(rows) // 10])
     Path("tenfold.jsonl").write_bytes(Path(train).read_bytes() * 10)
