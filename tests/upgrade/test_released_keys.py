@@ -1,0 +1,85 @@
+"""What a release stored keeps hitting. If this fails, mend the code: never the keys."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import OFFLINE, ROOT, counts, execute, run_ok
+from tests.upgrade.released_keys import FIXED, key_of
+
+FIRST_RELEASE = "d659e4d"
+KEYS = json.loads(Path(__file__).with_name("released_keys.json").read_text())
+LM_EVAL_TASK = """
+task: words
+dataset_path: json
+dataset_kwargs: {data_files: {test: words.jsonl}}
+test_split: test
+output_type: loglikelihood
+doc_to_text: first
+doc_to_target: second
+"""
+INSPECT_TASK = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+
+@task
+def greetings():
+    return Task([Sample("hello"), Sample("hello")], epochs=2)
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The variables that make a process run the first release."""
+    command = ["git", "-C", ROOT, "archive", FIRST_RELEASE, "evalcache"]
+    archive = shutil.which("git") and subprocess.run(command, capture_output=True).stdout
+    if not archive:
+        pytest.skip("this checkout lacks the history of the first release")
+    folder = tmp_path_factory.mktemp("released")
+    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+    variables = {"PYTHONPATH": f"{OFFLINE}:{folder}:{ROOT}"}
+    script = "import evalcache; print(evalcache.__file__)"
+    assert str(folder) in execute(sys.executable, "-c", script, env=variables, cwd=OFFLINE).stdout
+    return variables
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_a_key_is_what_the_first_release_made_it(name):
+    assert key_of(FIXED[name]) == KEYS[name]
+
+
+def test_models_with_weights_have_the_first_release_s_keys(released, tiny_checkpoint):
+    def keys(variables):
+        module = "tests.upgrade.released_keys"
+        done = execute(sys.executable, "-m", module, tiny_checkpoint, "keys.json", env=variables)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return json.loads(Path("keys.json").read_text())
+
+    assert keys({}) == keys(released)
+
+
+@pytest.mark.parametrize("harness", ["lighteval", "lm_eval", "inspect"])
+def test_the_first_release_s_store_hits_through_the_real_command(
+    harness, released, tiny_checkpoint, api_server, monkeypatch
+):
+    shutil.copytree(ROOT / "docs/demo/data", "data")
+    shutil.copy(ROOT / "docs/demo/task.py", "names.py")
+    Path("words.yaml").write_text(LM_EVAL_TASK)
+    Path("words.jsonl").write_text('{"first": "one", "second": "two"}')
+    Path("greetings.py").write_text(INSPECT_TASK)
+    monkeypatch.setenv("LOCAL_API_KEY", "dummy")
+    monkeypatch.setenv("LOCAL_BASE_URL", api_server.url)
+    arguments = {
+        "lighteval": f"accelerate model_name={tiny_checkpoint} names --custom-tasks names.py",
+        "lm_eval": f"--model_args pretrained={tiny_checkpoint} --tasks words.yaml --device cpu",
+        "inspect": "eval greetings.py --model openai-api/local/m --display none",
+    }[harness].split()
+    stored = run_ok(harness, *arguments, env=released)["stored"]
+    assert stored
+    assert counts(run_ok(harness, *arguments, flags=["--replay"])) == (stored, 0)
