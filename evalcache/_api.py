@@ -1,29 +1,34 @@
 """The cache for home-made harnesses."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from evalcache.canonical import decode, store_and_load
+from evalcache.canonical import decode
 from evalcache.engine.allocation import gc_paused
+from evalcache.engine.cache import Cache, payload_of
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
-from evalcache.engine.exits import explained
-from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.settings import Settings, current, store_location
-from evalcache.errors import ResponseError, StoreError
+from evalcache.engine.plan import Plan, Rules, lent
+from evalcache.errors import DuplicateSampleError, EvalcacheError, ResponseError, StoreError
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
+from evalcache.identity.secrets import without_credentials
 from evalcache.identity.weights import checkpoint_id
-from evalcache.keys import Entry, ModelIdentity, Request, make_entry
+from evalcache.keys import Entry, ModelIdentity, Request, describe_request, make_entry, redrawn
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current, store_location
 from evalcache.store.catalog import survey
 from evalcache.store.layout import in_use, open_store
 from evalcache.store.records import COLUMNS, records
-from evalcache.store.shelf import Shelf, require_distinct
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_SAMPLING = ("temperature", "do_sample")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,79 +46,105 @@ class Model:
     version: str | None = None
 
 
+class _Asked:
+    """What a run's calls of the Python API have asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.sampled: set[bytes] = set()
+        # A request that comes alone has its place among the others that did.
+        self.alone = Counter[tuple[str, str]]()
+
+
 class Store:
     """A store of responses. Inside a run or a session, it follows that one's options."""
 
-    @explained()
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._location = None if path is None else store_location(path)
-        if not self._settings().off:
-            open_store(self._settings().store)
+        self._own_run: Run | None = None
+        with self._cache():
+            pass
 
-    @explained()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._location,)
+
     def get_or_compute(
         self,
         model: Model,
         requests: Iterable[Request],
         compute: Callable[[list[Request]], Iterable[Any]],
+        *,
+        draw: int = 0,
     ) -> list[Any]:
         """One response for each request, in order, calling `compute` on the missing ones.
 
-        Identical requests in one call are separate draws. `compute` gets the misses in chunks,
-        and returns None for a request that failed, which is passed on and not stored.
+        Identical requests in one call are separate draws, counted from `draw`. `compute` gets the
+        misses in chunks, and returns None for a failure, which is passed on and not stored.
         """
-        settings, asked = self._settings(), list(requests)
+        with self._cache() as cache:
+            run, asked = cache.run, list(requests)
+            identity, samples = _identify(model, run), _is_sampled(model.config)
+            sampled = [samples or _is_sampled(request.params) for request in asked]
+            plan = Plan(
+                run,
+                identity,
+                lambda: _entries(run, identity, asked, draw, repeats_are_draws=True),
+                Rules(is_deterministic=lambda index: not sampled[index]),
+                store=cache.location,
+            )
+            plan.start()
+            for chunk in make_chunks(plan, LOCAL_CHUNK) if plan.pending else ():
+                with lent([asked[index] for index in chunk]) as given:
+                    reply = _as_list(compute(given))
+                plan.commit(chunk, reply.copy)
+            results = plan.results()
+            if any(sampled) and cache.is_on(identity):
+                drawn = zip(plan.entries, sampled, results, strict=True)
+                _warn_of_copies(run, {e.key for e, s, result in drawn if s and result is not None})
+            return results
 
-        def is_deterministic(index: int) -> bool:
-            return not (asked[index].params.get("temperature") or model.config.get("temperature"))
-
-        rules = Rules(is_deterministic=is_deterministic)
-        plan = Plan(settings, _identify(model, settings), asked, rules)
-        plan.start()
-        for chunk in make_chunks(plan, LOCAL_CHUNK):
-            reply = compute([asked[index] for index in chunk])
-            plan.commit(chunk, _as_list(reply).copy)
-        return plan.results()
-
-    @explained()
-    @gc_paused()
     def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
         """The stored response to each request, or None."""
-        settings = self._settings()
-        identity = _identify(model, settings)
-        entries = [make_entry(identity.id, request, draw) for request in requests]
-        found = _on_shelves(settings, identity, entries, Shelf.read)
-        return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
+        with self._cache() as cache, gc_paused():
+            identity = _identify(model, cache.run)
+            entries = _entries(cache.run, identity, list(requests), draw)
+            found = cache.lookup(identity, entries)
+            misses = [entry for entry in entries if entry.key not in found]
+            cache.admit(identity, entries, misses, computes=False)
+            return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
 
-    @explained()
-    @gc_paused()
     def put(
         self, model: Model, requests: Iterable[Request], responses: Iterable[Any], *, draw: int = 0
     ) -> list[Any]:
         """Store responses, and return those that now count: a key's first writer wins."""
-        settings = self._settings()
-        if settings.replay:
-            raise StoreError("A replay writes nothing. To store responses, run without --replay.")
-        identity = _identify(model, settings)
-        entries = [make_entry(identity.id, request, draw) for request in requests]
-        values = _as_list(responses)
-        if len(values) != len(entries):
-            raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
-        require_distinct(entries)
-        own = {e.key: store_and_load(value) for e, value in zip(entries, values, strict=True)}
-        earlier = _on_shelves(
-            settings,
-            identity,
-            [entry for entry in entries if own[entry.key][1] is not None],
-            lambda shelf, members: shelf.write(members, [own[e.key][0] for e in members]),
-        )
-        return [decode(earlier[key]) if key in earlier else own[key][1] for key in own]
+        with self._cache() as cache:
+            if cache.run.replay:
+                raise StoreError(
+                    "A replay writes nothing. To store responses, run without --replay."
+                )
+            identity, values = _identify(model, cache.run), _as_list(responses)
+            entries = _entries(cache.run, identity, list(requests), draw, is_asking=False)
+            if len(values) != len(entries):
+                raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
+            with gc_paused():
+                own: dict[bytes, tuple[bytes, Any]] = {}
+                for entry, value in zip(entries, values, strict=True):
+                    if entry.key in own:
+                        raise DuplicateSampleError(
+                            f"One write holds {describe_request(entry.request)} twice, so nothing "
+                            "was written. Give each repeat its own draw, or use get_or_compute, "
+                            "which numbers them."
+                        )
+                    own[entry.key] = payload_of(value)
+                good = [entry for entry in entries if own[entry.key][1] is not None]
+                cache.require_writable(identity, {entry.task for entry in good})
+                earlier = cache.commit(identity, {key: own[key][0] for key in own}, good)
+                return [decode(earlier[key]) if key in earlier else own[key][1] for key in own]
 
     def to_dataframe(self, *, model: str | None = None, task: str | None = None) -> "pd.DataFrame":
         """One row for each entry, with the columns of `evalcache export` and exact values."""
         import pandas as pd
 
-        files = open_store(self._settings().store)
+        files = open_store(self._location or store_location())
 
         def warn(path: str) -> None:
             warnings.warn(f"{path} is damaged: rows or fields may be missing.", stacklevel=1)
@@ -124,9 +155,66 @@ class Store:
         frame = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object)
         return frame.astype({"draw": int, "verified": bool, "migrated": bool})
 
-    def _settings(self) -> Settings:
-        settings = current() or Settings(store_location())
-        return dataclasses.replace(settings, store=self._location or settings.store)
+    @contextlib.contextmanager
+    def _cache(self) -> Iterator[Cache]:
+        with explained():
+            if run := current():
+                yield Cache.of(run, self._location)
+                return
+            location = self._location or store_location()
+            if not (self._own_run and self._own_run.store == location):
+                self._own_run = Run(location)
+            run = self._own_run
+            try:
+                yield Cache.of(run)
+            finally:  # With no run around it, nothing comes later to try a failed write again.
+                run.flush(at_end=True)
+
+
+def _entries(
+    run: Run,
+    model: ModelIdentity,
+    requests: list[Request],
+    draw: int,
+    *,
+    repeats_are_draws: bool = False,
+    is_asking: bool = True,
+) -> list[Entry]:
+    if type(draw) is not int or draw < 0:
+        raise EvalcacheError(f"`draw` counts from 0, and cannot be {draw!r}.")
+    start, drawn, entries = 0, dict[bytes, int](), []
+    if len(requests) == 1:
+        alone, name = run.held(_Asked).alone, (model.id, requests[0].task)
+        alone[name] += is_asking
+        start = max(0, alone[name] - 1)
+    for place, request in enumerate(requests, start):
+        entry = make_entry(model.id, request, 0, place)
+        if request.params and (params := without_credentials(request.params)) is not request.params:
+            cleaned = make_entry(model.id, dataclasses.replace(request, params=params), 0, place)
+            entry = cleaned._replace(formerly=entry.request)
+        number = drawn.get(entry.key, draw)
+        drawn[entry.key] = number + repeats_are_draws
+        entries.append(redrawn(model.id, entry, number) if number else entry)
+    return entries
+
+
+def _is_sampled(settings: Any) -> bool:
+    if not isinstance(settings, Mapping):
+        settings = config_fields(settings)
+    return any(
+        _is_sampled(value) if type(value) is dict else str(name).endswith(_SAMPLING) and bool(value)
+        for name, value in settings.items()
+    )
+
+
+def _warn_of_copies(run: Run, keys: set[bytes]) -> None:
+    seen = run.held(_Asked).sampled
+    if not seen.isdisjoint(keys):
+        run.warn(
+            "A sampled request was asked for again, and got the same response. For a new sample, "
+            "give each call its own `draw=`, or put all the repeats in one call."
+        )
+    seen |= keys
 
 
 def _as_list(responses: Iterable[Any]) -> list[Any]:
@@ -138,43 +226,24 @@ def _as_list(responses: Iterable[Any]) -> list[Any]:
     return list(responses)
 
 
-def _on_shelves(
-    settings: Settings,
-    model: ModelIdentity,
-    entries: Sequence[Entry],
-    act: Callable[[Shelf, list[Entry]], dict[bytes, bytes]],
-) -> dict[bytes, bytes]:
-    payloads: dict[bytes, bytes] = {}
-    if settings.off or model.doubt:
-        return payloads
-    files = open_store(settings.store)
-    tasks: dict[str, list[Entry]] = {}
-    for entry in entries:
-        tasks.setdefault(entry.task, []).append(entry)
-    with in_use(files):
-        for task, members in tasks.items():
-            payloads |= act(Shelf(files, model, task), members)
-    return payloads
-
-
-def _identify(model: Model, settings: Settings) -> ModelIdentity:
+def _identify(model: Model, run: Run) -> ModelIdentity:
     facts: dict[str, Any] = {"harness": "api", "version": model.version}
     doubt = None
-    if model.weights is None or settings.off:
+    if model.weights is None or run.off:
         facts["name"] = model.name
     elif memory.is_module(model.weights):
         facts["weights"] = f"tensors:{memory.module_digest(model.weights)}"
         facts["autocast"] = memory.autocast()
         doubt = None if model.version else memory.blind_spot(model.weights)
     else:
-        facts["weights"] = checkpoint_id(os.fspath(model.weights), settings.digests)
+        facts["weights"] = checkpoint_id(os.fspath(model.weights), run.digests)
     return build_identity(
         model.name,
         config_fields(model.config),
         facts=facts,
         runtime={},
         verified=model.weights is not None,
-        strict=settings.strict,
-        version=settings.model_version,
+        strict=run.strict,
+        version=run.model_version,
         doubt=doubt,
     )

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from evalcache._boot import evalcache_watch
-from evalcache.engine import journal
-from evalcache.engine.report import build_report, summary
-from evalcache.engine.scope import exported
-from evalcache.engine.settings import Settings, current, store_location
-from evalcache.engine.stream import commit_streams
+from evalcache.engine.cache import Cache
+from evalcache.engine.writer import left_behind
 from evalcache.errors import EvalcacheError
+from evalcache.run.report import build_report, summary
+from evalcache.run.state import Run, current, entered, store_location
+from evalcache.run.terminal import say
 from evalcache.store import notes
 from evalcache.store.layout import open_store
 
@@ -26,16 +26,21 @@ PathLike = str | os.PathLike[str]
 class Session:
     """What `session` yields."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._run = secrets.token_hex(4)
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._id = secrets.token_hex(4)
         self._final: dict[str, Any] | None = None
 
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
-        commit_streams()
-        return self._final or build_report(self._run, journal.events(self._folder))
+        return self._final or self._report(at_end=False)
+
+    def _report(self, *, at_end: bool) -> dict[str, Any]:
+        for batch in left_behind(self._run) if at_end else ():
+            Cache.of(self._run, batch.store).writer.write_soon(batch)
+        self._run.flush(at_end=at_end)
+        return build_report(self._id, self._run.events())
 
 
 @contextlib.contextmanager
@@ -51,45 +56,43 @@ def session(
     report: PathLike | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
-    settings = Settings(
-        store_location(store), replay, off, strict, model_version, checkpoint_every, recheck
-    )
-    with running(settings, report) as opened:
+    run = Run(store_location(store), replay, off, strict, model_version, checkpoint_every, recheck)
+    with running(run, report) as opened:
         evalcache_watch.install()
         yield opened
 
 
 @contextlib.contextmanager
-def running(settings: Settings, report_path: PathLike | None) -> Iterator[Session]:
-    """Put the settings in the environment, and report when the block ends."""
+def running(run: Run, report_path: PathLike | None) -> Iterator[Session]:
+    """Begin a run, and report when the block ends."""
     if enclosing := current():
-        settings = _within(enclosing, settings)
-    _check(settings)
+        enclosing.flush()
+        run = _within(enclosing, run)
+    _check(run)
     report_file = None if report_path is None else Path(report_path).expanduser().absolute()
     if report_file:
         _write_report(report_file, None)
 
     with tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True) as folder:
-        settings = dataclasses.replace(settings, journals=[*settings.journals, folder])
-        opened = Session(folder)
+        run.journals = [*run.journals, folder]
+        opened = Session(run)
         try:
-            with exported(settings):
+            with entered(run):
                 yield opened
         finally:
-            opened._final = opened.report
+            opened._final = report = opened._report(at_end=True)
             # Rank 0 counts for all, so another rank's own session has nothing to sum up.
-            follows = any("follower" in event for event in journal.events(folder))
-            if opened.report["requests"] or not follows:
-                for line in summary(opened.report, settings):
-                    journal.say(line)
+            if report["requests"] or not any("follower" in event for event in run.events()):
+                for line in summary(report, run):
+                    say(line)
             if report_file:
-                _write_report(report_file, opened.report)
-            if opened.report["misses"] and not (settings.off or settings.replay):
+                _write_report(report_file, report)
+            if report["misses"] and not (run.off or run.replay):
                 with contextlib.suppress(OSError, EvalcacheError):
-                    notes.save_run(open_store(settings.store), opened.report)
+                    notes.save_run(open_store(run.store), report)
 
 
-def _within(outer: Settings, inner: Settings) -> Settings:
+def _within(outer: Run, inner: Run) -> Run:
     """A script cannot undo the `--replay` or `--off` that it was started with."""
     every = outer.checkpoint_every if inner.checkpoint_every is None else inner.checkpoint_every
     versions = [v for v in (outer.model_version, inner.model_version) if v is not None]
@@ -107,15 +110,14 @@ def _within(outer: Settings, inner: Settings) -> Settings:
     )
 
 
-def _check(settings: Settings) -> None:
-    if settings.replay and settings.off:
+def _check(run: Run) -> None:
+    if run.replay and run.off:
         raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
-    if (settings.checkpoint_every or 0) < 0:
+    if (run.checkpoint_every or 0) < 0:
         raise EvalcacheError("--checkpoint-every takes a number of requests, or 0 for one call.")
-    if settings.recheck < 0:
+    if run.recheck < 0:
         raise EvalcacheError("--recheck takes a number of hits.")
-    if not settings.off:
-        open_store(settings.store)
+    Cache.of(run)
 
 
 def _write_report(path: Path, report: dict[str, Any] | None) -> None:
@@ -128,4 +130,4 @@ def _write_report(path: Path, report: dict[str, Any] | None) -> None:
         message = f"Cannot write the report {path}: {error.strerror}."
         if report is None:
             raise EvalcacheError(f"{message} Name another file with: --report FILE") from error
-        journal.say(f"WARNING: {message}")
+        say(f"WARNING: {message}")

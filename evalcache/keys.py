@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from evalcache.canonical import digest, encode_key, hasher
+from evalcache.canonical import decode, digest, encode_key, hasher
+from evalcache.errors import EncodingError
+
+# The most bytes in one encoded request, and in one response.
+LARGEST_VALUE = 256 << 20
+TOO_LARGE = f"is larger than {LARGEST_VALUE >> 20} MiB, the most that a store takes"
 
 _new_sample_hash = hasher("sample").copy
 
@@ -53,6 +58,10 @@ class ModelIdentity:
     def id(self) -> str:
         return digest("model", dict(sorted(self.keyed.items())))
 
+    @property
+    def in_brief(self) -> dict[str, Any]:
+        return {"name": self.name, "id": self.id, "verified": self.verified}
+
 
 class Entry(NamedTuple):
     """A request under its key, encoded before any backend could edit it."""
@@ -65,6 +74,8 @@ class Entry(NamedTuple):
     # Not keyed. They help to find this entry when a similar request misses.
     query: Any
     place: Any
+    # The request with its secrets, if it has any. The first release stored it so.
+    formerly: bytes = b""
 
 
 def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str:
@@ -98,6 +109,8 @@ def make_entry(
         else {name: params[name] for name in sorted(params)},
     }
     encoded = encode_key(fields, "request")
+    if len(encoded) > LARGEST_VALUE:
+        raise EncodingError(f"A request {TOO_LARGE}. Name its large parts by their digests.")
     key = entry_key(model_id, encoded, draw)
     return Entry(key, request.task, request.split, encoded, draw, request.query, place)
 
@@ -120,6 +133,18 @@ def make_entries(
 
 def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
     return entry._replace(key=entry_key(model_id, entry.request, draw), draw=draw)
+
+
+def describe_request(encoded: bytes) -> str:
+    """Name a request for a message."""
+    if not encoded:
+        return "one request"
+    request = decode(encoded)
+    query = repr(request["query"])
+    if len(query) > 120:
+        query = f"{query[:50]} ... {query[-65:]}"
+    places = [f"{field} {request[field]!r}" for field in ("task", "split") if request[field]]
+    return f"{query} ({', '.join(places)})" if places else query
 
 
 def _listed(choices: Sequence[Any] | None) -> Any:

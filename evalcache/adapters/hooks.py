@@ -3,44 +3,41 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.abc
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from evalcache.engine.exits import explained
-from evalcache.errors import AttachError
+import wrapt
 
-# Entered before a module's code runs, and left after.
-Patch = Callable[[Any], AbstractContextManager[None]]
+from evalcache.errors import AttachError
+from evalcache.run.exits import explained
+from evalcache.run.state import current
+
 # Given a new object, a function that runs its constructor, and the arguments by name.
 Around = Callable[[Any, Callable[[], None], dict[str, Any]], None]
 
 _WATCHED = "_evalcache_watched"
 
 
-def patch_on_import(patches: Mapping[str, Patch]) -> None:
+def patch_on_import(patches: Mapping[str, Callable[[Any], None]]) -> None:
     """Patch each module now if it is loaded, and else when it loads."""
     for name, patch in patches.items():
-        if name in sys.modules:
-            with patch(sys.modules[name]):
-                pass
-    sys.meta_path.insert(0, _Finder(patches))
+        wrapt.register_post_import_hook(explained()(patch), name)
 
 
-def after(apply: Callable[[Any], None]) -> Patch:
-    @contextlib.contextmanager
-    def patch(module: Any) -> Iterator[None]:
-        yield
-        with explained():
-            apply(module)
+def in_runs(function: Any, wrapper: Callable[..., Any]) -> Any:
+    """`wrapper(real, instance, args, kwargs)` stands around the function, inside a run only."""
+    return wrapt.FunctionWrapper(function, wrapper, enabled=_is_in_a_run)
 
-    return patch
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    wrapt.patch_function_wrapper(owner, name, enabled=_is_in_a_run)(wrapper)
+
+
+def _is_in_a_run() -> bool:
+    return current() is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,32 +114,3 @@ def _watched(construct: Any, around: Around) -> Any:
 
     setattr(__init__, _WATCHED, True)
     return __init__
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, patches: Mapping[str, Patch]) -> None:
-        self._patches = patches
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self._patches:
-            return None
-        for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec"):
-                spec = finder.find_spec(name, path, target)
-                if spec and spec.loader:
-                    spec.loader = _Loader(spec.loader, self._patches[name])
-                    return spec
-        return None
-
-
-class _Loader(importlib.abc.Loader):
-    def __init__(self, loader: Any, patch: Patch) -> None:
-        self._loader = loader
-        self._patch = patch
-
-    def exec_module(self, module: ModuleType) -> None:
-        with self._patch(module):
-            self._loader.exec_module(module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)

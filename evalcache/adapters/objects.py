@@ -1,66 +1,127 @@
 """Identifies a model by its object, for harnesses whose models have no config."""
 
-import dataclasses
+import contextlib
 import platform
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from evalcache.canonical import encode_key
-from evalcache.engine import journal
 from evalcache.engine.ranks import world_size
-from evalcache.engine.settings import Settings
 from evalcache.identity import memory
-from evalcache.identity.contents import Contents, Family, contents_of
+from evalcache.identity.contents import Contents, Family, brief, contents_of
 from evalcache.identity.runtime import hardware, version_of
-from evalcache.identity.secrets import without_secrets
-from evalcache.identity.syntax import assigned_by_methods
-from evalcache.identity.values import is_scalar
+from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.identity.values import settings_among
 from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
 
 _ABSENT = object()
 
 
-@dataclasses.dataclass
+class _Change(NamedTuple):
+    """What a model's answering has made of a value."""
+
+    before: Any
+    after: Any
+    # Held so that no other container gets its id.
+    container: Any
+
+
+# Globals and containers outlive a model and a run, and several models can share them.
+_shared: dict[Any, _Change] = {}
+
+
 class Observer:
-    """Looks at a model time and again, and sees past what the model does to itself.
+    """Sees a model as it was before it first answered, but for what others have changed since.
 
     Without that, one that notes its last answer would be a new model in each evaluation.
     """
 
-    family: Family
-    # For each field that the model changed while it answered: its value before, and after.
-    _own_changes: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    _seen: dict[str, Any] = dataclasses.field(default_factory=dict)
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self._own: dict[str, _Change] = {}
+        self._calls = 0
+        self._given: set[str] = set()
+        # When the calls that are under way began: what was found, and what that stood for.
+        self._start = Contents(), dict[str, Any]()
+        self._lock = threading.RLock()
 
-    def look(self, model: Any, settings: Settings) -> Contents:
-        vouched = bool(settings.model_version)
-        found = contents_of(model, self.family, with_globals=not vouched)
-        for name, (before, after) in self._own_changes.items():
-            if same(found.fields.get(name, _ABSENT), after):
-                found.fields[name] = before
-        found.fields = {k: v for k, v in found.fields.items() if v is not _ABSENT}
-        self._seen = dict(found.fields)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Observer, (self.family,)
+
+    def look(self, model: Any, run: Run, *, with_digests: bool = True) -> Contents:
+        vouched = bool(run.model_version)
+        with self._lock:
+            found = contents_of(
+                model, self.family, with_globals=not vouched, with_digests=with_digests
+            )
+            if self._calls:
+                self._note_changes(model, found)
+            found.fields = self._as_before(model, found)
         if found.reads_environment and not vouched:
-            warn_of_environment(settings, model)
+            warn_of_environment(run, model)
         return found
 
-    def has_answered(self, model: Any) -> None:
-        # What none of its methods assigns was set by other code, even if that ran meanwhile.
-        given = {
-            name.lstrip("_")
-            for name in vars(model).keys() - assigned_by_methods(*type(model).__mro__)
-        }
-        now = {k: v for k, v in self._plain(model).items() if not (k in given and is_scalar(v))}
-        self._own_changes = {
-            name: (self._seen.get(name, _ABSENT), value)
-            for name, value in now.items()
-            if not same(self._seen.get(name, _ABSENT), value)
-        }
+    @contextlib.contextmanager
+    def answering(self, model: Any) -> Iterator[None]:
+        """What changes in this block is the model's own doing."""
+        with self._lock:
+            if not self._calls:
+                found = contents_of(model, self.family, with_digests=False)
+                self._start, self._given = (found, self._as_before(model, found)), set()
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if not self._calls:
+                    self._note_changes(model, contents_of(model, self.family, with_digests=False))
 
-    def _plain(self, model: Any) -> dict[str, Any]:
-        # Not its globals: other code may have set those meanwhile.
-        options = {"with_digests": False, "with_globals": False}
-        return contents_of(model, self.family, **options).fields
+    def assigned_by_others(self, name: str) -> None:
+        """Other code has just set an attribute, perhaps while a call is under way."""
+        with self._lock:
+            self._given |= {name, name.lstrip("_")}
+            self._own = {k: v for k, v in self._own.items() if k.split(".")[0] not in self._given}
+
+    def _note_changes(self, model: Any, now: Contents) -> None:
+        start, meant = self._start
+        for label in changes(start.fields, now.fields).keys() - now.digested:
+            if label.split(".")[0] in self._given:
+                continue
+            container = now.containers.get(label)
+            change = _Change(meant.get(label, _ABSENT), now.fields.get(label, _ABSENT), container)
+            if "global" in label.split("."):
+                _shared[type(model), label] = change
+            else:
+                self._own[label] = change
+            if container is not None and container is start.containers.get(label):
+                _shared[id(container)] = change
+
+    def _as_before(self, model: Any, found: Contents) -> dict[str, Any]:
+        known = [key[1] for key in list(_shared) if type(key) is tuple and key[0] is type(model)]
+        fields = {}
+        for label in {**found.fields, **found.containers, **dict.fromkeys([*self._own, *known])}:
+            value, container = found.fields.get(label, _ABSENT), found.containers.get(label)
+            suspects = (
+                self._own.get(label),
+                _shared.get((type(model), label)),
+                _shared.get(id(container)),
+            )
+            fields[label] = next((c.before for c in suspects if c and same(c.after, value)), value)
+        return {label: value for label, value in fields.items() if value is not _ABSENT}
+
+
+def before_answering(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings among arguments or globals, without what models have done to them."""
+    settings = {}
+    for name, value in settings_among(values).items():
+        suspects = _shared.get(id(values[name])), _shared.get((cls, prefix + name))
+        settings[prefix + name] = next(
+            (c.before for c in suspects if c and same(c.after, brief(value))), value
+        )
+    return {name: value for name, value in settings.items() if value is not _ABSENT}
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +140,8 @@ def same(first: Any, second: Any) -> bool:
 
 def unidentified(name: str) -> ModelIdentity:
     """For a run with the cache off, which needs only a name to count under."""
-    return ModelIdentity(without_secrets(name), {"name": without_secrets(name)}, {}, verified=False)
+    name = without_credentials(without_secrets(name))
+    return ModelIdentity(name, {"name": name}, {}, verified=False)
 
 
 def local_runtime(device: Any, *engines: str) -> dict[str, Any]:
@@ -92,9 +154,8 @@ def precision() -> dict[str, Any]:
     return {"autocast": asked} if (asked := memory.autocast()) else {}
 
 
-def warn_of_environment(settings: Settings, model: Any) -> None:
-    journal.warn(
-        settings,
+def warn_of_environment(run: Run, model: Any) -> None:
+    run.warn(
         f"{type(model).__name__} reads environment variables or the command line, which "
         "are not keyed. If they change its answers, name each state with: "
         "--model-version NAME",

@@ -8,7 +8,7 @@ from typing import Any
 
 from evalcache.adapters.hooks import replaced
 from evalcache.engine.plan import Plan
-from evalcache.engine.progress import progress
+from evalcache.run.terminal import progress
 
 Advance = Callable[[int], None]
 
@@ -18,11 +18,14 @@ def one_bar(
     plans: Sequence[Plan], chunks: int, cls: type, package: str, *other_modules: str
 ) -> Iterator[Advance]:
     """Our bar takes the place of the backend's, unless one call does all the work."""
-    if chunks <= 1:
-        yield lambda count: None
-        return
-    with progress(plans) as advance, _quiet(cls, package, *other_modules):
-        yield advance
+    total = sum(len(plan.entries) for plan in plans)
+    with contextlib.ExitStack() as stack:
+        if chunks > 1:
+            stack.enter_context(_quiet(cls, package, *other_modules))
+        if chunks > 1 and plans[0].ranks.is_leader:
+            yield stack.enter_context(progress(total - sum(len(p.pending) for p in plans), total))
+        else:
+            yield lambda count: None
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ for _command in (
     upkeep.verify,
     upkeep.rm,
     upkeep.compact,
+    upkeep.merge,
     legacy.audit,
     legacy.repair,
     legacy.migrate,
@@ -52,7 +53,7 @@ def main() -> None:
     try:
         app(prog_name="evalcache")
     except EvalcacheError as error:
-        from evalcache.engine.journal import say
+        from evalcache.run.terminal import say
 
         say(f"ERROR: {error}")
         sys.exit(2)

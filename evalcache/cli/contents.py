@@ -44,7 +44,7 @@ def _print_tasks(tasks: list[dict[str, Any]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from evalcache.engine.journal import printable
+    from evalcache.run.terminal import printable
 
     migrated = any(task["migrated"] for task in tasks)
     numbers = ["rows", *(["migrated"] if migrated else []), "size", "age"]
@@ -80,8 +80,8 @@ def show(
     from evalcache.store import catalog, layout, records
 
     with output.existing_store(store) as files:
-        shelf, full_key = catalog.find_key(files, catalog.survey(files, model, task), key)
-        record = records.one_record(files, shelf, full_key)
+        partition, full_key = catalog.find_key(files, catalog.survey(files, model, task), key)
+        record = records.one_record(files, partition, full_key)
     if record is None:
         raise StoreError(f"That entry is damaged. Run: {layout.command(files, 'verify --fix')}")
     if as_json:
@@ -126,17 +126,15 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write one row for each entry. Exits 1 if the store is damaged."""
-    from evalcache.engine.journal import say
-    from evalcache.engine.progress import tracked
-    from evalcache.engine.report import plural
+    from evalcache.run.terminal import plural, say, tracked
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
 
     damaged: list[str] = []
     with output.existing_store(store) as files:
-        shelves = catalog.survey(files, model, task)
-        total = sum(each["rows"] for each in catalog.listing(shelves))
-        rows = write(tracked(records.records(files, shelves, damaged.append), total), file)
+        partitions = catalog.survey(files, model, task)
+        total = sum(each["rows"] for each in catalog.listing(partitions))
+        rows = write(tracked(records.records(files, partitions, damaged.append), total), file)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})
     else:

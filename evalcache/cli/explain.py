@@ -28,7 +28,8 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show why the requests of a run missed."""
-    from evalcache.engine.report import narrowed, plural
+    from evalcache.run.report import narrowed
+    from evalcache.run.terminal import plural
     from evalcache.store import notes
 
     if run and Path(run).is_file():

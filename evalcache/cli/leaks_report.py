@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalcache.cli.output import line, wrapped
-from evalcache.engine.journal import printable, say
-from evalcache.engine.report import plural
 from evalcache.leaks.options import LEAK_KINDS
+from evalcache.run.terminal import plural, printable, say
 
 _RANGES = _DUPLICATES = 3
 _PAIRS = 2

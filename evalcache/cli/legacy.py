@@ -23,8 +23,8 @@ _QUERY_SHOWN = 100
 
 def audit(words: Words = None, as_json: options.Json = False) -> None:
     """Check a stock lighteval cache, or results. Changes nothing."""
-    from evalcache.engine.report import plural
     from evalcache.legacy import jobs
+    from evalcache.run.terminal import plural
 
     path, command = _split(words)
     result = jobs.audit(path, command)
@@ -76,8 +76,8 @@ def repair(
     as_json: options.Json = False,
 ) -> None:
     """Make a stock lighteval cache safe for stock lighteval, in place."""
-    from evalcache.engine.report import plural
     from evalcache.legacy import jobs
+    from evalcache.run.terminal import plural
 
     path, command = _split(words)
     steps = jobs.plan_undo(path) if undo else jobs.plan_repair(path, command)
@@ -127,8 +127,8 @@ def migrate(
     as_json: options.Json = False,
 ) -> None:
     """Import the provable rows of a stock lighteval cache into a store."""
-    from evalcache.engine.report import plural
     from evalcache.legacy import jobs
+    from evalcache.run.terminal import plural
 
     path, command = _split(words)
     if not command:

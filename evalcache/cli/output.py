@@ -15,7 +15,7 @@ _AGES = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 @contextlib.contextmanager
 def existing_store(given: str | None) -> Iterator["Files"]:
-    from evalcache.engine.settings import store_location
+    from evalcache.run.state import store_location
     from evalcache.store import layout
 
     files = layout.open_existing_store(store_location(given))
@@ -30,14 +30,14 @@ def print_json(value: Any) -> None:
 
 
 def line(text: str = "") -> None:
-    from evalcache.engine.journal import printable
+    from evalcache.run.terminal import printable
 
     print(printable(text))
 
 
 def wrapped(text: str, first: str, rest: str | None = None) -> None:
     """Fold text to the terminal, with a prefix on each line."""
-    from evalcache.engine.journal import printable
+    from evalcache.run.terminal import printable
 
     options: dict[str, Any] = {"drop_whitespace": False, "break_on_hyphens": False}
     rest = " " * len(first) if rest is None else rest

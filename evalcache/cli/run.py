@@ -39,10 +39,9 @@ def run(
     """
     from evalcache._session import running
     from evalcache.cli.process import exit_like, run_command
-    from evalcache.engine import journal
-    from evalcache.engine.settings import Settings, current, store_location
+    from evalcache.run.state import Run, current, store_location
 
-    settings = Settings(
+    asked = Run(
         store_location(store),
         replay=replay,
         off=off,
@@ -52,11 +51,11 @@ def run(
         recheck=recheck,
         command_line=True,
     )
-    with running(settings, report):
+    with running(asked, report):
         try:
             status = run_command(command)
         except OSError as error:
             message = f"Cannot run {command[0]}: {error.strerror}. Check the command after --."
-            journal.note(current() or settings, {"error": message})
+            (current() or asked).note({"error": message})
             status = 2
     exit_like(status)

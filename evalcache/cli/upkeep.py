@@ -1,4 +1,4 @@
-"""`evalcache verify`, `rm` and `compact`."""
+"""`evalcache verify`, `rm`, `compact` and `merge`."""
 
 import re
 import time
@@ -23,13 +23,12 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every row of a store. Exits 1 if findings remain."""
-    from evalcache.engine.progress import tracked
-    from evalcache.engine.report import plural
+    from evalcache.run.terminal import plural, tracked
     from evalcache.store import catalog, layout
     from evalcache.store.verify import verify as verify_store
 
     with output.existing_store(store) as files:
-        folders = [shelf.folder for shelf in catalog.survey(files, model, task)]
+        folders = [partition.folder for partition in catalog.survey(files, model, task)]
         verdict = verify_store(files, fix=fix, folders=tracked(folders, len(folders)))
     findings, command = verdict.findings, layout.command(files, "verify --fix")
 
@@ -70,7 +69,7 @@ def rm(
     as_json: options.Json = False,
 ) -> None:
     """Remove the entries that match all the filters."""
-    from evalcache.engine.report import plural
+    from evalcache.run.terminal import plural
     from evalcache.store import catalog, notes, upkeep
 
     filtered = bool(key) or any(given is not None for given in (model, task, older_than))
@@ -81,16 +80,21 @@ def rm(
     before = None if older_than is None else time.time() - _seconds(older_than)
     removed = []
     with output.existing_store(store) as files:
-        shelves = catalog.survey(files, model, task)
-        found = [catalog.find_key(files, shelves, prefix) for prefix in key or ()]
-        for shelf in shelves:
-            keys = {full for home, full in found if home is shelf} if key else None
+        partitions = catalog.survey(files, model, task, with_empty=everything)
+        found = [catalog.find_key(files, partitions, prefix) for prefix in key or ()]
+        for partition in partitions:
+            keys = {full for home, full in found if home is partition} if key else None
             if keys == set():
                 continue
-            if rows := upkeep.remove(files, shelf, keys=keys, before=before, dry_run=dry_run):
-                name = min(shelf.names, default=None)
+            if rows := upkeep.remove(files, partition, keys=keys, before=before, dry_run=dry_run):
+                name = min(partition.names, default=None)
                 removed.append(
-                    {"model": name, "model_id": shelf.model_id, "task": shelf.task, "rows": rows}
+                    {
+                        "model": name,
+                        "model_id": partition.model_id,
+                        "task": partition.task,
+                        "rows": rows,
+                    }
                 )
         if everything and not dry_run:
             notes.forget_runs(files, keep=0)
@@ -120,13 +124,12 @@ def compact(
     as_json: options.Json = False,
 ) -> None:
     """Merge small segments, and clear temporary files."""
-    from evalcache.engine.progress import tracked
-    from evalcache.engine.report import plural
+    from evalcache.run.terminal import plural, tracked
     from evalcache.store import catalog, layout, upkeep
 
     with output.existing_store(store) as files:
-        shelves = catalog.survey(files, model, task, with_empty=True)
-        result = upkeep.compact(files, tracked(shelves, len(shelves)))
+        partitions = catalog.survey(files, model, task, with_empty=True)
+        result = upkeep.compact(files, tracked(partitions, len(partitions)))
     if as_json:
         output.print_json(vars(result))
     else:
@@ -137,4 +140,32 @@ def compact(
         if result.damaged:
             fix = layout.command(files, "verify --fix")
             output.line(f"Left {plural(result.damaged, 'damaged segment')}. Run: {fix}")
+    raise typer.Exit(1 if result.damaged else 0)
+
+
+def merge(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Another store.")],
+    store: options.Store = None,
+    model: options.Model = None,
+    task: options.Task = None,
+    as_json: options.Json = False,
+) -> None:
+    """Bring another store's rows into yours. Where both have a key, yours stays."""
+    from evalcache.run.state import store_location
+    from evalcache.run.terminal import plural, tracked
+    from evalcache.store import catalog, layout, upkeep
+
+    target = layout.open_store(store_location(store))
+    with output.existing_store(source) as files, layout.in_use(target):
+        folders = [partition.folder for partition in catalog.survey(files, model, task)]
+        result = upkeep.merge(files, tracked(folders, len(folders)), target)
+    if as_json:
+        output.print_json(vars(result))
+    else:
+        output.line(
+            f"Added {plural(result.added, 'row')}. Kept {result.already_stored:,} of yours, "
+            f"{result.different:,} of which the source answers otherwise."
+        )
+        if result.damaged:
+            output.line(f"The source has {plural(result.damaged, 'damaged segment')}.")
     raise typer.Exit(1 if result.damaged else 0)

@@ -2,24 +2,31 @@
 
 import contextlib
 import gc
+import os
+import threading
 from collections.abc import Iterator
 
-_MANY_OBJECTS = 10_000
+_pausing = threading.Lock()
 
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """For code that makes many objects and no cycles. Collecting them would add a third."""
-    if not gc.isenabled():
+    """For code that makes many objects and no cycles."""
+    if not (gc.isenabled() and _pausing.acquire(blocking=False)):
         yield
         return
     gc.disable()
     try:
         yield
     finally:
-        # This files them under the oldest generation unvisited. It would also undo a freeze
-        # that the program wanted.
-        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-            gc.freeze()
-            gc.unfreeze()
+        _resume()
+
+
+def _resume() -> None:
+    if _pausing.locked():
         gc.enable()
+        _pausing.release()
+
+
+if hasattr(os, "register_at_fork"):  # The thread that paused it does not live on in a fork.
+    os.register_at_fork(after_in_child=_resume)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from evalcache.engine.allocation import gc_paused
 from evalcache.engine.plan import Plan
 
 LOCAL_CHUNK = 256
@@ -22,7 +21,6 @@ def local_chunk(batch: object, size: int = LOCAL_CHUNK) -> int:
     return -(-size // batch) * batch if type(batch) is int and batch > 0 else size
 
 
-@gc_paused()
 def make_chunks(
     plan: Plan,
     default_size: int,
@@ -30,10 +28,10 @@ def make_chunks(
     length: Callable[[int], int] = lambda index: 0,
 ) -> list[list[int]]:
     """Chunks of like length whose requests share a `group`, longest first. Size 0 is no limit."""
-    chosen = plan.settings.checkpoint_every
+    chosen = plan.run.checkpoint_every
     size = default_size if chosen is None else chosen
     # Repeats of a request stay in one call: a backend that seeds each call would else give
-    # them all the same sample.
+    # them all the same sample. Only very many are cut up, to have checkpoints.
     groups: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
     rechecks = set(plan.rechecks)
     has_repeats = any(plan.entries[index].draw for index in plan.pending)
@@ -48,7 +46,10 @@ def make_chunks(
         for repeats in sorted(
             members.values(), key=lambda same: (plan.entries[same[0]].task, -length(same[0]))
         ):
-            if 0 < size <= len(chunks[-1]):
-                chunks.append([])
-            chunks[-1] += repeats
+            for piece in (
+                [[i] for i in repeats] if len(repeats) > max(size, _API_CHUNK) else [repeats]
+            ):
+                if 0 < size <= len(chunks[-1]):
+                    chunks.append([])
+                chunks[-1] += piece
     return [sorted(chunk) for chunk in chunks]

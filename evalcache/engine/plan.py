@@ -1,19 +1,22 @@
 """One list of requests on its way through the cache."""
 
+import contextlib
 import dataclasses
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from evalcache.canonical import decode, hasher
-from evalcache.engine import journal, recheck
-from evalcache.engine.access import Access
+from evalcache.engine import recheck
 from evalcache.engine.allocation import gc_paused
+from evalcache.engine.cache import Cache
 from evalcache.engine.ranks import ALONE, Ranks
-from evalcache.engine.report import plural
-from evalcache.engine.settings import Settings
 from evalcache.errors import EvalcacheError, ResponseError
-from evalcache.keys import Entry, ModelIdentity, Request, SortedRequest, make_entries
+from evalcache.keys import Entry, ModelIdentity
+from evalcache.run.state import Run
+from evalcache.run.terminal import plural, say
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,33 +33,27 @@ class Rules:
 class Plan:
     """Looks requests up when made. Then: `start`, `commit` each chunk of `pending`, `results`.
 
-    `places` name the requests' rows in their data, to explain misses. With several ranks, all of
-    them must make the same calls.
+    With several ranks, all of them must make the same calls. Only the leader opens the store.
     """
 
     def __init__(
         self,
-        settings: Settings,
+        run: Run,
         model: ModelIdentity,
-        requests: Iterable[Request | SortedRequest],
+        make_entries: Callable[[], list[Entry]],
         rules: Rules,
         *,
-        places: Iterable[Any] | None = None,
         ranks: Ranks = ALONE,
-        drawn: Counter[bytes] | None = None,
+        store: str | None = None,
     ) -> None:
-        self.settings = settings
-        self.model = model
-        self.ranks = ranks
-        self.drawn = Counter(drawn)
+        self.run, self.model, self.ranks = run, model, ranks
         self.entries: list[Entry] = []
-        self._rules = rules
-        self._access = Access(settings, model)
+        self._rules, self._store = rules, store
         self._computed: dict[int, Any] = {}
 
         def key_requests() -> bytes:
             with gc_paused():
-                self.entries = make_entries(model.id, requests, self.drawn, places)
+                self.entries = make_entries()
             return hasher("plan").update(b"".join([e.key for e in self.entries])).digest()
 
         if len(set(ranks.each(key_requests))) > 1:
@@ -75,7 +72,7 @@ class Plan:
     def start(self) -> None:
         """Count the requests, and raise now whatever would stop the misses from being stored."""
         if not self.ranks.is_leader:
-            journal.note(self.settings, {"follower": True})
+            self.run.note({"follower": True})
         self.ranks.lead(self._start)
 
     def commit(self, indices: Sequence[int], reply: Callable[[], Sequence[Any]]) -> None:
@@ -91,43 +88,25 @@ class Plan:
                 for index, payload in enumerate(self._payloads)
             ]
 
-    def _by_task(self, indices: Iterable[int]) -> dict[str, list[int]]:
-        tasks = defaultdict(list)
-        for index in indices:
-            tasks[self.entries[index].task].append(index)
-        return tasks
+    @property
+    def _cache(self) -> Cache:
+        return Cache.of(self.run, self._store)
 
     def _look_up(self) -> tuple[list[bytes | None], list[int]]:
-        found: dict[bytes, bytes] = {}
-        for task, indices in self._by_task(range(len(self.entries))).items():
-            with gc_paused():
-                found |= self._access.read(task, [self.entries[index] for index in indices])
+        with gc_paused():
+            found = self._cache.lookup(self.model, self.entries)
         payloads = [found.get(entry.key) for entry in self.entries]
-        if not self.settings.recheck:
+        if not self.run.recheck:
             return payloads, []
         hits = [i for i, p in enumerate(payloads) if p and self._rules.is_deterministic(i)]
-        return payloads, recheck.choose(self.settings, self.model, self._rules.kind, hits)
+        return payloads, recheck.choose(self._cache, self.model, self._rules.kind, hits)
 
     def _start(self) -> None:
-        recheck.spend(self.settings, self.model, self._rules.kind, len(self.rechecks))
-        missed, reasons = (
-            self._by_task(self.misses),
-            self._access.reasons(self.entries, self.misses),
-        )
-        for task, indices in self._by_task(range(len(self.entries))).items():
-            total, misses = len(indices), missed.get(task, ())
-            counts = {"requests": total, "hits": total - len(misses), "misses": len(misses)}
-            explained = [(self.entries[index], reasons[index]) for index in misses if reasons]
-            journal.count(self.settings, self.model, task, counts, explained)
-        self._access.warn_of_doubt()
-        if self.misses and self.settings.replay:
-            how_many = f"{len(self.misses):,} of {plural(len(self.entries), 'request')}"
-            first = self.misses[0]
-            raise self._access.replay_miss(how_many, self.entries[first], reasons[first])
-        if self.misses:
-            self._access.require_writable(next(iter(missed)), plural(len(self.misses), "response"))
-            if reused := len(self.entries) - len(self.misses):
-                journal.say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
+        cache = self._cache
+        cache.rechecked[self.model.id, self._rules.kind] += len(self.rechecks)
+        cache.admit(self.model, self.entries, [self.entries[index] for index in self.misses])
+        if self.misses and (reused := len(self.entries) - len(self.misses)):
+            say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
 
     def _settle(self, indices: Sequence[int], values: Sequence[Any]) -> dict[int, Any]:
         if len(values) != len(indices):
@@ -136,31 +115,42 @@ class Plan:
                 f"{plural(len(indices), 'request')}. They cannot be matched up, so none was "
                 "stored. Make it return one for each request, in order."
             )
+        cache, entries = self._cache, self.entries
         settled = dict(zip(indices, values, strict=True))
-        failures: set[int] = set()
-        payloads: dict[int, bytes] = {}
+        failed: dict[int, Entry] = {}
+        answers: dict[bytes, bytes] = {}
         for index, value in settled.items():
-            payload, settled[index] = self._access.encode(value)
+            payload, settled[index] = cache.encode(self.model, value)
             if self._rules.failed(settled[index]):
-                failures.add(index)
+                failed[index] = entries[index]
             elif payload:
-                payloads[index] = payload
+                answers[entries[index].key] = payload
         if self._payloads[indices[0]] is not None:
-            self._compare({i: settled[i] for i in indices if i not in failures}, len(failures))
+            self._compare({i: settled[i] for i in indices if i not in failed}, bool(failed))
             return {}
-        for task, members in self._by_task(indices).items():
-            good = [index for index in members if index in payloads]
-            entries = [self.entries[index] for index in good]
-            failed = [self.entries[index].key for index in members if index in failures]
-            if earlier := self._access.write(task, entries, [payloads[i] for i in good], failed):
-                adopted = (index for index in good if self.entries[index].key in earlier)
-                settled |= {i: decode(earlier[self.entries[i].key]) for i in adopted}
+        cache.fail(self.model, list(failed.values()))
+        good = [entries[index] for index in indices if entries[index].key in answers]
+        if earlier := cache.commit(self.model, answers, good):
+            settled |= {
+                i: decode(earlier[entries[i].key]) for i in indices if entries[i].key in earlier
+            }
         return settled
 
-    def _compare(self, fresh: dict[int, Any], failures: int) -> None:
+    def _compare(self, fresh: dict[int, Any], failures: bool) -> None:
         essence = self._rules.essence
         compared = [
             (self.entries[i], essence(decode(self._payloads[i] or b"")), essence(value))
             for i, value in fresh.items()
         ]
-        recheck.conclude(self.settings, self.model, compared, failures=bool(failures))
+        recheck.conclude(self._cache, self.model, compared, failures=failures)
+
+
+@contextlib.contextmanager
+def lent(requests: list[T]) -> Iterator[list[T]]:
+    """A copy for a backend. If it reorders that, nobody can say which answer is whose."""
+    yield (copy := requests.copy())
+    if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
+        raise ResponseError(
+            "The model changed the list of requests that it was given, so its responses cannot be "
+            "matched up, and none was stored. Make it work on a copy, and answer in order."
+        )

@@ -1,24 +1,34 @@
 """Finds, for each miss, the nearest thing in the store, and so the reason for the miss."""
 
+import contextlib
+import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from evalcache.canonical import decode, encode_key
+from evalcache.canonical import decode, encode_key, jsonable
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.differences import Difference, between, reason_for, request_fields
+from evalcache.errors import StoreError
 from evalcache.identity.secrets import fit_to_store
 from evalcache.keys import Entry, ModelIdentity, entry_key
-from evalcache.store import layout, neighbours, notes
-from evalcache.store.files import Files
-from evalcache.store.segment import PREFIX_SIZE, clues_of
-from evalcache.store.shelf import Shelf
+from evalcache.run.report import EXAMPLES_FOR_REASON
+from evalcache.run.state import Run
+from evalcache.store import layout, neighbours
+from evalcache.store.partition import Partitions
+from evalcache.store.segment import clues_of, key_prefixes
 
 NEW_QUESTION = "new question"
 _MODELS_TRIED = 5
 # A model of another name that differs in more fields is simply another model.
 _NEAR_MODEL = 3
 _CANDIDATES_COMPARED = 16
+_REASONS_WITH_EXAMPLES = 10
+# Reasons are put off while finding them takes more than this share of the run.
+_SHARE_OF_RUN = 0.05
 
 
 class Reason(NamedTuple):
@@ -27,80 +37,141 @@ class Reason(NamedTuple):
     nearest_key: bytes | None = None
 
 
-def find_reasons(
-    files: Files,
-    model: ModelIdentity,
-    shelves: Mapping[str, Shelf],
-    entries: Sequence[Entry],
-    misses: Sequence[int],
-    before: float,
-) -> dict[int, Reason]:
-    """What this model stored from `before` on is the run's own work, and explains nothing."""
-    reasons: dict[int, Reason] = {}
-    left = {index: entries[index] for index in misses}
-    fallbacks = {}
-    for task, shelf in shelves.items():
-        fallbacks[task] = Reason(
-            "damaged, or a new question" if shelf.has_unreadable else NEW_QUESTION
-        )
-    tasks = {entry.task for entry in left.values()}
-    failed = {task: notes.failures(files, layout.shelf_folder(model.id, task)) for task in tasks}
-    if any(failed.values()) or any(shelf.damaged for shelf in shelves.values()):
-        for index, entry in left.items():
-            if shelves[entry.task].has_lost(entry.key):
-                reasons[index] = Reason("damaged")
-            elif entry.key[:PREFIX_SIZE] in failed[entry.task]:
-                reasons[index] = Reason("failed last time")
-        left = {index: entry for index, entry in left.items() if index not in reasons}
+@dataclasses.dataclass(eq=False, slots=True)
+class _Miss:
+    entry: Entry
+    # What is stored later explains nothing.
+    time: float
+    reason: Reason
+    is_settled: bool = True
 
-    known = {path: clues for shelf in shelves.values() for path, clues in shelf.clues.items()}
-    reasons |= _changed_requests(files, model, entries, left, known, before)
-    for index, reason in _changed_model(files, model, left):
-        reasons[index] = min(reasons.get(index, reason), reason, key=_distance)
-    return {index: reasons.get(index) or fallbacks[entries[index].task] for index in misses}
+    def consider(self, reason: Reason) -> None:
+        if not self.is_settled or len(reason.differences) < len(self.reason.differences):
+            self.reason, self.is_settled = reason, True
 
 
-def _distance(reason: Reason) -> int:
-    return len(reason.differences)
+class Explainer:
+    """Notes the reasons in the run's journal."""
+
+    def __init__(self, run: Run, stores: Sequence[Partitions]) -> None:
+        self._run, self._stores = run, stores
+        # By model id: the model, its misses, and all that was asked along with them.
+        self._waiting: dict[str, tuple[ModelIdentity, list[_Miss], list[Entry]]] = {}
+        self._not_before = 0.0
+        self._lock = threading.Lock()
+
+    def explain_soon(
+        self, model: ModelIdentity, asked: Sequence[Entry], missed: Sequence[Entry]
+    ) -> None:
+        if self._run.journals:
+            misses = self._at_first_sight(model, missed)
+            with self._lock:
+                waiting = self._waiting.setdefault(model.id, (model, [], []))
+                waiting[1].extend(misses)
+                waiting[2].extend(asked)
+            if time.monotonic() >= self._not_before:
+                self.flush()
+
+    def explain_now(
+        self, model: ModelIdentity, asked: Sequence[Entry], missed: Sequence[Entry]
+    ) -> str:
+        """Returns the first one's reason."""
+        self._explain(model, misses := self._at_first_sight(model, missed), asked)
+        return misses[0].reason.text
+
+    def flush(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        start = time.monotonic()
+        for each in waiting.values():
+            self._explain(*each)
+        self._not_before = start + (time.monotonic() - start) / _SHARE_OF_RUN
+
+    def _at_first_sight(self, model: ModelIdentity, entries: Sequence[Entry]) -> list[_Miss]:
+        now = time.time()
+        if self._run.off or model.doubt:
+            reason = Reason("cache off" if self._run.off else "model cannot be identified")
+            return [_Miss(entry, now, reason) for entry in entries]
+        misses, store = [], self._stores[0]
+        with store.lock:
+            for entry, prefix in zip(entries, key_prefixes(e.key for e in entries), strict=True):
+                partition = store[layout.partition_folder(model.id, entry.task)]
+                if prefix in partition.lost or prefix in partition.failed:
+                    text = "damaged" if prefix in partition.lost else "failed last time"
+                    misses.append(_Miss(entry, now, Reason(text)))
+                else:
+                    unreadable = any(not partition.footers[name] for name in partition.damaged)
+                    text = "damaged, or a new question" if unreadable else NEW_QUESTION
+                    misses.append(_Miss(entry, now, Reason(text), is_settled=False))
+        return misses
+
+    def _explain(self, model: ModelIdentity, misses: list[_Miss], asked: Sequence[Entry]) -> None:
+        unsettled = [miss for miss in misses if not miss.is_settled]
+        for store in self._stores if unsettled else ():
+            # Another model's files may be closed to us.
+            with contextlib.suppress(OSError, StoreError, MemoryError), store.lock, gc_paused():
+                for miss, reason in _changed_requests(store, model, unsettled, asked):
+                    miss.consider(reason)
+                for miss, reason in _changed_model(store, model, unsettled):
+                    miss.consider(reason)
+        tasks: dict[str, dict[str, list[_Miss]]] = defaultdict(lambda: defaultdict(list))
+        for miss in misses:
+            tasks[miss.entry.task][miss.reason.text].append(miss)
+        for task, by_reason in tasks.items():
+            reasons = Counter({text: len(members) for text, members in by_reason.items()})
+            examples = [
+                _example(miss.entry, miss.reason)
+                for text, _ in reasons.most_common(_REASONS_WITH_EXAMPLES)
+                for miss in by_reason[text][:EXAMPLES_FOR_REASON]
+            ]
+            where = {"model": model.in_brief, "task": task, "counts": {}}
+            self._run.note(where | {"reasons": reasons, "examples": examples})
+
+
+def _example(entry: Entry, reason: Reason) -> Any:
+    return jsonable(
+        {
+            "reason": reason.text,
+            "key": entry.key.hex(),
+            "split": entry.split,
+            "query": decode(entry.request)["query"],
+            "nearest_key": reason.nearest_key and reason.nearest_key.hex(),
+            "differences": [difference._asdict() for difference in reason.differences],
+        }
+    )
 
 
 def _changed_requests(
-    files: Files,
-    model: ModelIdentity,
-    entries: Sequence[Entry],
-    misses: Mapping[int, Entry],
-    known: Mapping[str, bytes | None],
-    before: float,
-) -> Iterator[tuple[int, Reason]]:
+    store: Partitions, model: ModelIdentity, misses: Sequence[_Miss], entries: Sequence[Entry]
+) -> Iterator[tuple[_Miss, Reason]]:
     """Compare with this model's rows that have the same query, or stood in the same place."""
-    by_query, by_place = defaultdict(list), defaultdict(list)
-    for row in neighbours.rows_with_clues(files, model.id, map(clues_of, misses.values()), known):
-        if row.time < before:
-            by_query[row.clues[:4]].append(row)
-            by_place[row.clues[4:]].append(row)
-    if not by_query:
+    clues = [clues_of(miss.entry) for miss in misses]
+    missed_keys = {miss.entry.key for miss in misses}
+    found = neighbours.rows_with_clues(store, model.id, clues, max(miss.time for miss in misses))
+    if not (rows := [row for row in found if row.key not in missed_keys]):
         return
     still_asked = {clues_of(entry)[:4] for entry in entries}
-    missed_keys = {entry.key for entry in misses.values()}
-    for index, entry in misses.items():
-        clues = clues_of(entry)
-        moved_on = [r for r in by_place[clues[4:]] if r.clues[:4] not in still_asked]
-        rows = [r for r in by_query[clues[:4]] + moved_on if r.key not in missed_keys]
-        if twin := next((row for row in rows if row.request == entry.request), None):
-            yield index, Reason("more draws", (), twin.key)
+    by_query, by_place = defaultdict(list), defaultdict(list)
+    twins = {}
+    for row in sorted(rows, key=lambda row: -row.time):
+        twins[row.request] = row
+        by_query[row.clues[:4]].append(row)
+        if row.clues[:4] not in still_asked:
+            by_place[row.clues[4:]].append(row)
+    for miss, own in zip(misses, clues, strict=True):
+        if (twin := twins.get(miss.entry.request)) and twin.time < miss.time:
+            yield miss, Reason("more draws", (), twin.key)
             continue
-        asked = request_fields(decode(entry.request)) if rows else {}
-        candidates = []
-        for row in sorted(rows, key=lambda row: -row.time)[:_CANDIDATES_COMPARED]:
+        near = by_query[own[:4]][:_CANDIDATES_COMPARED] + by_place[own[4:]][:_CANDIDATES_COMPARED]
+        asked = request_fields(decode(miss.entry.request)) if near else {}
+        for row in sorted((r for r in near if r.time < miss.time), key=lambda row: -row.time):
             stored = request_fields(decode(row.request))
             differences = between(stored, asked)
             # Another task may well ask the same query in its own way.
             fields = {difference.field for difference in differences} - {"fewshot_samples"}
             is_related = "task" not in fields or len(fields) == 1
             if is_related and _is_same_question(stored["query"], asked["query"]):
-                candidates.append(Reason(reason_for(differences), differences, row.key))
-        if candidates:
-            yield index, min(candidates, key=_distance)
+                yield miss, Reason(reason_for(differences), differences, row.key)
 
 
 def _is_same_question(stored: Any, asked: Any) -> bool:
@@ -109,25 +180,25 @@ def _is_same_question(stored: Any, asked: Any) -> bool:
 
 
 def _changed_model(
-    files: Files, model: ModelIdentity, misses: Mapping[int, Entry]
-) -> Iterator[tuple[int, Reason]]:
+    store: Partitions, model: ModelIdentity, misses: Sequence[_Miss]
+) -> Iterator[tuple[_Miss, Reason]]:
     """Look for the very same requests under the models that are most like this one."""
-    if not misses:
-        return
     fields = decode(encode_key(fit_to_store(model.keyed), "model"))
-    tasks = {entry.task for entry in misses.values()}
+    tasks = {miss.entry.task for miss in misses}
     others = [
         (other, between(other.fields, fields))
-        for other in neighbours.other_models(files, model.id, tasks)
+        for other in neighbours.other_models(store, model.id, tasks)
     ]
     others.sort(key=lambda pair: (model.name not in pair[0].names, len(pair[1]), -pair[0].newest))
-    left = dict(misses)
     for other, differences in others[:_MODELS_TRIED]:
-        keys = {index: entry_key(other.id, e.request, e.draw) for index, e in left.items()}
-        held = neighbours.keys_held(files, other.id, tasks, list(keys.values()))
+        keys = [entry_key(other.id, miss.entry.request, miss.entry.draw) for miss in misses]
+        held = neighbours.keys_held(store, other.id, tasks, set(prefixes := key_prefixes(keys)))
         is_near = model.name in other.names or len(differences) <= _NEAR_MODEL
         text = (is_near and reason_for(differences)) or "new model"
-        for index, key in keys.items():
-            if key in held:
-                del left[index]
-                yield index, Reason(text, differences, key)
+        left = []
+        for miss, key, prefix in zip(misses, keys, prefixes, strict=True):
+            if held.get(prefix, miss.time) < miss.time:
+                yield miss, Reason(text, differences, key)
+            else:
+                left.append(miss)
+        misses = left

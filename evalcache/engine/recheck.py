@@ -7,31 +7,24 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from evalcache.engine import journal
-from evalcache.engine.settings import Settings
+from evalcache.engine.cache import Cache
 from evalcache.errors import RecheckError
-from evalcache.keys import Entry, ModelIdentity
-from evalcache.store.shelf import describe_request
+from evalcache.keys import Entry, ModelIdentity, describe_request
+from evalcache.run.report import count
 
 ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
 _EXAMPLES = 3
 
-_spent: Counter[tuple[str, ...]] = Counter()
 
-
-def choose(settings: Settings, model: ModelIdentity, kind: str, hits: Sequence[int]) -> list[int]:
+def choose(cache: Cache, model: ModelIdentity, kind: str, hits: Sequence[int]) -> list[int]:
     """Other hits in each run, up to the run's allowance for this model and kind of request."""
-    left = settings.recheck - _spent[_account(settings, model, kind)]
+    left = cache.run.recheck - cache.rechecked[model.id, kind]
     # Not the global stream: a harness has seeded that, and tasks draw from it.
     return sorted(random.SystemRandom().sample(hits, max(0, min(left, len(hits)))))
 
 
-def spend(settings: Settings, model: ModelIdentity, kind: str, count: int) -> None:
-    _spent[_account(settings, model, kind)] += count
-
-
 def conclude(
-    settings: Settings,
+    cache: Cache,
     model: ModelIdentity,
     compared: Sequence[tuple[Entry, Any, Any]],
     *,
@@ -39,9 +32,9 @@ def conclude(
 ) -> None:
     """Takes each entry with its stored and its fresh response, and raises if any two differ."""
     if failures:
-        journal.warn(settings, "Some hits were not rechecked, as their calls failed.")
+        cache.run.warn("Some hits were not rechecked, as their calls failed.")
     for task, number in Counter(entry.task for entry, _, _ in compared).items():
-        journal.count(settings, model, task, {"rechecked": number})
+        count(cache.run, model, task, rechecked=number)
     differing = [each for each in compared if not agree(each[1], each[2])]
     if differing:
         examples = " ".join(
@@ -52,7 +45,7 @@ def conclude(
             f"{model.name} no longer gives {len(differing)} of {len(compared)} stored responses. "
             f"{examples} Nothing was overwritten. If the model has changed, run again with "
             "--model-version NAME, or drop the old responses with: "
-            f"evalcache rm --model {model.id[:12]} --store {shlex.quote(settings.store)}"
+            f"evalcache rm --model {model.id[:12]} --store {shlex.quote(cache.location)}"
         )
 
 
@@ -65,10 +58,6 @@ def agree(old: Any, new: Any) -> bool:
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
         return len(old) == len(new) and all(map(agree, old, new))
     return bool(old == new)
-
-
-def _account(settings: Settings, model: ModelIdentity, kind: str) -> tuple[str, ...]:
-    return *settings.journals, model.id, kind
 
 
 def _brief(value: Any) -> str:

@@ -1,11 +1,13 @@
 """Which settings of a model are keyed. A field that is not named here is."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalcache.canonical import encode_key
-from evalcache.identity.secrets import is_secret, without_secrets
+from evalcache.identity.secrets import is_secret, without_credentials, without_secrets
 from evalcache.keys import ModelIdentity
 
 OPERATIONAL = frozenset({
@@ -22,15 +24,30 @@ EXECUTION = frozenset({
 })  # fmt: skip
 
 
+# What stands before a setting's name, and leaves it one of the model's own settings: our labels
+# for where it was found, and the places where loaders and clients take their options.
+_CARRIERS = re.compile(
+    r"((argument|assigned|edited|global|args|cfg|config|settings|lighteval_config"
+    r"|(model|model_loading|tokenizer|server|engine|client)_(kwargs|args))\.)*"
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Policy:
     """A harness adds its own names here. Adding one above would change keys that are stored."""
 
     operational: frozenset[str] = OPERATIONAL
     execution: frozenset[str] = EXECUTION
+    # False for a class of the user's, where `verbose` or `secret` may well shape the prompt.
+    knows_names: bool = True
+
+    def for_class(self, *, is_built_in: bool) -> "Policy":
+        if is_built_in:
+            return self
+        return Policy(self.operational - {"verbose"}, self.execution, knows_names=False)
 
 
-_COMMON = Policy()
+COMMON = Policy()
 
 
 def config_fields(config: Any) -> dict[str, Any]:
@@ -48,18 +65,19 @@ def build_identity(
     strict: bool,
     version: str | None,
     doubt: str | None = None,
-    policy: Policy = _COMMON,
+    policy: Policy = COMMON,
 ) -> ModelIdentity:
     """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`."""
-    keyed = without_secrets(facts)
+    keyed = {field: without_secrets(value) for field, value in facts.items()}
     execution = dict(runtime)
     for field, value in config.items():
-        parts = field.lower().split(".")
-        if parts[-1] in policy.operational or any(map(is_secret, parts)):
+        own, last = _own_name(field), field.rpartition(".")[2]
+        is_known = policy.knows_names and is_secret(own.partition(".")[0], True, is_setting=True)
+        if own in policy.operational or is_known or is_secret(last, value):
             continue
-        value = without_secrets(value)
+        value = without_secrets(value, last, is_setting="." not in own)
         encode_key(value, f"The model's setting {field}")
-        if parts[-1] in policy.execution:
+        if own in policy.execution:
             execution[field] = value
         else:
             keyed[f"config.{field}"] = value
@@ -68,7 +86,14 @@ def build_identity(
     if version is not None:
         keyed["model_version"] = version
         doubt = None
-    return ModelIdentity(without_secrets(name), keyed, execution, verified, doubt)
+    return ModelIdentity(
+        without_credentials(without_secrets(name)), keyed, execution, verified, doubt
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_name(field: str) -> str:
+    return _CARRIERS.sub("", field.lower(), count=1)
 
 
 def _is_config(value: object) -> bool:

@@ -13,12 +13,12 @@ from decimal import Decimal
 from fractions import Fraction
 from string import Template
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.canonical import digest, is_array
 from evalcache.identity import memory
 from evalcache.identity.held_code import is_users, name_of_code, survey_code
-from evalcache.identity.secrets import is_secret, without_secrets
+from evalcache.identity.secrets import without_secrets
 from evalcache.identity.values import detached, is_scalar, is_setting
 
 _DEEPEST_IN_LIBRARY = 3
@@ -31,8 +31,16 @@ class Contents:
     # Plain data by dotted name, and digests of modules, tokenizers and arrays.
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     sources: set[str] = dataclasses.field(default_factory=set)
-    modules: list[Any] = dataclasses.field(default_factory=list)
+    # The modules, tokenizers, processors and other models that it holds, by their attributes.
+    parts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The fields that are digests of those, and the list, dict or set behind each that has one.
+    digested: set[str] = dataclasses.field(default_factory=set)
+    containers: dict[str, Any] = dataclasses.field(default_factory=dict)
     reads_environment: bool = False
+
+    @property
+    def modules(self) -> list[Any]:
+        return list(filter(memory.is_module, self.parts.values()))
 
     @property
     def doubt(self) -> str | None:
@@ -44,9 +52,10 @@ class Family:
     """A harness's models."""
 
     base: type
-    request_methods: Collection[str]
     # The attributes that are the harness's own bookkeeping.
-    ignored: Collection[str]
+    ignored: Collection[str] = ()
+    # False if a model within a model is identified on its own.
+    opens_inner_models: bool = True
 
     @property
     def skipped(self) -> frozenset[str]:
@@ -58,18 +67,34 @@ def contents_of(
 ) -> Contents:
     """The user's objects and the harness's models count with all their attributes.
 
-    Of a library's object, only the weights, tokenizer or URL within it count.
+    Of a library's object, only the weights, tokenizer or URL within it count. Of an object that
+    has a `cache_key()`, only its code and what that returns.
     """
-    walk = _Walk(family, with_globals, with_digests, set(family.request_methods))
-    walk.visit("", model, 0)
+    walk = _Walk(family, with_globals, with_digests)
+    walk.visit(_Place("", ""), model, 0)
     return walk.found
 
 
 def patches_of(cls: type, family: Family) -> Contents:
     """The user's functions that have been put in place of a built-in class's methods."""
-    walk = _Walk(family, True, True, set(family.request_methods))
+    walk = _Walk(family, True, True)
     walk.note_patches(cls)
     return walk.found
+
+
+def declares_key(cls: type) -> bool:
+    """Whether its objects have a `cache_key()` that takes no arguments."""
+    method = inspect.getattr_static(cls, "cache_key", None)
+    return inspect.isfunction(method) and len(inspect.signature(method).parameters) == 1
+
+
+class _Place(NamedTuple):
+    # As fields are named, without the underscores that only mark an attribute as private.
+    label: str
+    path: str
+
+    def then(self, label: Any, name: Any = None) -> "_Place":
+        return _Place(f"{self.label}.{label}", f"{self.path}.{name or label}")
 
 
 @dataclasses.dataclass
@@ -77,48 +102,58 @@ class _Walk:
     family: Family
     with_globals: bool
     with_digests: bool
-    answering: set[str]
     found: Contents = dataclasses.field(default_factory=Contents)
     seen: dict[int, Any] = dataclasses.field(default_factory=dict)
-    tallies: set[str] = dataclasses.field(default_factory=set)
 
-    def visit(self, label: str, value: Any, library_depth: int) -> None:
+    def visit(self, at: _Place, value: Any, library_depth: int) -> None:
+        if issubclass(type(value), list | dict | set | deque):
+            self.found.containers[at.label] = value
         if issubclass(type(value), _VALUES):
             value = list(value) if isinstance(value, deque) else _spelled_out(value)
-        kind = type(value)
         if is_scalar(value) or (not library_depth and _is_plain(value)):
             if not library_depth and (is_scalar(value) or len(value)):
-                self.found.fields[label] = _brief(value)
-        elif id(value) not in self.seen and not issubclass(kind, ModuleType):
+                self.found.fields[at.label] = brief(value)
+        elif id(value) in self.seen:
+            longer = [path for path, part in self.found.parts.items() if part is value]
+            if longer and longer[0].count(".") > at.path.count(".") and ".global." not in at.path:
+                self.found.parts[at.path] = self.found.parts.pop(longer[0])
+        elif not issubclass(type(value), ModuleType):
             self.seen[id(value)] = value
-            if not self._digest(label, value, library_depth):
-                self._enter(label, value, library_depth)
+            if not self._is_whole(at, value, library_depth):
+                self._enter(at, value, library_depth)
 
-    def _digest(self, label: str, value: Any, library_depth: int) -> bool:
-        """Note a module, tokenizer or array, if it is one."""
+    def _is_whole(self, at: _Place, value: Any, library_depth: int) -> bool:
+        """Note a module, tokenizer or the like, if it is one, whose inside needs no walk."""
         measure: Callable[[Any], str]
+        label, is_model = at.label, issubclass(type(value), self.family.base)
+        if is_model and at.path and not self.family.opens_inner_models:
+            self.found.parts[at.path] = value
+            return True
         if memory.is_module(value):
-            self.found.modules.append(value)
             name, measure = f"{label or 'self'}.weights", memory.module_digest
         elif memory.is_tokenizer(value):
             name, measure = f"{label}.rules", memory.tokenizer_digest
         elif memory.is_processor(value):
             name, measure = label, lambda it: digest("processor", it.to_json_string())
         elif memory.is_transformers_config(value) and not library_depth:
-            name, measure = label, lambda it: digest("config", memory.config_text(it))
+            self.found.fields[label] = f"#{digest('config', memory.config_text(value))}"
+            return True
         elif is_array(value) and not library_depth:
-            name, measure = label, memory.array_digest
+            self.found.fields[label] = f"#{memory.array_digest(value)}"
+            return True
         else:
             return False
+        self.found.parts[at.path] = value
+        self.found.digested.add(name)
         if self.with_digests:
             self.found.fields[name] = f"#{measure(value)}"
-        return not issubclass(type(value), self.family.base)
+        return not is_model
 
-    def _enter(self, label: str, value: Any, library_depth: int) -> None:
+    def _enter(self, at: _Place, value: Any, library_depth: int) -> None:
         kind = type(value)
         if issubclass(kind, type | functools.partial) or inspect.isroutine(value):
             if not library_depth:
-                self._note_code(label, value)
+                self._note_code(at, value)
             return
         if kind is type(os.environ):
             return
@@ -126,17 +161,19 @@ class _Walk:
             members = value.items() if issubclass(kind, Mapping) else enumerate(value)
             if not library_depth or len(value) <= _WIDEST:
                 for name, member in list(members):
-                    self.visit(f"{label}.{name}", member, library_depth and library_depth + 1)
+                    self.visit(at.then(name), member, library_depth and library_depth + 1)
             return
         if self._is_open(kind) and not library_depth:
-            self._note_code(label, kind)
+            self._note_code(at, kind)
         else:
             library_depth += 1
             if library_depth == 1:
-                self._note_client(label, value)
+                self._note_client(at.label, value)
         if library_depth <= _DEEPEST_IN_LIBRARY:
-            for name, member in self._attributes(value):
-                self.visit(f"{label}.{name}" if label else name, member, library_depth)
+            for label, name, member in self._attributes(value, library_depth):
+                self.visit(
+                    at.then(label, name) if at.label else _Place(label, name), member, library_depth
+                )
 
     def _is_open(self, kind: type) -> bool:
         return (
@@ -154,59 +191,50 @@ class _Walk:
                 while inspect.isfunction(function) and _is_ours(function):
                     function = getattr(function, "__wrapped__", None)
                 if inspect.isfunction(function) and is_users(function, skipped):
-                    self.answering.add(function.__name__)
-                    self.visit(f"patch.{base.__name__}.{name}", function, 0)
+                    self.visit(
+                        _Place("patch", "patch").then(f"{base.__name__}.{name}"), function, 0
+                    )
 
-    def _note_code(self, label: str, code: Any) -> None:
+    def _note_code(self, at: _Place, code: Any) -> None:
         if isinstance(code, functools.partial):
-            self.visit(f"{label}.arguments", [code.func, code.args, code.keywords], 0)
+            self.visit(at.then("arguments"), [code.func, code.args, code.keywords], 0)
             return
         if hasattr(code, "__self__") and not isinstance(code, type):
-            self.visit(f"{label}.self", code.__self__, 0)
+            self.visit(at.then("self"), code.__self__, 0)
             code = getattr(code, "__func__", code)
-        if label:
-            self.found.fields[f"{label}.code"] = name_of_code(code)
+        if at.label:
+            self.found.fields[f"{at.label}.code"] = name_of_code(code)
         if wrapped := vars(code).get("__wrapped__") if hasattr(code, "__dict__") else None:
-            self.visit(f"{label}.wrapped", wrapped, 0)
+            self.visit(at.then("wrapped"), wrapped, 0)
         if not isinstance(code, type | FunctionType):
             return
         is_model = isinstance(code, type) and issubclass(code, self.family.base)
-        if not isinstance(code, type):
-            self.answering.add(code.__name__)
-        elif is_model:
+        if isinstance(code, type) and is_model:
             self.note_patches(code)
-        survey = survey_code(code, self.family.skipped, self.answering, is_model=is_model)
+        survey = survey_code(code, self.family.skipped, is_model=is_model)
         self.found.sources |= survey.sources
-        self.found.reads_environment |= survey.reads_environment
-        self.tallies |= survey.tallies
-        for name, value in survey.values.items() if self.with_globals else ():
-            self._visit_global(f"{label}.global.{name}".lstrip("."), value)
+        if not (isinstance(code, type) and declares_key(code)):
+            self.found.reads_environment |= survey.reads_environment
+            for name, value in survey.values.items() if self.with_globals else ():
+                label, path = at.then(f"global.{name}")
+                self._visit_global(_Place(label.lstrip("."), path), value)
 
-    def _visit_global(self, label: str, value: Any) -> None:
+    def _visit_global(self, at: _Place, value: Any) -> None:
         """The survey has followed its code, and picked out the attributes that the code reads."""
         kind = type(value)
         if issubclass(kind, type | FunctionType):
-            self.found.fields[f"{label}.code"] = name_of_code(value)
+            self.found.fields[f"{at.label}.code"] = name_of_code(value)
             return
-        whole = (
-            Mapping,
-            list,
-            tuple,
-            set,
-            frozenset,
-            functools.partial,
-            self.family.base,
-            *_VALUES,
-        )
+        whole = (Mapping, list, tuple, set, frozenset, functools.partial, self.family.base)
         if (
-            issubclass(kind, whole)
+            issubclass(kind, whole + _VALUES)
             or is_scalar(value)
             or is_array(value)
             or inspect.isroutine(value)
         ):
-            self.visit(label, value, 0)
-        elif not self._note_client(label, value):
-            self.visit(label, value, 1)
+            self.visit(at, value, 0)
+        elif not self._note_client(at.label, value):
+            self.visit(at, value, 1)
 
     def _note_client(self, label: str, value: Any) -> bool:
         is_client = inspect.getattr_static(value, "base_url", None) is not None
@@ -214,8 +242,11 @@ class _Walk:
             self.found.fields[f"{label}.base_url"] = str(value.base_url)
         return is_client
 
-    def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
+    def _attributes(self, value: Any, library_depth: int) -> Iterator[tuple[str, str, Any]]:
         kind = type(value)
+        if not library_depth and declares_key(kind):
+            yield "declared", "cache_key()", value.cache_key()
+            return
         members = dict(getattr(value, "__dict__", {}))
         for slot in (s for base in kind.__mro__ for s in vars(base).get("__slots__", ())):
             if inspect.ismemberdescriptor(getattr(kind, slot, None)) and hasattr(value, slot):
@@ -223,13 +254,9 @@ class _Walk:
         for name, member in members.items():
             bare = name.lstrip("_")
             is_derived = isinstance(getattr(kind, name, None), functools.cached_property)
-            is_tally = name in self.tallies
             is_ignored = bare in self.family.ignored and issubclass(kind, self.family.base)
-            if not (name.startswith("__") or is_ignored or is_derived or is_tally):
-                label = name if bare in members else bare
-                # The policy for settings would take a model that is called `proxy` for a secret.
-                is_model = isinstance(member, self.family.base) or memory.is_module(member)
-                yield f"{label}_model" if is_model and is_secret(label) else label, member
+            if not (name.startswith("__") or is_ignored or is_derived):
+                yield name if bare in members else bare, name, member
 
 
 def _spelled_out(value: Any) -> Any:
@@ -249,7 +276,7 @@ def _is_plain(value: Any) -> bool:
         return False
 
 
-def _brief(value: Any) -> Any:
+def brief(value: Any) -> Any:
     if is_scalar(value) or len(value) <= _WIDEST:
         return detached(value)
     return "#" + digest("setting", without_secrets(value))

@@ -26,8 +26,6 @@ class Survey:
     sources: set[str] = dataclasses.field(default_factory=set)
     # The globals, closure variables and class attributes that the code reads, by dotted name.
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Names that the code counts or logs into. They follow its answers and do not decide them.
-    tallies: set[str] = dataclasses.field(default_factory=set)
     reads_environment: bool = False
 
 
@@ -65,11 +63,7 @@ def run_walk(walk: "Walk", pending: list[Any]) -> Survey:
     survey = walk.survey
     survey.sources |= set(map(file_digest, walk.files))
     survey.reads_environment |= not _AMBIENT.isdisjoint(walk.names)
-    survey.values = {
-        label: value
-        for label, value in values.items()
-        if survey.tallies.isdisjoint(label.split(".")) and not _is_code(value)
-    }
+    survey.values = values
     return survey
 
 
@@ -124,7 +118,7 @@ class Walk:
 
     def _visit_function(self, function: FunctionType, file: str | None) -> None:
         code, scope = function.__code__, function.__globals__
-        names = set(names_in(code))
+        names = set(_names_in(code))
         self.names |= names
         read = {name for name in names & scope.keys() if not name.startswith("__")}
         unkeyed = self._from_environment(file) & read
@@ -139,8 +133,6 @@ class Walk:
         if file is None:
             self.survey.sources.add(digest("bytecode", bytecode(code)))
             self.roots += [(f"{function.__name__}.{n}", v) for n, v in enumerate(defaults)]
-        if function.__name__ != "__init__":
-            self.survey.tallies |= syntax.tallies(code)
         self._follow_imports(syntax.imports_in(code), scope.get("__package__"))
 
     def _follow_imports(self, imported: tuple[str, ...], package: str | None) -> None:
@@ -230,11 +222,11 @@ def _own_wrapper(function: FunctionType) -> FunctionType | None:
     return function if function.__globals__.get("__name__") == function.__module__ else None
 
 
-def names_in(code: CodeType) -> Iterator[str]:
+def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _names_in(constant)
 
 
 def bytecode(code: CodeType) -> list[Any]:

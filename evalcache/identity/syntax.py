@@ -1,49 +1,11 @@
 """Questions about a model's code that only its text can answer."""
 
 import ast
-import dis
 import functools
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
-
-_LOGGING_METHODS = {"add", "append", "extend"}
-
-
-@functools.lru_cache(maxsize=4096)
-def tallies(code: CodeType) -> frozenset[str]:
-    """The names of the counters, logs and memos that a function writes to."""
-    local = set(code.co_varnames)
-    found = set()
-    for node in ast.walk(_function_tree(code)):
-        target: ast.expr | None = None
-        if isinstance(node, ast.AugAssign):
-            target = node.target
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            target = None if isinstance(node.slice, ast.Constant) else node
-        elif isinstance(node, ast.Attribute) and node.attr in _LOGGING_METHODS:
-            target = node.value
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        if isinstance(target, ast.Attribute):
-            found.add(target.attr)
-        elif isinstance(target, ast.Name) and target.id not in local:
-            found.add(target.id)
-    return frozenset(found)
-
-
-@functools.lru_cache(maxsize=256)
-def assigned_by_methods(*bases: type) -> frozenset[str]:
-    """The attributes that these classes' own code assigns after it is built."""
-    members = [
-        member for base in bases for name, member in vars(base).items() if name != "__init__"
-    ]
-    codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
-    for code in codes:  # The list grows by the functions within them.
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 @functools.lru_cache(maxsize=4096)

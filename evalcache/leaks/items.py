@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from evalcache.engine.report import plural
 from evalcache.errors import InputError
 from evalcache.leaks import fields, shards
 from evalcache.leaks.blocks import read_rows
@@ -15,6 +14,7 @@ from evalcache.leaks.options import Options
 from evalcache.leaks.questions import default_questions, no_such_field
 from evalcache.leaks.sources import KINDS, Source, find_sources
 from evalcache.leaks.words import Symbols, excerpt, to_symbols
+from evalcache.run.terminal import plural
 
 _TOKENS_SHOWN = 24
 

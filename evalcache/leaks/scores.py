@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from evalcache.engine.report import plural
 from evalcache.errors import InputError
 from evalcache.leaks import fields
 from evalcache.leaks.blocks import read_rows
@@ -16,6 +15,7 @@ from evalcache.leaks.items import EvalSet, Items
 from evalcache.leaks.options import Options
 from evalcache.leaks.sources import Source, find_sources
 from evalcache.leaks.words import words_of
+from evalcache.run.terminal import plural
 
 _ID_FIELDS = ("id", "eval_id", "doc_id", "sample_id")
 _NOT_METRICS = {

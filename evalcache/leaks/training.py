@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalcache.engine.progress import byte_progress
-from evalcache.engine.report import plural
 from evalcache.errors import InputError
 from evalcache.leaks import fields
 from evalcache.leaks.blocks import Block, read_blocks
@@ -20,6 +18,7 @@ from evalcache.leaks.options import Options
 from evalcache.leaks.questions import no_such_field, no_text
 from evalcache.leaks.scan import Found, Job, NearHit
 from evalcache.leaks.sources import Source, find_sources
+from evalcache.run.terminal import byte_progress, plural
 
 MOST_TAGS = 10_000
 _NEAR_ROWS_KEPT = 4

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalcache.adapters.lighteval.evidence import Prompter
-from evalcache.engine.report import plural
 from evalcache.legacy import stock
 from evalcache.legacy.matching import Match, Matcher
 from evalcache.legacy.stock import CacheFile
-from evalcache.store.segment import DAMAGE
+from evalcache.run.terminal import plural
+from evalcache.store.segment import UNPARSED
 
 EXAMPLES = 3
 VERDICTS = ("right", "rebound", "stale", "unprovable")
@@ -63,7 +63,7 @@ def read(file: CacheFile, task: Task | None) -> Reading:
             row = next(rows)
         except StopIteration:
             return reading
-        except DAMAGE as error:
+        except UNPARSED as error:
             return Reading(error=getattr(error, "strerror", None) or "cut short, or not parquet")
         defect = stock.defect(row)
         match = task.matcher.match(row["sample"], file.method) if task and not defect else None

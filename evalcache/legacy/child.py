@@ -4,22 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
-from evalcache.engine import journal
-from evalcache.engine.progress import tracked
-from evalcache.engine.settings import Settings
+from evalcache.engine.cache import Cache
 from evalcache.legacy import audit, details, migrate, repair, stock
 from evalcache.legacy.stock import CacheFile
-from evalcache.store import layout
+from evalcache.run.state import Run
+from evalcache.run.terminal import tracked
 
 
-def run(pipeline: Any, max_samples: int | None, settings: Settings, job: dict[str, Any]) -> None:
+def do_job(pipeline: Any, max_samples: int | None, run: Run, job: dict[str, Any]) -> None:
     """Deal with the files that belong to this Pipeline, and note a result for each."""
-    evaluator, root = Evaluator(pipeline, settings), Path(job["path"])
+    evaluator, root = Evaluator(pipeline, run), Path(job["path"])
     tasks = {
         name: audit.Task(evaluator.prompter, docs, max_samples or None)
         for name, docs in evaluator.docs.items()
     }
-    journal.note(settings, {"surveyed": True})
+    run.note({"surveyed": True})
     action = job["action"]
     found = stock.find_files(root, backups=action == "migrate")
 
@@ -51,17 +50,15 @@ def run(pipeline: Any, max_samples: int | None, settings: Settings, job: dict[st
             return audit.report(file, reading, task)
         if action == "repair":
             return repair.plan(file, reading, task, stamp)
-        store = layout.open_store(settings.store)
-        with layout.in_use(store):
-            return migrate.migrate_file(file, reading, task, evaluator, store, job["trust"])
+        return migrate.migrate_file(file, reading, task, evaluator, Cache.of(run), job["trust"])
 
     # The first file to answer a doc wins, so the likeliest to be current goes first.
     files.sort(key=lambda file: repair.stamp_of(file.path)[1:], reverse=True)
     files.sort(key=lambda file: (is_of_other_config(file), file.is_backup))
     for file in tracked(files, len(files)):
-        journal.note(settings, {"file": {"path": str(file.path), **deal_with(file)}})
+        run.note({"file": {"path": str(file.path), **deal_with(file)}})
 
     for path in details.find_files(root) if action == "audit" else ():
         published = details.results_of(path).get("config_general", {}).get("model_name")
         if published in (None, evaluator.config.model_name):
-            journal.note(settings, {"file": details.report(path, lambda _: evaluator.prompter)})
+            run.note({"file": details.report(path, lambda _: evaluator.prompter)})

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval.evidence import Prompter, doc_from_details
-from evalcache.engine.report import plural
 from evalcache.errors import EvalcacheError
 from evalcache.legacy import stock
 from evalcache.legacy.audit import EXAMPLES
 from evalcache.legacy.matching import Matcher
-from evalcache.store.segment import DAMAGE
+from evalcache.run.terminal import plural
+from evalcache.store.segment import UNPARSED
 
 _NAME = re.compile(r"details_(.+)_(\d{4}-\d\d-\d\dT[\d.-]+)\.parquet")
 _SAME_SCORE = 1e-6
@@ -52,7 +52,7 @@ def report(path: Path, prompter_for: Callable[[dict[str, Any]], Prompter]) -> di
     try:
         prompter = prompter_for(results.get("config_general", {}).get("model_config") or {})
         docs = [doc_from_details(row["doc"]) for row in stock.read_rows(path)]
-    except (EvalcacheError, *DAMAGE) as error:
+    except (EvalcacheError, *UNPARSED) as error:
         kind = "unprovable_rows" if isinstance(error, EvalcacheError) else "unreadable"
         detail = str(error) if kind != "unreadable" else "It cannot be read as a details file."
         return entry | {"findings": [{"kind": kind, "count": 1, "detail": detail}]}

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval.evidence import prompter_from_config
-from evalcache.engine import journal
-from evalcache.engine.progress import tracked
-from evalcache.engine.scope import exported
-from evalcache.engine.settings import Settings, store_location
 from evalcache.errors import EvalcacheError
 from evalcache.legacy import audit as auditing
 from evalcache.legacy import details, repair, stock
 from evalcache.legacy.migrate import outcome
+from evalcache.run.state import Run, entered, store_location
+from evalcache.run.terminal import tracked
 from evalcache.store.layout import open_store
-from evalcache.store.segment import DAMAGE
+from evalcache.store.segment import UNPARSED
 
 # Runs the user's lighteval command, and returns its exit status.
 Command = Callable[[], int]
@@ -80,7 +78,7 @@ def carry_out(steps: list[dict[str, Any]]) -> None:
                 step["kept_as"] = repair.undo(Path(step["path"]))
             else:
                 repair.carry_out(step)
-        except (EvalcacheError, *DAMAGE) as error:
+        except (EvalcacheError, *UNPARSED) as error:
             step["error"] = getattr(error, "strerror", None) or str(error)
 
 
@@ -123,22 +121,22 @@ def _ask(
 ) -> Results:
     """Have the user's command do the job in place of its evaluation."""
     job = {
-        "function": "evalcache.legacy.child:run",
+        "function": "evalcache.legacy.child:do_job",
         "action": action,
         "path": str(root),
         "trust": trust,
     }
     with tempfile.TemporaryDirectory(prefix="evalcache-") as folder:
-        settings = Settings(
+        run = Run(
             store or folder,
             model_version=model_version,
             journals=[folder],
             command_line=True,
             instead=job,
         )
-        with exported(settings):
+        with entered(run):
             status = command()
-        events = list(journal.events(folder))
+        events = list(run.events())
     if status or not any("surveyed" in event for event in events):
         how = f"failed with status {status}" if status else "built no lighteval Pipeline"
         raise EvalcacheError(f"The command after -- {how}, so its docs are not known.")

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
 from evalcache.canonical import decode, store_and_load
+from evalcache.engine.cache import Cache
 from evalcache.engine.recheck import agree
 from evalcache.keys import Entry
 from evalcache.legacy import stock
 from evalcache.legacy.audit import Reading, Task, assign
 from evalcache.legacy.stock import CacheFile
-from evalcache.store.files import Files
 from evalcache.store.segment import SEGMENT_ROWS
-from evalcache.store.shelf import Shelf
 
 _SPREAD_CHECKS = 3
 
@@ -26,7 +25,7 @@ class _Candidate(NamedTuple):
 
 
 def migrate_file(
-    file: CacheFile, reading: Reading, task: Task, evaluator: Evaluator, files: Files, trust: bool
+    file: CacheFile, reading: Reading, task: Task, evaluator: Evaluator, cache: Cache, trust: bool
 ) -> dict[str, Any]:
     assigned = assign(reading, task)
     left = Counter(
@@ -35,8 +34,7 @@ def migrate_file(
 
     cuts = {doc: match.cut for row, doc in assigned.items() if (match := reading.matches[row])}
     entries = evaluator.entries(task.docs, file.method, cuts) if assigned else []
-    shelf = Shelf(files, evaluator.identity, task.docs[0].task_name)
-    stored = shelf.read([entries[doc] for doc in assigned.values()])
+    stored = cache.lookup(evaluator.identity, [entries[doc] for doc in assigned.values()])
     proved = {
         row: _Candidate(row, task.docs[doc], cuts[doc], entries[doc])
         for row, doc in sorted(assigned.items())
@@ -68,8 +66,9 @@ def migrate_file(
     for count, (candidate, response) in enumerate(_responses(file, candidates), 1):
         batch.append((candidate.entry, store_and_load(evaluator.completed(response))[0]))
         if len(batch) == SEGMENT_ROWS or count == len(candidates):
-            keyed, payloads = zip(*batch, strict=True)
-            lost = len(shelf.write(keyed, payloads, source=str(file.path)))
+            model, answers = evaluator.identity, {entry.key: payload for entry, payload in batch}
+            cache.require_writable(model, [candidate.entry.task])
+            lost = len(cache.commit(model, answers, [e for e, _ in batch], source=str(file.path)))
             imported, already, batch = imported + len(batch) - lost, already + lost, []
     return outcome(file, reading, left, imported, already, refusal)
 

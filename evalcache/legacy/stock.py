@@ -79,7 +79,7 @@ def _parse(path: Path, name: re.Match[str]) -> CacheFile:
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Raises one of `segment.DAMAGE` if the file cannot be read."""
+    """Raises one of `segment.UNPARSED` if the file cannot be read."""
     with path.open("rb") as file:
         for batch in pq.ParquetFile(file, pre_buffer=False).iter_batches(_BATCH_ROWS):
             yield from batch.to_pylist()

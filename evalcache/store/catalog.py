@@ -1,25 +1,26 @@
 """What a store holds, from its footers alone, and the choice of a part of it."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from evalcache.canonical import decode
 from evalcache.errors import StoreError
 from evalcache.store import layout
 from evalcache.store.files import Files
+from evalcache.store.inspection import Inspection
 from evalcache.store.segment import Segment, Summary
-from evalcache.store.shelf import opened
 
 _SHORTEST_PREFIX = 4
 
 
 @dataclasses.dataclass
-class ShelfInfo:
+class PartitionInfo:
     folder: str
     # None if no segment is whole enough to say.
     about: dict[str, Any] | None = None
+    # Those that are whole enough to have a summary.
     segments: dict[str, Summary] = dataclasses.field(default_factory=dict)
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -38,112 +39,122 @@ class ShelfInfo:
 
 def survey(
     files: Files, model: str | None = None, task: str | None = None, *, with_empty: bool = False
-) -> list[ShelfInfo]:
+) -> list[PartitionInfo]:
     """`model` is a name or the start of an id. `task` may leave out lighteval's `|shots`."""
-    shelves = [_read_shelf(files, folder) for folder in layout.shelf_folders(files)]
-    shelves = [shelf for shelf in shelves if shelf.sizes or with_empty]
+    partitions = [_read_partition(files, folder) for folder in layout.partition_folders(files)]
+    partitions = [partition for partition in partitions if partition.sizes or with_empty]
     if model is not None:
-        ids = {shelf.model_id for shelf in shelves if model in shelf.names}
+        ids = {partition.model_id for partition in partitions if model in partition.names}
         if not ids and len(model) >= _SHORTEST_PREFIX:
-            ids = {shelf.model_id for shelf in shelves if shelf.model_id.startswith(model.lower())}
+            ids = {
+                partition.model_id
+                for partition in partitions
+                if partition.model_id.startswith(model.lower())
+            }
             if len({model_id[:32] for model_id in ids}) > 1:
                 raise StoreError(f"Several model ids start with {model}. See: {_ls(files)}")
         folders = {model_id[:32] for model_id in ids}
-        shelves = [shelf for shelf in shelves if shelf.model_id[:32] in folders]
+        partitions = [partition for partition in partitions if partition.model_id[:32] in folders]
     if task is not None:
-        shelves = [s for s in shelves if s.task is not None and names_task(task, s.task)]
-    if not shelves and (model is not None or task is not None):
+        partitions = [s for s in partitions if s.task is not None and names_task(task, s.task)]
+    if not partitions and (model is not None or task is not None):
         wanted = [f"{k} {v!r}" for k, v in (("model", model), ("task", task)) if v is not None]
         raise StoreError(f"Nothing is stored for {' and '.join(wanted)}. See: {_ls(files)}")
-    return shelves
+    return partitions
 
 
 def names_task(given: str, task: str) -> bool:
     return given in (task, task.rpartition("|")[0] or task)
 
 
-def find_key(files: Files, shelves: list[ShelfInfo], prefix: str) -> tuple[ShelfInfo, bytes]:
+def find_key(
+    files: Files, partitions: list[PartitionInfo], prefix: str
+) -> tuple[PartitionInfo, bytes]:
     """The one key that starts with these hex digits."""
     prefix = prefix.strip().lower()
-    found: dict[bytes, ShelfInfo] = {}
+    found: dict[bytes, PartitionInfo] = {}
     if len(prefix) < _SHORTEST_PREFIX or prefix.strip("0123456789abcdef"):
         raise StoreError(
             f"A key is given by {_SHORTEST_PREFIX} or more of its hex digits, not {prefix!r}. "
             f"To list them, run: {layout.command(files, 'export keys.csv')}"
         )
     start = bytes.fromhex(prefix[: min(16, len(prefix) // 2 * 2)])
-    for shelf in shelves:
-        for segment in _segments(files, shelf):
-            if segment.may_hold(start):
-                keys = (key for (key,) in segment.read(range(segment.group_count), ["key"]))
-                found |= {key: shelf for key in keys if key.hex().startswith(prefix)}
+    for partition in partitions:
+        for name in partition.sizes:
+            with contextlib.suppress(FileNotFoundError):
+                keys = _keys(files, f"{partition.folder}/{name}", start)
+                found |= {key: partition for key in keys if key.hex().startswith(prefix)}
     if len(found) != 1:
         raise StoreError(
             f"{len(found) or 'No'} keys start with {prefix}. "
             f"To list them, run: {layout.command(files, 'export keys.csv')}"
         )
-    [(key, shelf)] = found.items()
-    return shelf, key
+    [(key, partition)] = found.items()
+    return partition, key
 
 
-def listing(shelves: list[ShelfInfo]) -> list[dict[str, Any]]:
+def listing(partitions: list[PartitionInfo]) -> list[dict[str, Any]]:
     """The models, newest first, each with its tasks and their splits."""
-    models: dict[str, list[ShelfInfo]] = {}
-    for shelf in shelves:
-        models.setdefault(shelf.model_id[:32], []).append(shelf)
+    models: dict[str, list[PartitionInfo]] = {}
+    for partition in partitions:
+        models.setdefault(partition.model_id[:32], []).append(partition)
     return sorted(map(_model_entry, models.values()), key=lambda entry: -(entry["newest"] or 0))
 
 
-def _model_entry(shelves: list[ShelfInfo]) -> dict[str, Any]:
-    summaries = [summary for shelf in shelves for summary in shelf.segments.values()]
+def _model_entry(partitions: list[PartitionInfo]) -> dict[str, Any]:
+    summaries = [summary for partition in partitions for summary in partition.segments.values()]
     named = [summary for summary in summaries if summary.model_names]
     tasks = []
-    for shelf in sorted(shelves, key=lambda shelf: shelf.task or ""):
+    for partition in sorted(partitions, key=lambda partition: partition.task or ""):
         splits: Counter[str] = Counter()
-        for summary in shelf.segments.values():
-            splits.update(summary.splits)
+        for summary in partition.segments.values():
+            for split, rows in summary.splits.items():
+                splits["" if split is None else str(split)] += rows
         tasks.append(
-            {"name": shelf.task, **_totals([shelf]), "splits": dict(sorted(splits.items()))}
+            {"name": partition.task, **_totals([partition]), "splits": dict(sorted(splits.items()))}
         )
     return {
         "name": max(named, key=lambda summary: summary.newest).model_names[-1] if named else None,
-        "id": max((shelf.model_id for shelf in shelves), key=len),
+        "id": max((partition.model_id for partition in partitions), key=len),
         "verified": bool(named) and all(summary.verified for summary in named),
-        **_totals(shelves),
+        **_totals(partitions),
         "tasks": tasks,
     }
 
 
-def _totals(shelves: list[ShelfInfo]) -> dict[str, Any]:
-    summaries = [summary for shelf in shelves for summary in shelf.segments.values()]
+def _totals(partitions: list[PartitionInfo]) -> dict[str, Any]:
+    summaries = [summary for partition in partitions for summary in partition.segments.values()]
     return {
         "rows": sum(summary.rows for summary in summaries),
         "migrated": sum(summary.migrated for summary in summaries),
-        "bytes": sum(sum(shelf.sizes.values()) for shelf in shelves),
-        "segments": sum(len(shelf.sizes) for shelf in shelves),
-        "unreadable": sum(len(shelf.sizes) - len(shelf.segments) for shelf in shelves),
+        "bytes": sum(sum(partition.sizes.values()) for partition in partitions),
+        "segments": sum(len(partition.sizes) for partition in partitions),
+        "unreadable": sum(
+            len(partition.sizes) - len(partition.segments) for partition in partitions
+        ),
         "oldest": min((summary.oldest for summary in summaries if summary.oldest), default=None),
         "newest": max((summary.newest for summary in summaries if summary.newest), default=None),
     }
 
 
-def _read_shelf(files: Files, folder: str) -> ShelfInfo:
+def _read_partition(files: Files, folder: str) -> PartitionInfo:
     found = files.listing(folder)
-    shelf = ShelfInfo(folder, sizes={n: found[n].size for n in layout.segment_names(found)})
-    for name in shelf.sizes:
-        with opened(files, f"{folder}/{name}") as segment:
-            if segment and (summary := segment.summary()):
-                shelf.segments[name] = summary
-            if segment and shelf.about is None and (about := segment.about()):
-                shelf.about = decode(about)
-    return shelf
+    partition = PartitionInfo(folder, sizes={n: found[n].size for n in layout.segment_names(found)})
+    for name in partition.sizes:
+        if footer := Inspection(files, f"{folder}/{name}", found[name].version).footer:
+            if footer.summary:
+                partition.segments[name] = footer.summary
+            if footer.about and partition.about is None:
+                partition.about = decode(footer.about)
+    return partition
 
 
-def _segments(files: Files, shelf: ShelfInfo) -> Iterator[Segment]:
-    for name in shelf.sizes:
-        with opened(files, f"{shelf.folder}/{name}") as segment:
-            if segment:
-                yield segment
+def _keys(files: Files, path: str, start: bytes) -> list[bytes]:
+    """Those of damaged rows too, if the segment may hold one that starts so."""
+    with files.open(path) as file:
+        footer = (segment := Segment(file)).footer
+        groups = range(footer.groups if footer and footer.may_hold(start) else 0)
+        return [key for group in groups for (key,) in segment.read(group, ["key"])]
 
 
 def _ls(files: Files) -> str:

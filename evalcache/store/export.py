@@ -21,7 +21,7 @@ Records = Iterable[dict[str, Any]]
 _ALWAYS_JSON = ("choices", "params", "response")
 _TYPES = {"draw": pa.int64(), "verified": pa.bool_(), "migrated": pa.bool_()}
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_PARQUET_BATCH = 2048
+_PARQUET_BATCH_BYTES = 8 << 20
 
 
 def export(records: Records, path: Path) -> int:
@@ -85,11 +85,19 @@ def _as_text_cell(value: Any) -> Any:
 
 def _write_parquet(records: Records, path: Path) -> None:
     schema = pa.schema((name, _TYPES.get(name, pa.string())) for name in COLUMNS)
-    rows = _flat(records)
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        while batch := list(itertools.islice(rows, _PARQUET_BATCH)):
+        for batch in _batches(_flat(records)):
             columns = [[_as_utf8(row[name]) for row in batch] for name in COLUMNS]
             writer.write_table(pa.table(columns, schema=schema))
+
+
+def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    for first in rows:
+        batch, size = [first], 0
+        while size < _PARQUET_BATCH_BYTES and (row := next(rows, None)):
+            batch.append(row)
+            size += 1024 + sum(len(row[name]) for name in ("query", *_ALWAYS_JSON))
+        yield batch
 
 
 def _as_utf8(value: Any) -> Any:

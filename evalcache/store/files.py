@@ -1,52 +1,63 @@
 """Where a store's bytes live. Names are relative to the store and use forward slashes."""
 
 import contextlib
+import errno
+import io
 import os
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import pyarrow as pa
-from filelock import FileLock
+from filelock import FileLock, SoftFileLease
 
 LOCK_TIMEOUT_SECONDS = 60
+LEASE_SECONDS = 30
 SEGMENT_SUFFIX = ".parquet"
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
-Build = Callable[[Collection[str]], bytes | None]
+# Each name in a folder, with a mark that changes if the name comes to hold other bytes.
+Versions = Mapping[str, str]
+Build = Callable[[Versions], bytes | None]
 
 
 class FileInfo(NamedTuple):
     size: int
     modified: float
+    version: str = ""
 
 
 class Files(Protocol):
     location: str
+    # How long a caller who asks for one response at a time may go by an earlier listing.
+    listing_seconds: float
 
-    def children(self, folder: str) -> list[str]:
-        """The names in a folder, or none if there is no such folder."""
+    def versions(self, folder: str) -> Versions:
+        """Empty if there is no such folder."""
 
     def listing(self, folder: str) -> dict[str, FileInfo]: ...
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str, version: str = "") -> Any:
         """A file that pyarrow can seek in. Raises FileNotFoundError if it is gone."""
 
-    def publish(self, folder: str, build: Build) -> str | None:
-        """Add the segment that `build` makes, given the folder's names, and return its name.
+    def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
+        """Add the segment that `build` makes, given the folder. Returns its name and version.
 
         No other writer adds one between that listing and ours. `build` may be called again.
         """
+
+    def may_merge(self, folder: str, name: str) -> bool:
+        """Whether a writer may delete this segment, in passing, once its rows are in another."""
 
     def put(self, name: str, data: bytes) -> None:
         """Write a small file whose loss would cost no response."""
 
     def move(self, name: str, to: str) -> None: ...
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, *names: str) -> None: ...
 
     def exclusive(
-        self, folder: str, *, needed: bool = True
+        self, folder: str, *, wait: bool = True
     ) -> contextlib.AbstractContextManager[Any]:
         """Keeps other upkeep, though not readers or writers, out of a folder, if locks exist."""
 
@@ -57,31 +68,39 @@ class Files(Protocol):
 class LocalFiles:
     """A folder on a local or shared file system."""
 
+    listing_seconds = 0.0
+
     def __init__(self, location: str) -> None:
         self.location = location
         self._root = Path(location)
 
-    def children(self, folder: str) -> list[str]:
-        try:
-            return sorted(os.listdir(self._root / folder))  # noqa: PTH208
+    def versions(self, folder: str) -> Versions:
+        try:  # A segment's name is random, so it never comes back.
+            return dict.fromkeys(os.listdir(f"{self.location}/{folder}"), "")  # noqa: PTH208
         except FileNotFoundError:
-            return []
+            return {}
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
         found = {}
-        for name in self.children(folder):
+        for name in sorted(self.versions(folder)):
             with contextlib.suppress(FileNotFoundError):
                 stat = (self._root / folder / name).lstat()
                 found[name] = FileInfo(stat.st_size, stat.st_mtime)
         return found
 
-    def open(self, name: str) -> Any:
-        return pa.OSFile(os.fsencode(f"{self.location}/{name}"))
+    def open(self, name: str, version: str = "") -> Any:
+        path = self._root / name
+        try:
+            return path.open("rb")
+        except (IsADirectoryError, FileNotFoundError):
+            if path.is_dir() or path.is_symlink():  # It is there, and holds no bytes.
+                return io.BytesIO()
+            raise
 
-    def publish(self, folder: str, build: Build) -> str | None:
+    def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         path = self._root / folder
-        with self._lock(path):
-            data = build(self.children(folder))
+        with _locked(path / ".lock", LOCK_TIMEOUT_SECONDS):
+            data = build(self.versions(folder))
             if data is None:
                 return None
             name = secrets.token_hex(16) + SEGMENT_SUFFIX
@@ -96,7 +115,10 @@ class LocalFiles:
                 temporary.unlink(missing_ok=True)
                 raise
         _sync_folder(path)
-        return name
+        return name, ""
+
+    def may_merge(self, folder: str, name: str) -> bool:
+        return True
 
     def put(self, name: str, data: bytes) -> None:
         (self._root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -107,31 +129,44 @@ class LocalFiles:
         target.parent.mkdir(parents=True, exist_ok=True)
         (self._root / name).replace(target)
 
-    def delete(self, name: str) -> None:
-        (self._root / name).unlink(missing_ok=True)
+    def delete(self, *names: str) -> None:
+        for name in names:
+            (self._root / name).unlink(missing_ok=True)
 
     def exclusive(
-        self, folder: str, *, needed: bool = True
+        self, folder: str, *, wait: bool = True
     ) -> contextlib.AbstractContextManager[Any]:
-        return (
-            self._lock(self._root / folder, ".upkeep.lock") if needed else contextlib.nullcontext()
-        )
+        return _locked(self._root / folder / ".upkeep.lock", LOCK_TIMEOUT_SECONDS * wait)
 
     def check_writable(self, folder: str) -> None:
         path = self._root / folder
-        with self._lock(path):
+        # A lock that is merely busy is no reason to stop: the write will wait for it.
+        with contextlib.suppress(TimeoutError), _locked(path / ".lock", 0):
             probe = path / f".{secrets.token_hex(8)}.tmp"
             try:
                 probe.write_bytes(b"\0")
             finally:
                 probe.unlink(missing_ok=True)
 
-    @staticmethod
-    def _lock(folder: Path, name: str = ".lock") -> FileLock:
-        folder.mkdir(parents=True, exist_ok=True)
-        # The folder's mode came from the umask, so whoever may write there may also lock.
-        mode = folder.stat().st_mode & 0o666
-        return FileLock(folder / name, timeout=LOCK_TIMEOUT_SECONDS, mode=mode)
+
+@contextlib.contextmanager
+def _locked(path: Path, timeout: float) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The folder's mode came from the umask, so whoever may write there may also lock.
+    options: dict[str, Any] = {
+        "timeout": timeout,
+        "mode": path.parent.stat().st_mode & 0o666 | 0o600,
+    }
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, fallback_to_soft=False, **options))
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            # Its holder keeps renewing a lease, so that of a dead node runs out.
+            lease = SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, **options)
+            stack.enter_context(lease)
+        yield
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,6 +1,7 @@
-"""Reads all that can be trusted of a segment."""
+"""Reads all that can be trusted of a segment, a group of rows at a time."""
 
-import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -8,78 +9,79 @@ import msgspec
 from evalcache.canonical import decode
 from evalcache.keys import entry_key
 from evalcache.store.files import Files
-from evalcache.store.segment import (
-    DAMAGE,
-    NO_CONTEXT,
-    Row,
-    Segment,
-    is_intact,
-    key_prefixes,
-    open_clues,
-)
+from evalcache.store.layout import retried
+from evalcache.store.segment import NO_CONTEXT, Footer, Row, Segment, is_intact, key_prefixes
 
 _ANSWER, _CONTEXT = Row._fields[:3], Row._fields[3:]
 
 
-@dataclasses.dataclass
+def read_footer(files: Files, path: str, version: str = "") -> Footer | None:
+    with files.open(path, version) as file:
+        return Segment(file).footer
+
+
 class Inspection:
-    rows: list[Row]
-    about: bytes = b""
-    lost: int = 0
-    flawed: bool = False
-    unreadable: bool = False
-    # Other upkeep replaced it after it was listed.
-    gone: bool = False
+    """Iterate over it for the intact rows. Its fields then say what was wrong."""
+
+    def __init__(self, files: Files, path: str, version: str = "") -> None:
+        self.path = path
+        self._open = functools.partial(files.open, path, version)
+        self.intact = self.lost = 0
+        # `gone` means that other upkeep replaced it after it was listed.
+        self.flawed = self.gone = False
+        self.footer: Footer | None = None
+        try:
+            self.footer = retried(read_footer, files, path, version)
+        except FileNotFoundError:
+            self.gone = True
+        self.about = (self.footer and self.footer.about) or b""
 
     @property
-    def is_whole(self) -> bool:
-        return not (self.lost or self.flawed or self.unreadable or self.gone)
+    def is_damaged(self) -> bool:
+        return not self.gone and bool(self.lost or self.flawed or not self.footer)
 
+    def checked(self) -> "Inspection":
+        for _ in self:
+            pass
+        return self
 
-def inspect_segment(files: Files, name: str) -> Inspection:
-    try:
-        with files.open(name) as file:
-            return _read_all(Segment(file), Segment(file, check_pages=True))
-    except PermissionError:
-        raise
-    except DAMAGE:
-        folder, _, base = name.rpartition("/")
-        gone = base not in files.children(folder)
-        return Inspection([], unreadable=not gone, gone=gone)
+    def __iter__(self) -> Iterator[Row]:
+        if not (footer := self.footer):
+            return
+        keys = []
+        try:
+            with self._open() as file:
+                lenient, strict = Segment(file), Segment(file, check_pages=True)
+                for group in range(footer.groups):
+                    answers, contexts = lenient.read(group, _ANSWER), strict.read(group, _CONTEXT)
+                    for row in self._intact(answers, contexts):
+                        keys.append(row.key)
+                        yield row
+        except FileNotFoundError:
+            self.gone = True
+        self.intact, self.lost = len(keys), max(0, footer.rows - len(keys))
+        self.flawed |= not footer.is_whole or footer.prefixes != key_prefixes(keys)
 
-
-def _read_all(lenient: Segment, strict: Segment) -> Inspection:
-    about, index = lenient.about(), lenient.index()
-    model_id = decode(about)["model_id"] if about else None
-    rows: list[Row] = []
-    flawed = any(
-        part is None
-        for part in (about, index, lenient.summary(), open_clues(lenient.sealed_clues()))
-    )
-    for group in range(lenient.group_count):
-        answers = list(lenient.read([group], _ANSWER))
-        contexts = list(strict.read([group], _CONTEXT))
+    def _intact(self, answers: list[Any], contexts: list[Any]) -> Iterator[Row]:
+        model_id = decode(self.about)["model_id"] if self.about else None
         if len(contexts) != len(answers):
-            flawed, contexts = True, [NO_CONTEXT] * len(answers)
+            self.flawed, contexts = True, [NO_CONTEXT] * len(answers)
         for answer, context in zip(answers, contexts, strict=True):
             if is_intact(*answer):
                 row = Row(*answer, *context)
                 if context != NO_CONTEXT and not _explains(row, model_id):
                     # The response is still good. Only what explains it is lost.
-                    flawed, row = True, Row._make((*answer, *NO_CONTEXT))
-                rows.append(row)
-    expected = lenient.row_count if index is None else len(index)
-    flawed |= index is not None and index != key_prefixes([row.key for row in rows])
-    return Inspection(rows, about or b"", max(0, expected - len(rows)), flawed)
+                    self.flawed, row = True, Row._make((*answer, *NO_CONTEXT))
+                yield row
 
 
 def _explains(row: Row, model_id: Any) -> bool:
     try:
+        decode(row.split)
         return (
             "time" in decode(row.origin)
-            and isinstance(decode(row.split), str)
             and len(row.clues) == len(NO_CONTEXT[-1])
             and (model_id is None or entry_key(model_id, row.request, row.draw) == row.key)
         )
-    except (msgspec.DecodeError, *DAMAGE):
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError):
         return False

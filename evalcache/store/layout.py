@@ -1,13 +1,19 @@
 """The folders of a store, and its format version."""
 
 import contextlib
+import errno
+import functools
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
 from evalcache.store.files import SEGMENT_SUFFIX, Files, LocalFiles
+
+T = TypeVar("T")
 
 # The version is a folder's name: no flipped bit changes it, and copied stores merge.
 FORMAT = 1
@@ -17,13 +23,15 @@ DIGESTS = f"{ROOT}/digests"
 RUNS = f"{ROOT}/runs"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")
+_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT)
+RETRY_SECONDS = (0.05, 0.5, 2)
 
 
 def open_store(location: str) -> Files:
     """Open a store without writing to it. One that does not exist yet is empty."""
     files = _open_files(location)
     with in_use(files):
-        names = files.children("")
+        names = retried(files.versions, "")
     versions = [int(m[1]) for name in names if (m := re.fullmatch(r"format-(\d+)", name))]
     if max(versions, default=FORMAT) > FORMAT:
         raise StoreError(
@@ -53,7 +61,7 @@ def _open_files(location: str) -> Files:
 def open_existing_store(location: str) -> Files:
     """For commands that inspect a store: a mistyped path must not pass as a clean one."""
     files = open_store(location)
-    if ROOT not in files.children(""):
+    if ROOT not in files.versions(""):
         raise StoreError(f"There is no store at {location}. Name one with: --store STORE")
     return files
 
@@ -68,14 +76,32 @@ def in_use(files: Files) -> Iterator[None]:
             f"Cannot use the store {files.location}: {error.strerror or error}. "
             "Mend that, or name another: evalcache run --store STORE -- COMMAND"
         ) from error
+    except MemoryError as error:
+        raise StoreError(
+            f"There is not enough memory to read {files.location}. Nothing in it was lost. "
+            "Allow the command more, and run it again."
+        ) from error
 
 
-def shelf_folder(model_id: str, task: str) -> str:
+def retried(work: Callable[..., T], *arguments: Any) -> T:
+    """A network file system fails now and then, and is well again a moment later."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return work(*arguments)
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(seconds)
+    return work(*arguments)
+
+
+@functools.lru_cache(maxsize=4096)
+def partition_folder(model_id: str, task: str) -> str:
     return f"{RESPONSES}/{model_id[:32]}/{digest('task', task)[:16]}"
 
 
 def segment_names(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name.endswith(SEGMENT_SUFFIX) and not name.startswith(".")]
+    return sorted(n for n in names if n.endswith(SEGMENT_SUFFIX) and not n.startswith("."))
 
 
 def command(files: Files, words: str) -> str:
@@ -83,12 +109,12 @@ def command(files: Files, words: str) -> str:
     return f"evalcache {words} --store {shlex.quote(files.location)}"
 
 
-def shelves_of(files: Files, model_id: str) -> list[str]:
+def partitions_of(files: Files, model_id: str) -> list[str]:
     folder = f"{RESPONSES}/{model_id[:32]}"
-    tasks = files.children(folder) if _HASHED.fullmatch(model_id[:32]) else ()
-    return [f"{folder}/{task}" for task in tasks if _HASHED.fullmatch(task)]
+    tasks = files.versions(folder) if _HASHED.fullmatch(model_id[:32]) else ()
+    return [f"{folder}/{task}" for task in sorted(tasks) if _HASHED.fullmatch(task)]
 
 
-def shelf_folders(files: Files) -> Iterator[str]:
-    for model in files.children(RESPONSES):
-        yield from shelves_of(files, model)
+def partition_folders(files: Files) -> Iterator[str]:
+    for model in sorted(files.versions(RESPONSES)):
+        yield from partitions_of(files, model)

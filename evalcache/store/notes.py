@@ -1,7 +1,8 @@
 """Small files that only explain misses. No response depends on them."""
 
+import array
+import contextlib
 import json
-import secrets
 from collections.abc import Iterable
 from typing import Any
 
@@ -62,20 +63,23 @@ class _Report(_Counts):
     errors: list[str]
 
 
-def note_failures(files: Files, folder: str, keys: Iterable[bytes]) -> None:
-    prefixes = b"".join(key[:PREFIX_SIZE] for key in keys)
-    files.put(f"{folder}/{secrets.token_hex(16)}{_FAILED}", prefixes)
-
-
-def failures(files: Files, folder: str) -> set[bytes]:
-    """The first bytes of each key whose call has failed."""
-    found = set()
-    for name in files.children(folder):
-        if name.endswith(_FAILED):
-            with files.open(f"{folder}/{name}") as file:
-                data = file.read()
-            found |= {data[at : at + PREFIX_SIZE] for at in range(0, len(data), PREFIX_SIZE)}
+def failures(files: Files, folder: str, names: Iterable[str]) -> set[int]:
+    """The first bytes of each key whose call has failed, given the folder's names."""
+    found: set[int] = set()
+    for name in failure_notes(names):
+        with contextlib.suppress(OSError), files.open(f"{folder}/{name}") as file:
+            data = file.read()
+            found.update(memoryview(data[: len(data) - len(data) % PREFIX_SIZE]).cast("Q"))
     return found
+
+
+def note_failures(files: Files, folder: str, prefixes: Iterable[int]) -> None:
+    with contextlib.suppress(OSError, StoreError):
+        files.put(f"{folder}/calls{_FAILED}", array.array("Q", prefixes).tobytes())
+
+
+def failure_notes(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.endswith(_FAILED)]
 
 
 def save_run(files: Files, report: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 from evalcache.canonical import decode
 from evalcache.keys import sample_id
 from evalcache.store import layout
-from evalcache.store.catalog import ShelfInfo
+from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files
-from evalcache.store.inspection import inspect_segment
+from evalcache.store.inspection import Inspection
+from evalcache.store.partition import ambiguous
 from evalcache.store.segment import Row
-from evalcache.store.shelf import ambiguous, opened
 
 COLUMNS = (
     "key", "model", "model_id", "task", "split", "method", "sample_id", "draw", "query", "choices",
@@ -21,20 +21,20 @@ COLUMNS = (
 
 
 def records(
-    files: Files, shelves: Sequence[ShelfInfo], on_damage: Callable[[str], None]
+    files: Files, partitions: Sequence[PartitionInfo], on_damage: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """One for each entry, holding a segment in memory at a time."""
-    for shelf in shelves:
-        for row, _ in _rows(files, shelf, on_damage, None):
-            yield _record(shelf, row)
+    """One for each entry, holding a group of rows in memory at a time."""
+    for partition in partitions:
+        for row, _ in _rows(files, partition, on_damage, None):
+            yield _record(partition, row)
 
 
-def one_record(files: Files, shelf: ShelfInfo, key: bytes) -> dict[str, Any] | None:
+def one_record(files: Files, partition: PartitionInfo, key: bytes) -> dict[str, Any] | None:
     """An entry, with its model's keyed fields and its origin. None if it is damaged."""
-    for row, path in list(_rows(files, shelf, lambda path: None, key)):
+    for row, path in list(_rows(files, partition, lambda path: None, key)):
         return {
-            **_record(shelf, row),
-            "model_fields": shelf.about and shelf.about["model"],
+            **_record(partition, row),
+            "model_fields": partition.about and partition.about["model"],
             "execution": _origin(row.origin).get("execution"),
             "source": _origin(row.origin).get("migrated_from"),
             "file": f"{files.location}/{path}",
@@ -43,21 +43,23 @@ def one_record(files: Files, shelf: ShelfInfo, key: bytes) -> dict[str, Any] | N
 
 
 def _rows(
-    files: Files, shelf: ShelfInfo, on_damage: Callable[[str], None], only: bytes | None
+    files: Files, partition: PartitionInfo, on_damage: Callable[[str], None], only: bytes | None
 ) -> Iterator[tuple[Row, str]]:
     seen: dict[bytes, int] = {}
     visited: list[str] = []
     # Upkeep may replace segments meanwhile, so list again until nothing is new.
-    while names := sorted(set(layout.segment_names(files.children(shelf.folder))) - set(visited)):
-        for name in sorted(names, key=lambda n: getattr(shelf.segments.get(n), "oldest", 0)):
-            path = f"{shelf.folder}/{name}"
+    while names := set(layout.segment_names(listed := files.versions(partition.folder))) - {
+        *visited
+    }:
+        for name in sorted(
+            names, key=lambda n: (getattr(partition.segments.get(n), "oldest", 0), n)
+        ):
+            path = f"{partition.folder}/{name}"
             visited.append(name)
-            if only and not _may_hold(files, path, only):
+            found = Inspection(files, path, listed[name])
+            if only and not (found.footer and found.footer.may_hold(only[:8])):
                 continue
-            found = inspect_segment(files, path)
-            if not (found.is_whole or found.gone):
-                on_damage(path)
-            for row in found.rows:
+            for row in found:
                 if only and row.key != only:
                     continue
                 # A checksum and a segment's number in one integer, as there may be millions.
@@ -67,13 +69,10 @@ def _rows(
                     seen[row.key[:16]] = mark
                     yield row, path
                 elif first >> 24 != mark >> 24:
-                    earlier = f"{shelf.folder}/{visited[first & 0xFFFFFF]}"
+                    earlier = f"{partition.folder}/{visited[first & 0xFFFFFF]}"
                     raise ambiguous(files, row.request, earlier, path)
-
-
-def _may_hold(files: Files, path: str, key: bytes) -> bool:
-    with opened(files, path) as segment:
-        return segment is not None and segment.may_hold(key[:8])
+            if found.is_damaged:
+                on_damage(path)
 
 
 @functools.lru_cache(maxsize=64)
@@ -85,15 +84,15 @@ def _origin(encoded: bytes) -> dict[str, Any]:
     return {**origin, "time": written.isoformat(timespec="seconds")}
 
 
-def _record(shelf: ShelfInfo, row: Row) -> dict[str, Any]:
+def _record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
     request = decode(row.request) if row.request else {}
     origin, response = _origin(row.origin), decode(row.payload)
     question = [request.get(field) for field in ("split", "query", "choices")]
     return {
         "key": row.key.hex(),
         "model": origin.get("model_name"),
-        "model_id": shelf.model_id,
-        "task": shelf.task,
+        "model_id": partition.model_id,
+        "task": partition.task,
         "split": request.get("split"),
         "method": request.get("method"),
         "sample_id": sample_id(*question) if request else None,  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """A store in an S3 bucket. There are no locks, so writers race on a conditional write."""
 
 import contextlib
+import errno
 import io
 import random
 import secrets
@@ -9,28 +10,41 @@ from collections.abc import Iterator
 from typing import Any
 
 import boto3
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore import exceptions
+from cachetools import LRUCache
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
-from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo
+from evalcache.store.files import Build, FileInfo, Versions
+from evalcache.store.layout import segment_names
 
 # Holds a small segment whole, and the footer of a large one.
 _TAIL_SIZE = 512 * 1024
+_KEPT_BYTES = 128 << 20
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _RACES = 200
+# Deleting a segment frees its name for a writer whose listing is older than that segment. So no
+# writer deletes one this young, and a writer that took longer than this looks again.
+SETTLE_SECONDS = 2
+_PASSING = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 
 
 class S3Files:
+    listing_seconds = 5.0
+
     def __init__(self, location: str) -> None:
         self.location = location
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
+        # By name and version: an object's last bytes, and its size.
+        self._kept = LRUCache[tuple[str, str], tuple[bytes, int]](_KEPT_BYTES, lambda o: len(o[0]))
+        self._settled: dict[str, set[str]] = {}
+        self._may_delete: bool | None = None
         with self._errors():
             self._client = boto3.session.Session().client("s3")
 
-    def children(self, folder: str) -> list[str]:
-        return sorted(self.listing(folder))
+    def versions(self, folder: str) -> Versions:
+        return {name: info.version for name, info in self.listing(folder).items()}
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
         prefix = self._prefix + (f"{folder}/" if folder else "")
@@ -41,95 +55,138 @@ class S3Files:
                 for item in page.get("CommonPrefixes", ()):
                     found[item["Prefix"][len(prefix) : -1]] = FileInfo(0, 0)
                 for item in page.get("Contents", ()):
-                    info = FileInfo(item["Size"], item["LastModified"].timestamp())
+                    info = FileInfo(item["Size"], item["LastModified"].timestamp(), item["ETag"])
                     found[item["Key"][len(prefix) :]] = info
+        # By the server's clock, as ours may differ.
+        before = max((info.modified for info in found.values()), default=0) - SETTLE_SECONDS
+        self._settled[folder] = {name for name, info in found.items() if info.modified < before}
         return found
 
-    def open(self, name: str) -> Any:
-        return _Object(self, name)
+    def open(self, name: str, version: str = "") -> Any:
+        return _Object(self, name, version)
 
-    def publish(self, folder: str, build: Build) -> str | None:
+    def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         for lost in range(_RACES):
-            names = [name for name in self.children(folder) if name.endswith(SEGMENT_SUFFIX)]
-            data = build(names)
+            start, seen = time.monotonic(), self.versions(folder)
+            data = build(seen)
             if data is None:
                 return None
             # Writers that saw the same listing choose the same name, and only one gets it. The
             # location counts too, so that the names of two stores do not clash when merged.
-            name = digest("segment", [self.location, folder, names])[:32] + SEGMENT_SUFFIX
-            with self._errors():
-                try:
-                    self._client.put_object(
-                        **self._at(f"{folder}/{name}"), Body=data, IfNoneMatch="*"
-                    )
-                    return name
-                except ClientError as error:
-                    if error.response["Error"]["Code"] not in _LOST_THE_RACE:
-                        raise
+            name = digest("segment", [self.location, folder, segment_names(seen)])[:32] + ".parquet"
+            if version := self._put(f"{folder}/{name}", data, IfNoneMatch="*"):
+                if time.monotonic() - start > SETTLE_SECONDS:
+                    others = {k: v for k, v in self.versions(folder).items() if k != name}
+                    if others != seen and (kept := build(others)) != data:
+                        if kept is None:
+                            self.delete(f"{folder}/{name}")
+                            return None
+                        version = self._put(f"{folder}/{name}", kept)
+                return name, version
             time.sleep(random.SystemRandom().uniform(0, min(1, 0.01 * 2**lost)))
         raise StoreError(f"Other writers kept {self.location} too busy. Run the command again.")
 
+    def may_merge(self, folder: str, name: str) -> bool:
+        return bool(self._may_delete) and name in self._settled.get(folder, ())
+
     def put(self, name: str, data: bytes) -> None:
-        with self._errors():
-            self._client.put_object(**self._at(name), Body=data)
+        self._put(name, data)
 
     def move(self, name: str, to: str) -> None:
         with self._errors():
             self._client.copy_object(**self._at(to), CopySource=self._at(name))
         self.delete(name)
 
-    def delete(self, name: str) -> None:
-        with self._errors():
-            self._client.delete_object(**self._at(name))
+    def delete(self, *names: str) -> None:
+        for name in names:
+            with self._errors():
+                self._client.delete_object(**self._at(name))
 
     def exclusive(
-        self, folder: str, *, needed: bool = True
+        self, folder: str, *, wait: bool = True
     ) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def check_writable(self, folder: str) -> None:
+        if self._may_delete is not None:  # Rights go by bucket and prefix, so once is enough.
+            return
         probe = f"{folder}/.{secrets.token_hex(8)}.tmp"
-        with self._errors():
-            self._client.put_object(**self._at(probe), Body=b"\0", IfNoneMatch="*")
+        overwrote = [self._put(probe, b"\0", IfNoneMatch="*") for _ in range(2)][1]
+        may_delete = False
         with contextlib.suppress(StoreError):  # A run needs no right to delete.
             self.delete(probe)
+            may_delete = True
+        if overwrote:
+            raise StoreError(
+                f"The server of {self.location} ignores If-None-Match, so one job could overwrite "
+                "another's responses. Upgrade it, or name another store with: --store STORE"
+            )
+        self._may_delete = may_delete
 
-    def fetch(self, name: str, **options: str) -> tuple[bytes, int]:
-        """An object or a range of it, and the size of the whole."""
+    def fetch(self, name: str, version: str, start: int | None = None) -> tuple[bytes, int]:
+        """An object from `start` on, or else its tail, and the size of the whole."""
+        kept = self._kept.get((name, version))
+        if kept and (start is None or start >= kept[1] - len(kept[0])):
+            return kept
         with self._errors():
             try:
-                reply = self._client.get_object(**self._at(name), **options)
-            except ClientError as error:
+                part = {"Range": f"bytes=-{_TAIL_SIZE}"} if start is None else {}
+                reply = self._client.get_object(**self._at(name), **part)
+            except exceptions.ClientError as error:
                 if error.response["Error"]["Code"] == "InvalidRange":  # It is empty.
                     return b"", 0
                 raise
             data = reply["Body"].read()
-        return data, int(reply.get("ContentRange", "").rpartition("/")[2] or len(data))
+        if version not in ("", reply["ETag"]):
+            raise FileNotFoundError(errno.ENOENT, f"{name} was replaced")
+        size = int(reply.get("ContentRange", "").rpartition("/")[2] or len(data))
+        self._keep(name, version, data, size)
+        return data, size
+
+    def _put(self, name: str, data: bytes, **condition: str) -> str:
+        """The new object's version, or nothing if the condition failed."""
+        with self._errors():
+            try:
+                reply = self._client.put_object(**self._at(name), Body=data, **condition)
+            except exceptions.ClientError as error:
+                if error.response["Error"]["Code"] in _LOST_THE_RACE:
+                    return ""
+                raise
+        self._keep(name, reply["ETag"], data[-_TAIL_SIZE:], len(data))
+        return str(reply["ETag"])
+
+    def _keep(self, name: str, version: str, data: bytes, size: int) -> None:
+        if version and len(data) <= _KEPT_BYTES:
+            self._kept[name, version] = data, size
 
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
-        """Not OSError: a reader would take that for damage, and pay for the rows again."""
+        """What may pass is an OSError, as on a disk, and so is tried again."""
         try:
             yield
-        except (ClientError, BotoCoreError) as error:
-            code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
+            reply = getattr(error, "response", None) or {}
+            code = reply.get("Error", {}).get("Code") or type(error).__name__
             if code == "NoSuchKey":
-                raise FileNotFoundError(code) from error
+                raise FileNotFoundError(errno.ENOENT, code) from error
+            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if isinstance(error, _PASSING) or status >= 500:
+                raise OSError(errno.EIO, code) from error
             raise StoreError(
-                f"Cannot use the store {self.location}: {code or type(error).__name__}. Check the "
-                "bucket, AWS_ENDPOINT_URL and your credentials, or name another with: --store STORE"
+                f"Cannot use the store {self.location}: {code}. Check the bucket, "
+                "AWS_ENDPOINT_URL and your credentials, or name another with: --store STORE"
             ) from error
 
 
 class _Object(io.RawIOBase):
     """An object as a seekable file, for at most two requests however it is read."""
 
-    def __init__(self, files: S3Files, name: str) -> None:
-        self._files, self._name, self._position = files, name, 0
-        self._tail, self._size = files.fetch(name, Range=f"bytes=-{_TAIL_SIZE}")
+    def __init__(self, files: S3Files, name: str, version: str) -> None:
+        self._files, self._name, self._version, self._position = files, name, version, 0
+        self._tail, self._size = files.fetch(name, version)
 
     def readable(self) -> bool:
         return True
@@ -143,7 +200,7 @@ class _Object(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         if self._position < self._size - len(self._tail):
-            self._tail, self._size = self._files.fetch(self._name)
+            self._tail, self._size = self._files.fetch(self._name, self._version, self._position)
         start = self._position - (self._size - len(self._tail))
         data = self._tail[start : None if size < 0 else start + size]
         self._position += len(data)

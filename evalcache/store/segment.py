@@ -1,29 +1,33 @@
 """One segment: a parquet file of rows that belong to one model and task."""
 
 import base64
-import os
-import re
+import mmap
 import struct
+import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalcache.canonical import decode, encode_key, hasher
-from evalcache.keys import Entry
+from evalcache.identity.secrets import fit_to_store
+from evalcache.keys import Entry, ModelIdentity
+
+T = TypeVar("T")
 
 ROW_GROUP_SIZE = 128
+# No command holds more than a segment or two in memory, so these bound it.
 SEGMENT_ROWS = 8192
+SEGMENT_BYTES = 32 << 20
 PREFIX_SIZE = 8
-# What pyarrow raises on bytes that are not the parquet they claim to be.
-DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryError, OverflowError)
+# What pyarrow raises on bytes that are not the parquet they claim to be. It raises the same when
+# it cannot read them or is short of memory.
+UNPARSED = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryError, OverflowError)
 
-_INDEX, _ABOUT = b"evalcache.index", b"evalcache.about"
-_CLUES, _SUMMARY = b"evalcache.clues", b"evalcache.summary"
-_THRIFT_VALUE = re.compile(rb"\x18[\x80-\xff]*[\x00-\x7f]")
+_FOOTER = (b"evalcache.index", b"evalcache.clues", b"evalcache.about", b"evalcache.summary")
 _SEAL_SIZE = 16
 _ZSTD_LEVEL = 1
 _pack_clues = struct.Struct("<II").pack
@@ -50,12 +54,38 @@ class Summary(NamedTuple):
     """A segment's rows in brief, so that a listing reads only footers."""
 
     rows: int
-    splits: dict[str, int]
+    splits: dict[Any, int]
     model_names: list[str]
     verified: bool
     migrated: int
     oldest: float
     newest: float
+
+
+class Footer(NamedTuple):
+    """What a segment says of itself. A part that fails its seal is None."""
+
+    # The first bytes of each row's key, so that a lookup reads no other rows.
+    prefixes: memoryview | None
+    # Two integers for each row.
+    clues: Sequence[int] | None
+    about: bytes | None
+    summary: Summary | None
+    rows: int
+    groups: int
+    # Before compression.
+    size: int
+
+    @property
+    def is_whole(self) -> bool:
+        return None not in self[:4]
+
+    def may_hold(self, key_start: bytes) -> bool:
+        return self.prefixes is None or key_start in bytes(self.prefixes)
+
+    @property
+    def fullness(self) -> float:
+        return max(self.rows / SEGMENT_ROWS, self.size / SEGMENT_BYTES)
 
 
 _SCHEMA = pa.schema(
@@ -68,12 +98,82 @@ def checksum(key: bytes, payload: bytes) -> bytes:
     return _new_row_hash().update(key).update(payload).digest()
 
 
-def key_prefixes(keys: Sequence[bytes]) -> Sequence[int]:
-    return _as_integers(_prefix_block(keys))
+def is_intact(key: object, stored_checksum: object, payload: object) -> bool:
+    return (
+        isinstance(key, bytes)
+        and isinstance(payload, bytes)
+        and len(key) == 32
+        and checksum(key, payload) == stored_checksum
+    )
 
 
-def build_segment(rows: Sequence[Row], about: bytes) -> bytes:
+def key_prefixes(keys: Iterable[bytes]) -> Sequence[int]:
+    return memoryview(_prefix_block(keys)).cast("Q")
+
+
+def clues_of(entry: Entry) -> bytes:
+    """Four bytes for the query and four for its place in the data. A collision costs only time."""
+    query = entry.query
+    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
+    place = f"{entry.task}\0{entry.split}\0{entry.place}".encode(errors="replace")
+    return _pack_clues(zlib.crc32(text), zlib.crc32(place))
+
+
+def about_of(model: ModelIdentity, task: str) -> bytes:
+    fields = fit_to_store(model.keyed)
+    return encode_key({"model_id": model.id, "model": fields, "task": task}, "model")
+
+
+def make_rows(
+    model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], source: str | None = None
+) -> list[Row]:
+    """`source` names the stock cache file that they were migrated from."""
+    facts = {
+        "time": time.time(),
+        "model_name": model.name,
+        "verified": model.verified,
+        "execution": dict(model.execution),
+    }
+    origin = encode_key(facts | ({"migrated_from": source} if source else {}), "origin")
+    splits: dict[str, bytes] = {}
+    rows = []
+    for e, payload in answers:
+        split = splits.get(e.split) or splits.setdefault(e.split, encode_key(e.split, "split"))
+        answer = e.key, checksum(e.key, payload), payload
+        rows.append(Row(*answer, e.request, e.draw, split, origin, clues_of(e)))
+    return rows
+
+
+def distinct(rows: Iterable[Row]) -> Iterator[Row]:
+    # By checksum, not key: of two different responses, neither may silently win.
+    seen: set[bytes] = set()
+    for row in rows:
+        if row.checksum not in seen:
+            seen.add(row.checksum)
+            yield row
+
+
+def segmentfuls(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Cut rows into lists that fit a segment. A larger row gets one to itself."""
+    part: list[Row] = []
+    size = 0
+    for row in rows:
+        own = len(row.payload) + len(row.request)
+        if part and (len(part) == SEGMENT_ROWS or size + own > SEGMENT_BYTES):
+            yield part
+            part, size = [], 0
+        part.append(row)
+        size += own
+    if part:
+        yield part
+
+
+def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
     columns: dict[str, Sequence[Any]] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
+    arrays = [pa.array(columns[field.name], field.type, from_pandas=False) for field in _SCHEMA]
+    table = pa.Table.from_arrays(arrays, schema=_SCHEMA)
+    summary = encode_key(_summarise(columns)._asdict(), "summary")
+    parts = (_prefix_block(columns["key"]), b"".join(columns["clues"]), about, summary)
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -85,23 +185,10 @@ def build_segment(rows: Sequence[Row], about: bytes) -> bytes:
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
-        writer.write_table(pa.table(columns, schema=_SCHEMA), row_group_size=ROW_GROUP_SIZE)
-        footer = {
-            _INDEX: _prefix_block(columns["key"]),
-            _CLUES: b"".join(columns["clues"]),
-            _ABOUT: about,
-            _SUMMARY: encode_key(_summarise(columns)._asdict(), "summary"),
-        }
-        writer.add_key_value_metadata({name: _sealed(data) for name, data in footer.items()})
-    return bytes(sink.getvalue())
-
-
-def clues_of(entry: Entry) -> bytes:
-    """Four bytes for the query and four for its place in the data. A collision costs only time."""
-    query = entry.query
-    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
-    place = f"{entry.task}\0{entry.split}\0{entry.place}".encode(errors="replace")
-    return _pack_clues(zlib.crc32(text), zlib.crc32(place))
+        writer.write_table(table, row_group_size=ROW_GROUP_SIZE)
+        writer.add_key_value_metadata(dict(zip(_FOOTER, map(_sealed, parts), strict=True)))
+    groups = -(-len(rows) // ROW_GROUP_SIZE)
+    return sink.getvalue().to_pybytes(), _footer(parts, len(rows), groups, table.nbytes)
 
 
 def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
@@ -119,93 +206,73 @@ def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
 
 
 class Segment:
-    """Reads a segment that may be damaged anywhere. Opening it raises one of DAMAGE if fatally."""
+    """Reads a segment that may be damaged anywhere. With no `footer`, it is no segment at all."""
 
     def __init__(self, file: Any, *, check_pages: bool = False) -> None:
         # Page checks are off by default: they would condemn a whole page for one bad row.
-        self._parquet = pq.ParquetFile(
-            file, pre_buffer=False, page_checksum_verification=check_pages
-        )
+        options = {"pre_buffer": False, "page_checksum_verification": check_pages}
+        self._parquet: Any = _unless_damaged(lambda: pq.ParquetFile(file, **options), 0)
+
+    @property
+    def footer(self) -> Footer | None:
+        return self._parquet and _unless_damaged(self._read_footer, 0)
+
+    def read(self, group: int, columns: Sequence[str]) -> list[tuple[Any, ...]]:
+        """The rows of a group, unchecked, or none if it does not decode."""
+
+        def rows() -> list[tuple[Any, ...]]:
+            table = self._parquet.read_row_group(group, list(columns), use_threads=False)
+            return list(zip(*(table.column(name).to_pylist() for name in columns), strict=False))
+
+        if not self._parquet or group >= self._parquet.num_row_groups:
+            return []
+        return _unless_damaged(rows, self._parquet.metadata.row_group(group).total_byte_size) or []
+
+    def _read_footer(self) -> Footer | None:
         metadata = self._parquet.metadata
-        self._footer: dict[bytes, bytes] = metadata.metadata or {}
-        self.group_count: int = metadata.num_row_groups
-        self.row_count: int = metadata.num_rows
         if metadata.num_columns < len(Row._fields):
-            raise ValueError("not a segment")
-
-    def about(self) -> bytes | None:
-        return _unsealed(self._footer.get(_ABOUT))
-
-    def summary(self) -> Summary | None:
-        encoded = _unsealed(self._footer.get(_SUMMARY))
-        return None if encoded is None else Summary(*map(decode(encoded).get, Summary._fields))
-
-    def sealed_clues(self) -> bytes | None:
-        return self._footer.get(_CLUES)
-
-    def may_hold(self, key_start: bytes) -> bool:
-        block = _unsealed(self._footer.get(_INDEX))
-        return block is None or key_start in block
-
-    def index(self) -> Sequence[int] | None:
-        """The first bytes of each row's key, from the footer, so a lookup reads no other rows."""
-        block = _unsealed(self._footer.get(_INDEX))
-        return None if block is None else _as_integers(block)
-
-    def read(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-        """The rows of these groups, unchecked. A group that does not decode is left out."""
-        try:
-            table = self._parquet.read_row_groups(list(groups), list(columns), use_threads=False)
-            values = [table.column(name).to_pylist() for name in columns]
-        except DAMAGE:
-            if len(groups) > 1:
-                for group in groups:
-                    yield from self.read([group], columns)
-        else:
-            yield from zip(*values, strict=False)
+            return None
+        parts = [_unsealed((metadata.metadata or {}).get(name)) for name in _FOOTER]
+        groups = metadata.num_row_groups
+        size = sum(metadata.row_group(group).total_byte_size for group in range(groups))
+        return _footer(parts, metadata.num_rows, groups, size)
 
 
-def rules_out(file: Any, prefixes: set[int]) -> bytes | None:
-    """A segment's sealed clues, if its index is intact and lists none of these keys.
-
-    Most segments hold no wanted key, and parsing a footer takes three times as long as this.
-    """
-    file.seek(-8, os.SEEK_END)
-    size = int.from_bytes(file.read(4), "little")
-    file.seek(-8 - size, os.SEEK_END)
-    footer = file.read(size)
-    block = _unsealed(_footer_entry(footer, _INDEX))
-    is_unwanted = block is not None and prefixes.isdisjoint(_as_integers(block))
-    return _footer_entry(footer, _CLUES) if is_unwanted else None
-
-
-def _footer_entry(footer: bytes, name: bytes) -> bytes | None:
-    # In Thrift the name is followed by a field mark, a varint length, the text and a zero.
-    start = _THRIFT_VALUE.match(footer, footer.rfind(name) + len(name))
-    return footer[start.end() : footer.find(0, start.end())] if start else None
+def _unless_damaged(parse: Callable[[], T], size: int) -> T | None:
+    """None if bytes were read and make no sense. A failure to read or hold them is raised."""
+    try:
+        return parse()
+    except UNPARSED as error:
+        if getattr(error, "errno", None):
+            raise
+        # A flipped bit can ask for any amount of memory, and the decoders word a lack of it in
+        # their own ways. So see whether there really is enough.
+        spare = 1 << 30 if isinstance(error, MemoryError) else 64 << 20
+    try:
+        mmap.mmap(-1, spare + (4 * size if 0 < size < 1 << 33 else 0)).close()
+    except OSError as error:
+        raise MemoryError from error
+    return None
 
 
-def open_clues(sealed: bytes | None) -> Sequence[int] | None:
-    """Two integers for each row."""
-    block = _unsealed(sealed)
-    return None if block is None else memoryview(block).cast("I")
-
-
-def is_intact(key: object, stored_checksum: object, payload: object) -> bool:
-    return (
-        isinstance(key, bytes)
-        and isinstance(payload, bytes)
-        and len(key) == 32
-        and checksum(key, payload) == stored_checksum
+def _footer(parts: Sequence[bytes | None], rows: int, groups: int, size: int) -> Footer:
+    index, clues, about, summary = parts
+    if index is not None:  # Sealed, unlike parquet's own counts.
+        rows = len(index) // PREFIX_SIZE
+        groups = -(-rows // ROW_GROUP_SIZE)
+    return Footer(
+        None if index is None else memoryview(index).cast("Q"),
+        None if clues is None else memoryview(clues).cast("I"),
+        about,
+        None if summary is None else Summary(*map(decode(summary).get, Summary._fields)),
+        rows,
+        groups,
+        size,
     )
 
 
-def _prefix_block(keys: Sequence[bytes]) -> bytes:
+def _prefix_block(keys: Iterable[bytes]) -> bytes:
     return b"".join([key[:PREFIX_SIZE] for key in keys])
-
-
-def _as_integers(block: bytes) -> Sequence[int]:
-    return memoryview(block).cast("Q")
 
 
 def _seal(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Removing rows and merging segments.
+"""Removing rows, merging segments, and bringing in another store's rows.
 
 A segment is deleted only after its successor is published. A reader or a kill in between finds
 some rows twice, and equal rows do no harm.
@@ -6,16 +6,17 @@ some rows twice, and equal rows do no harm.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evalcache.canonical import decode
+from evalcache.errors import StoreError
 from evalcache.store import layout, notes
-from evalcache.store.catalog import ShelfInfo
-from evalcache.store.files import Files
-from evalcache.store.inspection import inspect_segment
-from evalcache.store.segment import SEGMENT_ROWS, Row, build_segment
-
-_SEGMENT_BYTES = 64 << 20
+from evalcache.store.catalog import PartitionInfo
+from evalcache.store.files import Files, Versions
+from evalcache.store.inspection import Inspection
+from evalcache.store.partition import Partitions, ambiguous
+from evalcache.store.segment import Row, build_segment, distinct, segmentfuls
 
 
 @dataclasses.dataclass
@@ -26,24 +27,44 @@ class Compaction:
     damaged: int = 0
 
 
-def publish_rows(files: Files, folder: str, rows: Sequence[Row], about: bytes) -> None:
-    if rows:
-        segment = build_segment(rows, about)
-        files.publish(folder, lambda names: segment)
+@dataclasses.dataclass
+class Merger:
+    added: int = 0
+    already_stored: int = 0
+    # Of those, the ones that the source answers otherwise.
+    different: int = 0
+    damaged: int = 0
+
+
+def inspections(files: Files, folder: str) -> Iterator[Inspection]:
+    versions = files.versions(folder)
+    return (Inspection(files, f"{folder}/{n}", versions[n]) for n in layout.segment_names(versions))
+
+
+def publish_rows(files: Files, folder: str, rows: Iterable[Row], about: bytes) -> None:
+    for part in segmentfuls(rows):
+        files.publish(
+            folder, functools.partial(lambda data, _: data, build_segment(part, about)[0])
+        )
 
 
 def remove(
     files: Files,
-    shelf: ShelfInfo,
+    partition: PartitionInfo,
     *,
     keys: Collection[bytes] | None,
     before: float | None,
     dry_run: bool,
 ) -> int:
-    """Remove a shelf's rows that have one of `keys` and are older than `before`, if given."""
-    everything = keys is None and before is None
-    if everything and dry_run:
-        return sum(summary.rows for summary in shelf.segments.values())
+    """Remove a partition's rows that have one of `keys` and are older than `before`, if given."""
+    folder, removed = partition.folder, 0
+    if keys is None and before is None:
+        if not dry_run:
+            with files.exclusive(folder):
+                names = files.versions(folder)
+                doomed = layout.segment_names(names) + notes.failure_notes(names)
+                files.delete(*(f"{folder}/{name}" for name in doomed))
+        return sum(summary.rows for summary in partition.segments.values())
     written_at: Callable[[bytes], float] = functools.lru_cache(
         lambda origin: decode(origin)["time"] if origin else float("inf")
     )
@@ -53,73 +74,76 @@ def remove(
             before is None or written_at(row.origin) < before
         )
 
-    removed = 0
-    with files.exclusive(shelf.folder, needed=not dry_run):
-        for name in layout.segment_names(files.children(shelf.folder)):
-            path = f"{shelf.folder}/{name}"
-            if everything and name in shelf.segments:
-                removed += shelf.segments[name].rows
-                files.delete(path)
-                continue
-            found = inspect_segment(files, path)
-            kept = [row for row in found.rows if not is_chosen(row)]
-            removed += len(found.rows) - len(kept)
-            if not dry_run and (everything or len(kept) < len(found.rows)):
-                publish_rows(files, shelf.folder, kept, found.about)
-                files.delete(path)
+    if dry_run:
+        return sum(sum(map(is_chosen, found)) for found in inspections(files, folder))
+    with files.exclusive(folder):
+        for found in inspections(files, folder):
+            if chosen := sum(map(is_chosen, found)):
+                if found.is_damaged:
+                    raise StoreError(
+                        f"{files.location}/{found.path} is damaged, and was left as it is. "
+                        f"Before you remove its rows, run: {layout.command(files, 'verify --fix')}"
+                    )
+                publish_rows(files, folder, (r for r in found if not is_chosen(r)), found.about)
+                _retire(files, [found])
+                removed += chosen
     return removed
 
 
-def compact(files: Files, shelves: Iterable[ShelfInfo]) -> Compaction:
+def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
     result = Compaction()
-    for shelf in shelves:
-        result.segments_before += len(shelf.sizes)
-        result.damaged += len(shelf.sizes) - len(shelf.segments)
-        with files.exclusive(shelf.folder):
-            for names in _mergers(shelf):
-                result.damaged += _merge(files, shelf.folder, names)
-        result.temporary_files += _clear_temporary_files(files, shelf.folder)
-        result.segments_after += len(layout.segment_names(files.children(shelf.folder)))
+    for folder in (partition.folder for partition in partitions):
+        with files.exclusive(folder):
+            found = list(inspections(files, folder))
+            small = [each for each in found if each.footer and each.footer.fullness <= 0.5]
+            small.sort(key=lambda each: getattr(each.footer and each.footer.summary, "oldest", 0))
+            # Damaged ones are left for `verify --fix`.
+            whole = [each for each in small if not (each.checked().is_damaged or each.gone)]
+            if len(whole) > 1:
+                publish_rows(files, folder, distinct(itertools.chain(*whole)), whole[0].about)
+                _retire(files, whole)
+        result.segments_before += len(found)
+        result.damaged += sum(each.is_damaged for each in found)
+        result.temporary_files += _clear_temporary_files(files, folder)
+        result.segments_after += len(layout.segment_names(files.versions(folder)))
     notes.forget_runs(files, keep=notes.RUNS_KEPT)
     return result
 
 
-def _mergers(shelf: ShelfInfo) -> Iterator[list[str]]:
-    names: list[str] = []
-    rows = size = 0
-    for name, summary in sorted(shelf.segments.items(), key=lambda item: item[1].oldest):
-        if summary.rows > SEGMENT_ROWS // 2 or shelf.sizes[name] > _SEGMENT_BYTES // 2:
-            continue
-        if rows + summary.rows > SEGMENT_ROWS or size + shelf.sizes[name] > _SEGMENT_BYTES:
-            yield names
-            names, rows, size = [], 0, 0
-        names.append(name)
-        rows, size = rows + summary.rows, size + shelf.sizes[name]
-    if len(names) > 1:
-        yield names
+def merge(source: Files, folders: Iterable[str], target: Files) -> Merger:
+    """Where both stores have a key, the target's response stays."""
+    result, partitions = Merger(), Partitions(target)
+    for folder in folders:
+        target.check_writable(folder)
+        seen: dict[bytes, tuple[bytes, str]] = {}
+        for found in inspections(source, folder):
+            for part in segmentfuls(found):
+                rows = {}
+                for row in part:
+                    if row.key not in seen:
+                        seen[row.key], rows[row.key] = (row.checksum, found.path), row
+                    elif seen[row.key][0] != row.checksum:
+                        raise ambiguous(source, row.request, seen[row.key][1], found.path)
+                earlier = partitions[folder].write(rows.values(), found.about)
+                result.added += len(rows) - len(earlier)
+                result.already_stored += len(earlier)
+                result.different += sum(rows[key].payload != kept for key, kept in earlier.items())
+            result.damaged += found.is_damaged
+    return result
 
 
-def _merge(files: Files, folder: str, names: list[str]) -> int:
-    """Returns the number of damaged segments, which are left for `verify --fix`."""
-    found = {name: inspect_segment(files, f"{folder}/{name}") for name in names}
-    whole = {name: each for name, each in found.items() if each.is_whole}
-    if len(whole) > 1:
-        # By checksum, not key: of two different responses, neither may silently win.
-        rows = {row.checksum: row for each in whole.values() for row in each.rows}
-        publish_rows(files, folder, list(rows.values()), next(iter(whole.values())).about)
-        for name in whole:
-            files.delete(f"{folder}/{name}")
-    return sum(not (each.is_whole or each.gone) for each in found.values())
+def _retire(files: Files, segments: Iterable[Inspection]) -> None:
+    """Delete those that have just been read whole."""
+    files.delete(*(found.path for found in segments if not (found.is_damaged or found.gone)))
 
 
 def _clear_temporary_files(files: Files, folder: str) -> int:
     cleared: list[str] = []
 
-    def clear(names: Collection[str]) -> None:
+    def clear(names: Versions) -> None:
         # As a publisher, so that no live writer has a temporary file just now.
-        cleared.extend(name for name in files.children(folder) if name.endswith(".tmp"))
-        for name in cleared:
-            files.delete(f"{folder}/{name}")
+        cleared.extend(name for name in names if name.endswith(".tmp"))
+        files.delete(*(f"{folder}/{name}" for name in cleared + notes.failure_notes(names)))
 
     files.publish(folder, clear)
     return len(cleared)

@@ -8,7 +8,7 @@ import tempfile
 
 from tests.support.commands import OFFLINE
 
-GROUPS = ["pipeline", "store", "model", "commands", "legacy", "leaks", "paraphrase"]
+GROUPS = ["pipeline", "store", "single_calls", "model", "commands", "legacy", "leaks", "paraphrase"]
 
 if __name__ == "__main__":
     runpy.run_path(str(OFFLINE / "sitecustomize.py"))

@@ -57,7 +57,7 @@ def test_compact_merges_segments_and_keeps_every_entry_as_it_was(any_store):
     for number in range(6):
         fill(None, [number])
     files = layout.open_store(any_store)
-    files.put(f"{next(layout.shelf_folders(files))}/.left-by-a-kill.tmp", b"x")
+    files.put(f"{next(layout.partition_folders(files))}/.left-by-a-kill.tmp", b"x")
     before = Store().to_dataframe().sort_values("key", ignore_index=True)
     assert as_json("compact") == {
         "segments_before": 6,
@@ -87,11 +87,11 @@ def tidy_until_killed(pipe, store, doomed):
     files = layout.open_store(store)
     pipe.send("started")
     for _ in range(2000):
-        shelves = catalog.survey(files)
+        partitions = catalog.survey(files)
         for key in doomed[-2:]:
-            upkeep.remove(files, shelves[0], keys={key}, before=None, dry_run=False)
+            upkeep.remove(files, partitions[0], keys={key}, before=None, dry_run=False)
         del doomed[-2:]
-        upkeep.compact(files, shelves)
+        upkeep.compact(files, partitions)
 
 
 def test_upkeep_is_safe_beside_readers_and_writers(scratch):

@@ -73,7 +73,7 @@ def test_no_secret_reaches_the_store_or_the_report(capsys):
     with evalcache.session(report="report.json"):
         Store().get_or_compute(model, requests([0]), lambda asked: ["a"])
     [segment] = Path("store").rglob("*.parquet")
-    decoded = [Segment(segment).about(), str(pq.read_table(segment).to_pylist()).encode()]
+    decoded = [Segment(segment).footer.about, str(pq.read_table(segment).to_pylist()).encode()]
     assert b"config.base_url" in decoded[0]
     for data in [*tree(".").values(), *decoded, capsys.readouterr().err.encode()]:
         assert secret.encode() not in data

@@ -8,7 +8,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine import access
+from evalcache.engine.reasons import Explainer
 from evalcache.store.segment import Row, Segment, build_segment
 from tests.support.commands import tree
 from tests.support.stores import MODEL, answer, command, fill, requests, segments
@@ -80,14 +80,14 @@ def test_damaged():
     [path] = segments("store")
     rows = [Row(**row) for row in pq.read_table(path).to_pylist()]
     rows[0] = rows[0]._replace(payload=b"\xc0")
-    path.write_bytes(build_segment(rows, Segment(path).about()))
+    path.write_bytes(build_segment(rows, Segment(path).footer.about)[0])
     assert reasons(requests(range(4))) == {"damaged": 1, "new question": 1}
 
 
 def test_a_warm_run_looks_for_no_reasons_and_writes_nothing(monkeypatch):
     reasons(requests(range(3)))
     before = tree("store")
-    monkeypatch.setattr(access, "find_reasons", pytest.fail)
+    monkeypatch.setattr(Explainer, "_explain", pytest.fail)
     assert reasons(requests(range(3))) == {}
     assert tree("store") == before
 

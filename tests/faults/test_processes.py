@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import evalcache
-from evalcache.engine.settings import current
+from evalcache.run.state import current
 from evalcache.store.layout import open_store
 from evalcache.store.verify import verify
 from tests.support.processes import check_race, start
@@ -97,7 +97,7 @@ def test_a_store_that_fails_mid_run_does_not_stop_it(scratch, trouble):
     _, pipe = start(run_into, str(scratch / "store"), trouble)
     results, report = pipe.recv()
     assert results == answer(requests(range(12)))
-    assert report["stored"] == 4
+    assert report["stored"] == (12 if trouble is turn_read_only and not os.getuid() else 4)
     assert "Cannot write to" in report["warnings"][0]
     assert not list(Path("store").rglob("*.tmp"))
     with evalcache.session(replay=True):

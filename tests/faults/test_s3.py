@@ -42,7 +42,7 @@ def test_of_two_writers_that_saw_the_same_listing_one_looks_again(s3_store):
 
     files.publish("folder", build)
     assert seen == [0, 1]
-    assert {files.open(f"folder/{n}").read() for n in files.children("folder")} == {
+    assert {files.open(f"folder/{n}").read() for n in files.versions("folder")} == {
         b"theirs",
         b"ours",
     }
@@ -67,8 +67,8 @@ def test_a_warm_run_s_requests_grow_with_segments_not_rows(s3_store, monkeypatch
 def test_damage_is_recomputed_and_set_aside(s3_server, s3_store, junk):
     fill(s3_store, range(3))
     files = layout.open_store(s3_store)
-    [folder] = layout.shelf_folders(files)
-    key = f"{s3_store.split('/', 3)[3]}/{folder}/{files.children(folder)[0]}"
+    [folder] = layout.partition_folders(files)
+    key = f"{s3_store.split('/', 3)[3]}/{folder}/{min(files.versions(folder))}"
     s3_server.client.put_object(Bucket=s3_server.bucket, Key=key, Body=junk)
     assert [recomputed(s3_store, range(3)) for _ in range(2)] == [3, 0]
     assert [len(verify(files, fix=True).findings) for _ in range(2)] == [1, 0]

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from inspect_ai.model import GenerateConfig, get_model
@@ -66,9 +67,16 @@ def lighteval_changed_in_memory(folder):
     lighteval(model)
 
 
+class Holding(harness.Echo):
+    def __init__(self, network):
+        super().__init__()
+        self.parts = {"inner": harness.Echo(), "_net": network}
+        self.pipe = SimpleNamespace(again=network, tokenizer=None)
+        self.calls = 0
+
+
 def lighteval_custom_with_a_network(folder):
-    model = harness.Echo()
-    model.parts = {"inner": harness.Echo(), "_net": AutoModelForCausalLM.from_pretrained(folder)}
+    model = Holding(AutoModelForCausalLM.from_pretrained(folder))
     model.prefix = "a"
     lighteval(model)
 

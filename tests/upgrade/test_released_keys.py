@@ -42,7 +42,8 @@ def released(tmp_path_factory):
     if not archive:
         pytest.skip("this checkout lacks the history of the first release")
     folder = tmp_path_factory.mktemp("released")
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
     variables = {"PYTHONPATH": f"{OFFLINE}:{folder}:{ROOT}"}
     script = "import evalcache; print(evalcache.__file__)"
     assert str(folder) in execute(sys.executable, "-c", script, env=variables, cwd=OFFLINE).stdout

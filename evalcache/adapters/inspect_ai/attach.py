@@ -1,17 +1,15 @@
 """Every place where evalcache reaches into Inspect. Outside a run, they change nothing."""
 
-import functools
 import inspect
 import secrets
 from collections.abc import Callable
 from typing import Any
 
-from evalcache.adapters.hooks import Harness, after, patch_on_import
+from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.inspect_ai import requests, scopes
-from evalcache.adapters.inspect_ai.call import generate
-from evalcache.engine.exits import explained
-from evalcache.engine.settings import current
+from evalcache.adapters.inspect_ai.call import generate, note_assignment
 from evalcache.errors import AttachError
+from evalcache.run.exits import explained
 
 _INSPECT = Harness("inspect-ai", "0.3.298")
 
@@ -28,7 +26,7 @@ def attach() -> None:
     }
     _noting_failure(_INSPECT.require_modules)([*seams, "inspect_ai.log._samples"])
     seams["inspect_ai.scorer._model"] = _patch_grader
-    patch_on_import({name: after(_noting_failure(patch)) for name, patch in seams.items()})
+    patch_on_import({name: _noting_failure(patch) for name, patch in seams.items()})
 
 
 def _noting_failure(patch: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -51,6 +49,7 @@ def _patch_model(module: Any) -> None:
     model = _INSPECT.require(module, "Model", "generate")
     _wrap(model, "generate", refuse_if_moved)
     _wrap(model, "_generate", generate, "self", "config", "cache")
+    _INSPECT.require(module, "ModelAPI", "generate").__setattr__ = note_assignment
 
 
 def _patch_eval(module: Any) -> None:
@@ -71,13 +70,11 @@ def _patch_grader(module: Any) -> None:
     if not build or "nonce" not in inspect.signature(build).parameters:
         return
 
-    @functools.wraps(build)
-    def model_scoring_prompt(*, nonce: str | None = None, **parts: Any) -> Any:
-        if current():
-            requests.grader_code.set(nonce := nonce or secrets.token_hex(4))
-        return build(nonce=nonce, **parts)
+    def with_known_code(real: Any, _: None, args: Any, parts: Any) -> Any:
+        requests.grader_code.set(code := parts.get("nonce") or secrets.token_hex(4))
+        return real(*args, **parts | {"nonce": code})
 
-    module.model_scoring_prompt = model_scoring_prompt
+    wrap(module, "model_scoring_prompt", with_known_code)
 
 
 def _wrap(owner: Any, name: str, around: Any, *parameters: str) -> None:
@@ -87,11 +84,8 @@ def _wrap(owner: Any, name: str, around: Any, *parameters: str) -> None:
     if not signature.parameters.keys() >= set(parameters):
         raise _INSPECT.moved(f"its {name} takes other arguments")
 
-    @functools.wraps(real)
-    async def patched(*args: Any, **kwargs: Any) -> Any:
-        if not current():
-            return await real(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        return await around(lambda: real(*bound.args, **bound.kwargs), bound.arguments)
+    def patched(_: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        bound = signature.bind(*([] if instance is None else [instance]), *args, **kwargs)
+        return around(lambda: real(*bound.args, **bound.kwargs), bound.arguments)
 
-    setattr(owner, name, patched)
+    wrap(owner, name, patched)

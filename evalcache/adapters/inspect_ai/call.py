@@ -8,18 +8,19 @@ import functools
 import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.adapters.inspect_ai import identity, requests, scopes
+from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
 from evalcache.adapters.objects import changes
-from evalcache.engine.draws import Asker
-from evalcache.engine.exits import explained
+from evalcache.engine.cache import Cache
 from evalcache.engine.randomness import reseed
-from evalcache.engine.settings import Settings, current
-from evalcache.engine.stream import Stream, Ticket
+from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
 from evalcache.keys import make_entry
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current
 
 _calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
 # The call whose provider is at work, and the last request of this branch of a sample's work.
@@ -35,10 +36,10 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     """Stands around `Model._generate`."""
     import anyio
 
-    model, settings = given["self"], current()
-    assert settings
+    model, run = given["self"], current()
+    assert run
     _intercept(model.api)
-    call = _Call(model, settings, given.get("cache"), given.get("attempts") is not None)
+    call = _Call(model, run, given.get("cache"), given.get("attempts") is not None)
     given["cache"] = False
     if outer := _answering.get():
         outer.delegates = True
@@ -50,11 +51,17 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
         raise
     finally:
         call.end(failed=True)
-        call.leave()
         _calling.reset(token)
     if call.was_hit:
         event.cache = "read"
     return output, event
+
+
+def note_assignment(api: Any, name: str, value: Any) -> None:
+    """Stands for `ModelAPI.__setattr__`. Samples run side by side, so see who assigns."""
+    object.__setattr__(api, name, value)
+    if identity.SLOT in vars(api) and not _answering.get():
+        identity.observer(api).assigned_by_others(name)
 
 
 def _intercept(api: Any) -> None:
@@ -85,118 +92,119 @@ def _intercept(api: Any) -> None:
     owner.generate = intercepted
 
 
+class _Ticket(NamedTuple):
+    request: Single
+    # The key of its first draw.
+    first: bytes
+    asker: Asker
+    # Frees its draw for whoever asks the same next.
+    give_back: Callable[[], None]
+
+
 class _Call:
-    def __init__(self, model: Any, settings: Settings, policy: Any, has_sidecar: bool) -> None:
+    def __init__(self, model: Any, run: Run, policy: Any, has_sidecar: bool) -> None:
         self.model = model
         self.was_hit = False
         self.delegates = False
         self._branch = _branch.get()
-        self._settings = settings
+        self._run = run
         self._policy = policy
         self._has_sidecar = has_sidecar
-        self._run, self._sample = scopes.locate(settings)
-        # A miss that has no answer yet, under the key of its first draw.
-        self._open: tuple[bytes, Stream, Ticket] | None = None
+        self._evaluation, self._sample = scopes.locate(run)
+        # A miss that has no answer yet.
+        self._open: _Ticket | None = None
 
     async def attempt(self, send: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
-        if self._run.error:
-            raise self._run.error
+        if self._evaluation.error:
+            raise self._evaluation.error
         known = await self._known()
-        stream, ticket = await self._look_up(known, arguments)
-        if ticket.stored is None:
-            return await self._compute(send, known, stream, ticket)
+        ticket = await self._look_up(known, arguments)
+        request = ticket.request
+        if request.stored is None:
+            is_local = request.model.execution.get("hardware")
+            is_resumed = request.cache.has_responses(request.model, request.entry.task)
+            if is_local and is_resumed and not known.has_answered:
+                reseed(request.entry.key)
+            known.has_answered = True
+            result, value = await self._send(send)
+            if value is not None:
+                asker = {ASKER: ticket.asker._asdict()}
+                request.answer((_DELEGATED if self.delegates else value) | asker)
+                self._open = None
+                self._sample.answered.append(ticket.give_back)
+            return result
         self._sample.answered.append(ticket.give_back)
-        if ticket.stored == _DELEGATED:
-            return await send()
-        if ticket.is_recheck:
+        request.stored.pop(ASKER, None)
+        if request.stored == _DELEGATED:
+            return (await self._send(send))[0]
+        if request.is_recheck:
             try:
-                fresh = requests.to_value(await send())
+                fresh = (await self._send(send))[1]
             except Exception:
                 fresh = None
-            stream.compare(ticket, fresh, requests.essence)
+            request.compare(fresh, requests.essence)
         from inspect_ai.util._concurrency import _request_was_cache_hit
 
         # Or Inspect would take the quick answer as room for more connections.
         _request_was_cache_hit.set(True)
         self.was_hit = True
-        return requests.to_output(ticket.stored)
+        return requests.to_output(request.stored)
 
     def end(self, *, failed: bool) -> None:
         """Close a miss that got no answer, so that whoever asks next gets its draw."""
-        if self._open:
-            key, stream, ticket = self._open
+        if ticket := self._open:
             self._open, self._sample.had_failure = None, True
-            self._sample.asked[key, self._branch] -= 1
+            self._sample.asked[ticket.first, self._branch] -= 1
             _branch.set(self._branch)
             ticket.give_back()
             if failed:
-                stream.fail(ticket)
+                ticket.request.fail()
 
-    def leave(self) -> None:
-        if self._run.is_one_call:
-            self._run.end()
+    async def _send(self, send: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, Any] | None]:
+        with identity.answering(api := self.model.api, self._run):
+            result = await send()
+        return result, requests.to_value(result, names_endings=identity.is_client(api))
 
     async def _known(self) -> Known:
         import anyio
 
         api = self.model.api
-        known = self._run.models.setdefault(id(api), Known(api, anyio.Lock()))
+        known = self._evaluation.models.setdefault(id(api), Known(api, anyio.Lock()))
         async with known.lock:
-            switches = identity.switches(api)
-            if known.identity is None or changes(known.switches, switches):
-                if known.has_answered:
-                    identity.has_answered(api)
-                known.switches = switches
-                known.identity = await _in_thread(identity.identify, self.model, self._settings)
+            outline = identity.outline(api, self._run)
+            if known.identity is None or changes(known.outline, outline):
+                known.outline = outline
+                known.identity = await _in_thread(identity.identify, self.model, self._run)
         return known
 
-    async def _look_up(self, known: Known, arguments: dict[str, Any]) -> tuple[Stream, Ticket]:
-        sample, model = self._sample, known.identity
+    async def _look_up(self, known: Known, arguments: dict[str, Any]) -> _Ticket:
+        sample, model, draws = self._sample, known.identity, self._evaluation.draws
         assert model
         if self._has_sidecar:
             model = identity.through_sidecar(model)
         custom = identity.is_custom(known.api)
         request = requests.to_request(arguments, sample, self._policy, custom=custom)
         first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
-        if self._open and self._open[0] == first.key:
-            return self._open[1:]
+        if self._open and self._open.first == first.key:
+            return self._open
         self.end(failed=True)  # A hook has edited the request since the last attempt.
-        asker = Asker(
-            sample.id, sample.content, sample.asked[first.key, self._branch], self._branch
-        )
+        repeat = sample.asked[first.key, self._branch]
+        asker = Asker(sample.id, sample.content, repeat, self._branch)
         sample.asked[first.key, self._branch] += 1
         _branch.set(first.key.hex()[:16])
-        stream = Stream.of(self._settings, model, sample.task.name)
         is_deterministic = requests.is_deterministic(arguments["config"])
-        ticket = await _in_thread(
-            stream.ask,
-            first,
-            asker,
-            self._run.draws,
-            sample.task.holds,
-            is_deterministic=is_deterministic,
-        )
-        if ticket.stored is None:
-            self._open = first.key, stream, ticket
-        return stream, ticket
 
-    async def _compute(
-        self,
-        send: Callable[[], Awaitable[Any]],
-        known: Known,
-        stream: Stream,
-        ticket: Ticket,
-    ) -> Any:
-        is_local = bool(known.identity and known.identity.execution.get("hardware"))
-        if is_local and not known.has_answered and stream.has_responses:
-            reseed(ticket.entry.key)
-        known.has_answered = True
-        result = await send()
-        if (value := requests.to_value(result)) is not None:
-            stream.answer(ticket, _DELEGATED if self.delegates else value)
-            self._open = None
-            self._sample.answered.append(ticket.give_back)
-        return result
+        def ask() -> Single:
+            cache = Cache.of(self._run)
+            entry = draws.take(cache, model, first, asker, sample.task.holds)
+            return Single(cache, model, entry, is_deterministic=is_deterministic)
+
+        single = await _in_thread(ask)
+        ticket = _Ticket(
+            single, first.key, asker, lambda: draws.give_back(first.key, single.entry.draw)
+        )
+        self._open = ticket if single.stored is None else None
+        return ticket
 
 
 async def _in_thread(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -4,26 +4,33 @@ import dataclasses
 import os
 import re
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from evalcache.adapters.objects import Observer, local_runtime, precision, unidentified
-from evalcache.engine.settings import Settings
-from evalcache.identity import memory, syntax
+from evalcache.adapters.objects import (
+    Observer,
+    before_answering,
+    local_runtime,
+    precision,
+    unidentified,
+)
+from evalcache.identity import memory
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy, build_identity, config_fields
-from evalcache.identity.contents import Contents, Family, contents_of, patches_of
+from evalcache.identity.contents import Contents, Family, contents_of, declares_key, patches_of
 from evalcache.identity.runtime import version_of
 from evalcache.identity.secrets import is_secret
 from evalcache.identity.source import harness_sources
 from evalcache.identity.values import is_scalar, is_setting
 from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
 
 POLICY = Policy(
     OPERATIONAL | {"client_timeout", "download_dir", "lazy_init", "retry_delay"},
     EXECUTION | {"enforce_eager"},
 )
 
-_SLOT = "_evalcache_observer"
+SLOT = "_evalcache_observer"
 # Inspect's own bookkeeping on a provider, and ours.
 _NOT_THE_MODEL = frozenset({
     "api_key_vars", "client_requests", "evalcache_observer",  "http_hooks",
@@ -40,14 +47,13 @@ _AWS_ROUTING = re.compile(r"AWS_(ENDPOINT_URL.*|(DEFAULT_)?REGION|PROFILE)")
 _served: dict[str, str] = {}
 
 
-def identify(model: Any, settings: Settings) -> ModelIdentity:
+def identify(model: Any, run: Run) -> ModelIdentity:
     api, cls = model.api, type(model.api)
-    if settings.off:
+    if run.off:
         return unidentified(str(model))
     is_built_in = not is_custom(api)
-    is_client = is_built_in and not _extends(cls, *_IN_PROCESS)
-    found = patches_of(cls, _family()) if is_client else _observer(api).look(api, settings)
-    arguments = _arguments(model, found, settings)
+    found = patches_of(cls, family()) if is_client(api) else observer(api).look(api, run)
+    arguments = {} if declares_key(cls) else _arguments(model, found, run)
     facts: dict[str, Any] = {
         "harness": f"inspect {version_of('inspect_ai')}",
         "name": str(model),
@@ -55,7 +61,7 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         "source": sorted(s[:16] for s in harness_sources(cls, "inspect_ai", ()) | found.sources),
     }
     doubt = found.doubt
-    if weights := _own_server(api, settings):
+    if weights := _own_server(api, run):
         facts["weights"] = weights
         if _served.setdefault(api.model_name, weights) != weights:
             doubt = "its files have changed, and its server may still hold the old weights"
@@ -64,10 +70,8 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
     if not (is_built_in or found.modules):
         named = {"model_name": api.model_name, **model.model_args}
         checkpoints = {name: str(value) for name, value in named.items() if is_checkpoint(value)}
-        facts |= {
-            f"weights.{k}": checkpoint_id(v, settings.digests) for k, v in checkpoints.items()
-        }
-    if is_client:
+        facts |= {f"weights.{k}": checkpoint_id(v, run.digests) for k, v in checkpoints.items()}
+    if is_client(api):
         found.fields |= {k: v for k in _CLIENT_SETTINGS if is_setting(v := vars(api).get(k))}
     if _extends(cls, "MockLLM") and not callable(model.model_args.get("custom_outputs") or len):
         doubt = "it gives its outputs in turn, whatever it is asked"
@@ -80,10 +84,10 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         facts=facts | (precision() if found.modules else {}),
         runtime=local_runtime(device, "vllm", "sglang") if is_local else {},
         verified=is_built_in and is_local and not found.sources,
-        strict=settings.strict,
-        version=settings.model_version,
+        strict=run.strict,
+        version=run.model_version,
         doubt=doubt,
-        policy=POLICY,
+        policy=POLICY.for_class(is_built_in=is_built_in),
     )
 
 
@@ -91,37 +95,39 @@ def is_custom(api: Any) -> bool:
     return not type(api).__module__.startswith("inspect_ai.") or "generate" in vars(api)
 
 
-def switches(api: Any) -> dict[str, Any]:
-    """The plain attributes that only outside code assigns. They are checked at every call."""
-    own = syntax.assigned_by_methods(*type(api).__mro__)
-    return {
-        k: v for k, v in vars(api).items() if is_scalar(v) and k not in own and not is_secret(k)
-    }
+def outline(api: Any, run: Run) -> dict[str, Any]:
+    """All but the weights. It is checked at every call, as a solver may change a provider."""
+    if run.off or is_client(api):
+        return {k: v for k, v in vars(api).items() if is_scalar(v) and not is_secret(k, v)}
+    return observer(api).look(api, run, with_digests=False).fields
 
 
-def has_answered(api: Any) -> None:
-    if _SLOT in vars(api):
-        vars(api)[_SLOT].has_answered(api)
+def answering(api: Any, run: Run) -> AbstractContextManager[None]:
+    return nullcontext() if run.off or is_client(api) else observer(api).answering(api)
+
+
+def is_client(api: Any) -> bool:
+    return not (is_custom(api) or _extends(type(api), *_IN_PROCESS))
 
 
 def through_sidecar(model: ModelIdentity) -> ModelIdentity:
     return dataclasses.replace(model, doubt="a sentinel sidecar must see each of its calls")
 
 
-def _observer(api: Any) -> Observer:
-    observer: Observer = vars(api).setdefault(_SLOT, Observer(_family()))
-    return observer
+def observer(api: Any) -> Observer:
+    found: Observer = vars(api).setdefault(SLOT, Observer(family()))
+    return found
 
 
-def _family() -> Family:
-    return Family(sys.modules["inspect_ai.model._model"].ModelAPI, {"generate"}, _NOT_THE_MODEL)
+def family() -> Family:
+    return Family(sys.modules["inspect_ai.model._model"].ModelAPI, _NOT_THE_MODEL)
 
 
 def _extends(cls: type, *names: str) -> bool:
     return any(b.__name__ in names and b.__module__.startswith("inspect_ai.") for b in cls.__mro__)
 
 
-def _arguments(model: Any, found: Contents, settings: Settings) -> dict[str, Any]:
+def _arguments(model: Any, found: Contents, run: Run) -> dict[str, Any]:
     """The model's arguments. Any code or weights among them are added to `found`."""
     is_transformers = type(model.api).__name__ == "HuggingFaceAPI"
     skipped = {"custom_outputs", *(_WHEREABOUTS if is_transformers else ())}
@@ -129,12 +135,16 @@ def _arguments(model: Any, found: Contents, settings: Settings) -> dict[str, Any
     objects = {name: value for name, value in given.items() if not is_setting(value)}
     held = contents_of(
         {k: v for k, v in objects.items() if not memory.is_module(v) or v not in found.modules},
-        _family(),
-        with_globals=not settings.model_version,
+        family(),
+        with_globals=not run.model_version,
     )
     found.sources |= held.sources
-    found.modules += held.modules
+    found.parts |= {f"argument{name}": part for name, part in held.parts.items()}
     plain = {name: value for name, value in given.items() if name not in objects}
+    # An empty list may be a log, which the provider fills.
+    plain = {
+        k: type(v)() for k, v in plain.items() if type(v) in (list, dict, set, tuple)
+    } | before_answering(type(model.api), plain)
     fields = {f"argument.{name}": value for name, value in config_fields(plain).items()}
     return fields | {f"argument{name}": value for name, value in held.fields.items()}
 
@@ -162,7 +172,7 @@ def _url(api: Any) -> Any:
     return url
 
 
-def _own_server(api: Any, settings: Settings) -> str | None:
+def _own_server(api: Any, run: Run) -> str | None:
     """The weights of a vLLM or SGLang server that Inspect starts, on a new port each time."""
     if _extends(type(api), "VLLMAPI") and (api._server.process or not _url(api)):
         parts = [(api.base_model, api.server_args.get("revision"))]
@@ -171,4 +181,4 @@ def _own_server(api: Any, settings: Settings) -> str | None:
         parts = [(api.model_name, api.server_args.get("revision"))]
     else:
         return None
-    return "+".join(checkpoint_id(name, settings.digests, revision=at) for name, at in parts)
+    return "+".join(checkpoint_id(name, run.digests, revision=at) for name, at in parts)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.inspect_ai.scopes import Sample
 from evalcache.canonical import digest
 from evalcache.identity.secrets import without_credentials, without_secrets
@@ -115,12 +116,20 @@ def is_deterministic(config: Any) -> bool:
     return bool(config.temperature == 0 and (config.num_choices or 1) == 1)
 
 
-def to_value(result: Any) -> dict[str, Any] | None:
-    """What a provider returned, or None if that is an error or was filtered."""
+def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
+    """What a provider returned, or None if that is no answer.
+
+    A provider that does not name its endings leaves every stop reason unknown.
+    """
     output, call = result if isinstance(result, tuple) else (result, None)
     if isinstance(output, Exception) or output.empty or output.error or output._rejection:
         return None
-    if any(choice.stop_reason == "content_filter" for choice in output.choices):
+    reasons = [choice.stop_reason for choice in output.choices]
+    if raw := endings(getattr(call, "response", None)):
+        reasons = [reason for reason in reasons if reason != "unknown"] + raw
+    if not all(
+        is_good(reason) or (reason == "unknown" and not names_endings) for reason in reasons
+    ):
         return None
     # Providers turn a refused request into an output that says so, and that cost nothing.
     is_refused = output.stop_reason == "model_length" and output.usage is None

@@ -6,15 +6,12 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextvars import ContextVar
 from typing import Any
 
-from evalcache.adapters.inspect_ai import identity
+from evalcache.adapters.inspect_ai.draws import Asker, Draws
 from evalcache.canonical import digest
-from evalcache.engine import journal
-from evalcache.engine.draws import Asker, Draws
-from evalcache.engine.exits import explained
-from evalcache.engine.settings import Settings, current
-from evalcache.engine.stream import commit_streams
 from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current
 
 
 @dataclasses.dataclass
@@ -24,24 +21,19 @@ class Known:
     api: Any
     lock: Any
     identity: ModelIdentity | None = None
-    switches: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # What its identity was made from, where a look at that is cheap.
+    outline: dict[str, Any] = dataclasses.field(default_factory=dict)
     has_answered: bool = False
 
 
 @dataclasses.dataclass
-class Run:
+class Evaluation:
     """One `eval`, one `score`, or one call outside both."""
 
     draws: Draws = dataclasses.field(default_factory=Draws)
     # By the id of the provider.
     models: dict[int, Known] = dataclasses.field(default_factory=dict)
     error: EvalcacheError | None = None
-    is_one_call: bool = False
-
-    def end(self) -> None:
-        for known in self.models.values():
-            if known.has_answered:
-                identity.has_answered(known.api)
 
 
 @dataclasses.dataclass
@@ -78,29 +70,33 @@ class Sample:
         self.answered, self.attempt, self.had_failure = [], attempt, False
 
 
-_run: ContextVar[Run | None] = ContextVar("evalcache_run", default=None)
+_evaluation: ContextVar[Evaluation | None] = ContextVar("evalcache_evaluation", default=None)
 _task: ContextVar[Task | None] = ContextVar("evalcache_task", default=None)
 _rescored: ContextVar[Sample | None] = ContextVar("evalcache_rescored", default=None)
-# By session: unfinished tasks, the scoring of each log, and the calls that a script makes itself.
-_tasks: dict[Hashable, Task] = {}
-_scorings: dict[Hashable, tuple[Run, Task]] = {}
-_loose: dict[Hashable, tuple[Draws, Sample]] = {}
 
 
-def locate(settings: Settings) -> tuple[Run, Sample]:
+class _Lasting:
+    """What outlives an evaluation: unfinished tasks, the scoring of each log, a script's calls."""
+
+    def __init__(self, run: Run) -> None:
+        self.tasks: dict[str, Task] = {}
+        self.scorings: dict[str, tuple[Evaluation, Task]] = {}
+        self.draws, self.sample = Draws(), Sample(Task(data={None: ""}))
+
+
+def locate(run: Run) -> tuple[Evaluation, Sample]:
     from inspect_ai.log._samples import sample_active
 
-    run, task, active = _run.get(), _task.get(), sample_active()
-    if run and (sample := _rescored.get()):
-        return run, sample
-    if not (run and task and active):
-        alone = Draws(), Sample(Task(data={None: ""}))
-        draws, sample = _loose.setdefault(tuple(settings.journals), alone)
-        return run or Run(draws, is_one_call=True), sample
+    evaluation, task, active = _evaluation.get(), _task.get(), sample_active()
+    if evaluation and (sample := _rescored.get()):
+        return evaluation, sample
+    if not (evaluation and task and active):
+        lasting = run.held(_Lasting)
+        return evaluation or Evaluation(lasting.draws), lasting.sample
     sample = _sample(task, active.sample, active.epoch)
     if sample.attempt != active.id:
         sample.retry(active.id)
-    return run, sample
+    return evaluation, sample
 
 
 def _sample(task: Task, row: Any, epoch: int) -> Sample:
@@ -115,25 +111,27 @@ def _content(row: Any) -> str:
     return digest("row", texts)[:16]
 
 
-def _in_session(name: str) -> Hashable:
-    return *getattr(current(), "journals", ()), name
+def _lasting() -> _Lasting:
+    run = current()
+    assert run
+    return run.held(_Lasting)
 
 
 def fatal(error: EvalcacheError) -> EvalcacheError:
     """Inspect would log our error as one sample's and go on to a score. It must end the run."""
-    if run := _run.get():
-        run.error = run.error or error
+    if evaluation := _evaluation.get():
+        evaluation.error = evaluation.error or error
     return error
 
 
 async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
-    return await _within(Run(), None, real, commit=True)
+    return await _within(Evaluation(), None, real, commit=True)
 
 
 async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
     options = given["options"]
     spec = options.logger.eval
-    task = _tasks.setdefault(_in_session(spec.task_id), Task(spec.task))
+    task = _lasting().tasks.setdefault(spec.task_id, Task(spec.task))
     task.data |= {row.id: _content(row) for row in options.task.dataset}
     token = _task.set(task)
     try:
@@ -141,38 +139,41 @@ async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     finally:
         _task.reset(token)
     if log.status == "success":
-        _tasks.pop(_in_session(spec.task_id), None)
+        _lasting().tasks.pop(spec.task_id, None)
     return log
 
 
 async def rescore(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
     """Inspect scores a log sample by sample, and a sample that comes again starts a new pass."""
     spec, row = given["log_header"].eval, given["sample"]
-    name = _in_session(spec.eval_id)
-    if name not in _scorings or (row.id, row.epoch) in _scorings[name][1].samples:
-        _scorings[name] = Run(), Task(spec.task)
-    run, task = _scorings[name]
-    return await _within(run, _sample(task, row, row.epoch), real, commit=False)
+    name, scorings = spec.eval_id, _lasting().scorings
+    if name not in scorings or (row.id, row.epoch) in scorings[name][1].samples:
+        scorings[name] = Evaluation(), Task(spec.task)
+    evaluation, task = scorings[name]
+    return await _within(evaluation, _sample(task, row, row.epoch), real, commit=False)
 
 
 async def _within(
-    run: Run, sample: Sample | None, real: Callable[[], Awaitable[Any]], *, commit: bool
+    evaluation: Evaluation,
+    sample: Sample | None,
+    real: Callable[[], Awaitable[Any]],
+    *,
+    commit: bool,
 ) -> Any:
     import anyio
 
-    tokens = _run.set(run), _rescored.set(sample)
+    tokens = _evaluation.set(evaluation), _rescored.set(sample)
     try:
         result = await real()
     finally:
-        _run.reset(tokens[0])
+        _evaluation.reset(tokens[0])
         _rescored.reset(tokens[1])
-        if commit:
-            run.end()
+        if commit and (run := current()):
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(commit_streams)
-    if run.error:
-        if settings := current():
-            journal.note(settings, {"error": str(run.error)})
+                await anyio.to_thread.run_sync(run.flush)
+    if evaluation.error:
+        if run := current():
+            run.note({"error": str(evaluation.error)})
         with explained():
-            raise run.error
+            raise evaluation.error
     return result

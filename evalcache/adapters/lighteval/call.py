@@ -13,20 +13,19 @@ from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State
 from evalcache.adapters.quiet import Advance, one_bar
-from evalcache.engine import journal
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.plan import Plan, Rules, lent
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import Ranks
-from evalcache.engine.report import plural
-from evalcache.engine.settings import Settings
 from evalcache.errors import IdentityError
 from evalcache.identity.mapped import OVERWRITTEN
-from evalcache.keys import ModelIdentity
+from evalcache.keys import ModelIdentity, make_entries
+from evalcache.run.state import Run
+from evalcache.run.terminal import plural
 
 # The ids of the docs that backends are working on.
-lent: set[int] = set()
+at_backends: set[int] = set()
 LOUD_MODULES = ("lighteval", "lighteval.data")
 
 
@@ -37,7 +36,7 @@ class Call:
         method: str,
         docs: Sequence[Any],
         options: dict[str, Any],
-        settings: Settings,
+        run: Run,
         identity: ModelIdentity,
         ranks: Ranks,
         drawn: Counter[bytes],
@@ -61,8 +60,7 @@ class Call:
             for index, limit in cut.items():
                 extras[index] = {**options, "prompt_cut_to": limit.tokens}
             if ranks.is_leader:
-                journal.warn(
-                    settings,
+                run.warn(
                     f"lighteval cuts the start off {plural(len(cut), 'prompt')}, "
                     "with or without a cache.",
                 )
@@ -84,7 +82,9 @@ class Call:
             lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
         )
         places = (doc.id or index for index, doc in enumerate(docs))
-        self.plan = Plan(settings, identity, asked, rules, places=places, ranks=ranks, drawn=drawn)
+        self.drawn = Counter(drawn)
+        entries = functools.partial(make_entries, identity.id, asked, self.drawn, places)
+        self.plan = Plan(run, identity, entries, rules, ranks=ranks)
 
     def cut_prompts_at(self, tokens: int) -> None:
         """To repeat an old call. The keys stay as they are, so this is for uncached calls only."""
@@ -129,7 +129,7 @@ class Call:
 
     def _commit(self, chunk: list[int], reply: Any) -> None:
         def values() -> list[dict[str, Any]]:
-            if live.was_overwritten(self._model) and not self.plan.settings.off:
+            if live.was_overwritten(self._model) and not self.plan.run.off:
                 State.of(self._model).untouched = False
                 raise IdentityError(OVERWRITTEN)
             return requests.to_values(reply)
@@ -149,8 +149,10 @@ class Call:
         with gc_paused():
             docs = [requests.for_backend(self.docs[index]) for index in chunk]
         with State.of(model).working(), contextlib.ExitStack() as stack:
-            lent.update(ids := set(map(id, docs)))
-            stack.callback(lent.difference_update, ids)
+            if not self.plan.run.off:
+                stack.enter_context(live.answering(model))
+            at_backends.update(ids := set(map(id, docs)))
+            stack.callback(at_backends.difference_update, ids)
             if getattr(sys.modules.get("litellm"), "cache", None) is not None:
                 # It would answer our misses with old data.
                 stack.enter_context(replaced(sys.modules["litellm"], "cache", None))
@@ -167,4 +169,5 @@ class Call:
                 resumed = entry.draw or len(self.plan.misses) < len(self.docs)
                 if resumed and backends.is_sampled(model.config):
                     stack.enter_context(fresh_stream(entry.key))
-            yield docs
+            stack.enter_context(requests.marking_failures(model))
+            yield stack.enter_context(lent(docs))

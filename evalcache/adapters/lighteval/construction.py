@@ -17,12 +17,13 @@ from evalcache.adapters.lighteval.backends import (
     is_built_in,
 )
 from evalcache.adapters.lighteval.state import State, own
-from evalcache.engine.exits import explained
+from evalcache.adapters.objects import before_answering
 from evalcache.engine.ranks import world_size
-from evalcache.engine.settings import Settings, current
 from evalcache.errors import IdentityError
+from evalcache.identity.contents import declares_key
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
-from evalcache.identity.values import settings_among
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current
 
 _pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", default=None)
 
@@ -39,30 +40,28 @@ def deferring(config: Any) -> Iterator[None]:
 
 def watch(base: Any) -> None:
     def around(model: Any, construct: Callable[[], None], arguments: dict[str, Any]) -> None:
-        settings, state = current(), State.find(model)
-        if not settings or (state and state.busy):
+        run, state = current(), State.find(model)
+        if not run or (state and state.busy):
             construct()
         else:
             with explained():
-                _begin(model, construct, arguments, settings)
+                _begin(model, construct, arguments, run)
 
     watch_constructors(base, around)
 
 
-def _begin(
-    model: Any, construct: Callable[[], None], arguments: dict[str, Any], settings: Settings
-) -> None:
+def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
     cls, state = type(model), State.of(model)
     backend, survey = backend_of(cls), identity.survey_of(cls)
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
-    plain = settings_among(arguments)
+    plain = before_answering(cls, arguments)
     state.config, state.arguments, state.sources = config, plain, survey.sources
-    state.baseline, state.untouched = None, False
+    state.baseline, state.as_built, state.untouched = None, None, False
 
     def find_checkpoints() -> dict[str, str] | None:
-        if settings.off or (config is None and backend is not CUSTOM):
+        if run.off or (config is None and backend is not CUSTOM):
             return None
-        return identity.find_checkpoints(cls, config or {}, plain, settings)
+        return identity.find_checkpoints(cls, config or {}, plain, run)
 
     def require_same_files() -> None:
         if find_checkpoints() != state.checkpoints:
@@ -76,13 +75,15 @@ def _begin(
             construct()
         state.load = state.weightless = None
         state.started_ranks = was_alone and world_size() > 1
-        state.untouched = is_built_in(cls) and not settings.off
-        state.built_with = identity.inputs(config_of(model), identity.survey_of(cls), settings)
+        state.untouched = is_built_in(cls) and not run.off
+        state.built_with = identity.inputs(cls, config_of(model), identity.survey_of(cls), run)
+        if not (is_built_in(cls) or run.off or declares_key(cls)):
+            state.as_built = identity.attributes(model, run)
         if backend.checkpoint_fields:
             require_same_files()
 
     state.checkpoints = find_checkpoints()
-    if settings.off or not _may_wait(cls, config):
+    if run.off or not _may_wait(cls, config):
         load()
         return
 
@@ -97,11 +98,11 @@ def _begin(
     if backend is TRANSFORMERS:
         state.weightless = transformers.without_weights(cls, config)
     original = copy.deepcopy(vars(config))
-    state.built_with = identity.inputs(config, survey, settings)
+    state.built_with = identity.inputs(cls, config, survey, run)
 
 
 def _may_wait(cls: type, config: Any) -> bool:
-    if config is None or config is not _pipeline_config.get():
+    if config is None or config is not _pipeline_config.get() or declares_key(cls):
         return False
     backend = backend_of(cls)
     if backend is CUSTOM:

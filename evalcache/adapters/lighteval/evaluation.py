@@ -11,22 +11,22 @@ from typing import Any
 
 from evalcache.adapters.lighteval import live
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
-from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, lent
+from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, at_backends
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.quiet import one_bar
-from evalcache.engine.exits import explained
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
-from evalcache.engine.settings import Settings
 from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
+from evalcache.run.exits import explained
+from evalcache.run.state import Run
 
 # Threads that ask a sampling model the same question must get different draws.
 _drawing = threading.Lock()
 
 
-def load_if_needed(pipeline: Any, settings: Settings) -> None:
+def load_if_needed(pipeline: Any, run: Run) -> None:
     """Load local weights as the Pipeline is built, like lighteval, unless all answers are stored.
 
     A training loop may replace or delete its checkpoint before it calls `evaluate`.
@@ -35,24 +35,24 @@ def load_if_needed(pipeline: Any, settings: Settings) -> None:
     state = State.find(model)
     checkpoints = (state and state.checkpoints) or {}
     is_local = any("files:" in checkpoint for checkpoint in checkpoints.values())
-    if state and state.load and is_local and not settings.replay:
-        ranks = _ranks(model, settings, pipeline)
-        identity = _agreed_identity(model, settings, ranks)
+    if state and state.load and is_local and not run.replay:
+        ranks = _ranks(model, run, pipeline)
+        identity = _agreed_identity(model, run, ranks)
         for method, docs in _wanted(pipeline).items():
-            if Call(model, method, docs, {}, settings, identity, ranks, Counter()).plan.pending:
+            if Call(model, method, docs, {}, run, identity, ranks, Counter()).plan.pending:
                 ranks.each(state.load)
                 return
 
 
 @contextlib.contextmanager
-def preflight(pipeline: Any, settings: Settings) -> Iterator[None]:
+def preflight(pipeline: Any, run: Run) -> Iterator[None]:
     """Look up all of a Pipeline's requests, so that any trouble shows before any inference."""
     model, docs = pipeline.model, pipeline.sampling_docs
     # Stock order is that of a set, and ranks that disagree on it would hang.
     for kind in sorted(docs):
         docs[kind] = docs.pop(kind)
-    ranks, state = _ranks(model, settings, pipeline), State.of(model)
-    calls = _prepare(model, settings, _wanted(pipeline), {}, Counter(), ranks)
+    ranks, state = _ranks(model, run, pipeline), State.of(model)
+    calls = _prepare(model, run, _wanted(pipeline), {}, Counter(), ranks)
     state.prepared = {call.method: call for call in calls}
     plans, chunks = [call.plan for call in calls], sum(len(call.chunks) for call in calls)
     try:
@@ -64,7 +64,7 @@ def preflight(pipeline: Any, settings: Settings) -> Iterator[None]:
         state.prepared = {}
 
 
-def cached_method(model: Any, method: str, settings: Settings) -> Callable[..., Any]:
+def cached_method(model: Any, method: str, run: Run) -> Callable[..., Any]:
     uncached = object.__getattribute__(model, method)
     # A Pipeline goes by the flag alone, and a model that is not loaded yet may not have set it.
     is_direct = method not in State.of(model).prepared
@@ -72,33 +72,31 @@ def cached_method(model: Any, method: str, settings: Settings) -> Callable[..., 
         is_direct and inspect.iscoroutinefunction(inspect.unwrap(uncached))
     )
     # A partial, so that it can be pickled like the method that it stands for.
-    answer = functools.partial(_answer_async if awaited else _answer, model, method, settings)
+    answer = functools.partial(_answer_async if awaited else _answer, model, method, run)
     return functools.update_wrapper(answer, uncached, updated=())
 
 
-def _answer(model: Any, method: str, settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
+def _answer(model: Any, method: str, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     with explained():
-        if call := _begin(model, method, settings, args, kwargs):
+        if call := _begin(model, method, run, args, kwargs):
             return call.run()
     with State.of(model).working():
         return getattr(model, method)(*args, **kwargs)
 
 
-async def _answer_async(
-    model: Any, method: str, settings: Settings, /, *args: Any, **kwargs: Any
-) -> Any:
+async def _answer_async(model: Any, method: str, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     with explained():
-        if call := _begin(model, method, settings, args, kwargs):
+        if call := _begin(model, method, run, args, kwargs):
             return await call.run_async()
     with State.of(model).working():
         return await getattr(model, method)(*args, **kwargs)
 
 
 def _begin(
-    model: Any, method: str, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Any, method: str, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | None:
     """None if the call is a backend's own, made from a worker thread while it answers us."""
-    if settings.instead:
+    if run.instead:
         raise EvalcacheError("That command calls its model before it builds a Pipeline.")
     state, named = State.of(model), dict(kwargs)
     # If called by keyword, the docs go by whatever name this model gives them.
@@ -108,15 +106,15 @@ def _begin(
         del state.prepared[method]
         return call
     docs = [given] if dataclasses.is_dataclass(given) else list(given)
-    if docs and id(docs[0]) in lent:
+    if docs and id(docs[0]) in at_backends:
         return None
     options = {"args": list(args[1:]), "kwargs": named} if args[1:] or named else {}
-    ranks = _ranks(model, settings, None)
+    ranks = _ranks(model, run, None)
     if not is_sampled(config_of(model)):
-        return _prepare(model, settings, {method: docs}, options, Counter(), ranks)[0]
+        return _prepare(model, run, {method: docs}, options, Counter(), ranks)[0]
     with _drawing:  # Asking a sampling model again means asking for another sample.
-        [call] = _prepare(model, settings, {method: docs}, options, state.drawn, ranks)
-        state.drawn = call.plan.drawn
+        [call] = _prepare(model, run, {method: docs}, options, state.drawn, ranks)
+        state.drawn = call.drawn
     return call
 
 
@@ -127,9 +125,9 @@ def _wanted(pipeline: Any) -> dict[str, Sequence[Any]]:
     return {method: by_name[kind] for method, kind in METHODS.items() if kind in by_name}
 
 
-def _ranks(model: Any, settings: Settings, pipeline: Any) -> Ranks:
+def _ranks(model: Any, run: Run, pipeline: Any) -> Ranks:
     """The ranks that make this same call. A custom model, called directly, may hold a shard."""
-    if world_size() == 1 or settings.off or (not pipeline and backend_of(type(model)) is CUSTOM):
+    if world_size() == 1 or run.off or (not pipeline and backend_of(type(model)) is CUSTOM):
         return ALONE
     groups = [live.accelerator(model), own(model).get("parallel_context")]
     if pipeline:
@@ -139,7 +137,7 @@ def _ranks(model: Any, settings: Settings, pipeline: Any) -> Ranks:
 
 def _prepare(
     model: Any,
-    settings: Settings,
+    run: Run,
     wanted: dict[str, Sequence[Any]],
     options: dict[str, Any],
     drawn: Counter[bytes],
@@ -147,16 +145,16 @@ def _prepare(
 ) -> list[Call]:
     def look_up(identity: ModelIdentity) -> list[Call]:
         return [
-            Call(model, method, docs, options, settings, identity, ranks, drawn)
+            Call(model, method, docs, options, run, identity, ranks, drawn)
             for method, docs in wanted.items()
         ]
 
-    state, identity = State.of(model), _agreed_identity(model, settings, ranks)
+    state, identity = State.of(model), _agreed_identity(model, run, ranks)
     calls = look_up(identity)
     # A custom model shows its weights only once it is loaded, so a miss is not final till then.
     if state.load and not identity.verified and any(call.plan.pending for call in calls):
         ranks.each(state.load)
-        loaded = _agreed_identity(model, settings, ranks)
+        loaded = _agreed_identity(model, run, ranks)
         if (loaded.id, loaded.doubt) != (identity.id, identity.doubt):
             calls = look_up(loaded)
     for call in calls:
@@ -166,5 +164,5 @@ def _prepare(
     return calls
 
 
-def _agreed_identity(model: Any, settings: Settings, ranks: Ranks) -> ModelIdentity:
-    return ranks.agree_on_model(lambda: identify(model, settings))
+def _agreed_identity(model: Any, run: Run, ranks: Ranks) -> ModelIdentity:
+    return ranks.agree_on_model(lambda: identify(model, run))

@@ -20,9 +20,9 @@ from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.engine.ranks import ALONE
-from evalcache.engine.settings import Settings
 from evalcache.errors import IdentityError
 from evalcache.keys import Entry, ModelIdentity, make_entries
+from evalcache.run.state import Run
 
 _OTHER_SETTINGS = "other generation settings"
 _METHOD_NAMES = {kind: method for method, kind in requests.METHODS.items()}
@@ -43,10 +43,10 @@ _ADDED_IN_0_12 = {
 
 
 class Evaluator:
-    def __init__(self, pipeline: Any, settings: Settings) -> None:
+    def __init__(self, pipeline: Any, run: Run) -> None:
         self._model = pipeline.model
         self._registry = pipeline.registry
-        self._settings = settings
+        self._run = run
         self._backend = backends.backend_of(type(self._model))
         self.config = backends.config_of(self._model)
         self.docs: dict[str, list[Any]] = pipeline.documents_dict
@@ -89,7 +89,7 @@ class Evaluator:
     @functools.cached_property
     def identity(self) -> ModelIdentity:
         self.load_if_custom()
-        identity = identify(self._model, self._settings)
+        identity = identify(self._model, self._run)
         if identity.doubt:
             raise IdentityError(
                 f"Cannot identify the model: {identity.doubt}. Add: --model-version NAME"
@@ -141,7 +141,7 @@ class Evaluator:
 
     def compute(self, doc: Any, kind: str, cut: int | None) -> dict[str, Any] | None:
         """A fresh response to the prompt as it was cut, or None if the call failed."""
-        off = dataclasses.replace(self._settings, off=True, replay=False, journals=())
+        off = dataclasses.replace(self._run, off=True, replay=False, journals=())
         identity, state = self.identity, State.of(self._model)
         if state.load:
             state.load()

@@ -3,25 +3,30 @@
 import os
 import platform
 import re
-import sys
 from typing import Any
 
 from evalcache.adapters.lighteval import backends, live
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
-from evalcache.adapters.lighteval.state import State, own
-from evalcache.adapters.objects import precision, same, unidentified, warn_of_environment
+from evalcache.adapters.lighteval.state import State, family, own
+from evalcache.adapters.objects import (
+    before_answering,
+    changes,
+    precision,
+    same,
+    unidentified,
+    warn_of_environment,
+)
 from evalcache.adapters.routes import litellm_route
-from evalcache.engine import journal
 from evalcache.engine.ranks import world_size
-from evalcache.engine.settings import Settings
 from evalcache.identity import memory
-from evalcache.identity.config import build_identity, config_fields
-from evalcache.identity.contents import Family, patches_of
+from evalcache.identity.config import COMMON, build_identity, config_fields
+from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.source import Survey, harness_sources, survey_class
-from evalcache.identity.values import detached, is_scalar, settings_among
+from evalcache.identity.values import detached
 from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
 
 _NOT_USER_CODE = frozenset({"lighteval", "evalcache", "torch"})
 # They turn a doc into a prompt, for every backend.
@@ -32,16 +37,16 @@ _NANOTRON_RUN_OPTIONS = re.compile(
 _TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "max_total_tokens")
 
 
-def identify(model: Any, settings: Settings) -> ModelIdentity:
+def identify(model: Any, run: Run) -> ModelIdentity:
     state, cls = State.of(model), type(model)
     backend, config = backend_of(cls), config_of(model)
     name = getattr(config, "model_name", None) or getattr(config, "endpoint_name", None)
     name = str(name or cls.__name__)
-    if settings.off:
+    if run.off:
         return unidentified(name)
 
     survey = survey_of(cls)
-    fields = _with_edits(state.built_with, inputs(config, survey, settings))
+    fields = _with_edits(state.built_with, inputs(cls, config, survey, run))
     facts: dict[str, Any] = {
         "harness": f"lighteval {version_of('lighteval')}",
         "backend": cls.__qualname__,
@@ -51,11 +56,11 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         facts |= precision()
     fields.pop("model_definition_file_path", None)
     with state.working():
-        changes, doubt = _in_memory(model, settings)
+        in_memory, doubt = _in_memory(model, run)
     checkpoints = state.checkpoints
     if checkpoints is None and backend.checkpoint_fields and not live.modules(model):
         # Built before we were watching: the files may have changed since they were loaded.
-        checkpoints = find_checkpoints(cls, config, {}, settings)
+        checkpoints = find_checkpoints(cls, config, {}, run)
         facts["loaded_unseen"] = True
     for field, checkpoint in (checkpoints or {}).items():
         facts["weights" if field == "model_name" else f"weights.{field}"] = checkpoint
@@ -64,44 +69,41 @@ def identify(model: Any, settings: Settings) -> ModelIdentity:
         for field in (*backend.checkpoint_fields, "revision"):
             fields.pop(field, None)
     if not is_built_in(cls):
-        fields |= _custom_fields(model, survey, settings)
+        fields |= _custom_fields(model, survey, run)
     _add_backend_facts(model, backend, fields, facts)
-    base = sys.modules["lighteval.models.abstract_model"].LightevalModel
-    if not settings.model_version and patches_of(cls, Family(base, (), ())).sources:
-        journal.warn(
-            settings,
+    if not run.model_version and patches_of(cls, family()).sources:
+        run.warn(
             f"Methods of {cls.__name__} have been replaced at run time, which is not keyed. "
             "If that changes its answers, name each state with: --model-version NAME",
         )
 
     return build_identity(
         name,
-        fields | changes,
+        fields | in_memory,
         facts=facts,
         runtime=_runtime(model, backend),
         verified=is_built_in(cls) and not backend.is_remote and "loaded_unseen" not in facts,
-        strict=settings.strict,
-        version=settings.model_version,
+        strict=run.strict,
+        version=run.model_version,
         doubt=doubt,
+        policy=COMMON.for_class(is_built_in=is_built_in(cls)),
     )
 
 
-def find_checkpoints(
-    cls: type, config: Any, arguments: dict[str, Any], settings: Settings
-) -> dict[str, str]:
+def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run) -> dict[str, str]:
     """Identify the files that constructing this class would load, by the field that names each."""
     backend, fields = backend_of(cls), config_fields(config)
     found = {}
     for field in backend.checkpoint_fields:
         if name := fields.get(field):
-            found[field] = checkpoint_id(name, settings.digests, **_load_options(field, fields))
+            found[field] = checkpoint_id(name, run.digests, **_load_options(field, fields))
     if backend is backends.NANOTRON:
-        found["checkpoint_path"] = checkpoint_id(arguments["checkpoint_path"], settings.digests)
+        found["checkpoint_path"] = checkpoint_id(arguments["checkpoint_path"], run.digests)
     elif not is_built_in(cls) and not backend.is_remote:
         for field, value in {**arguments, **fields}.items():
             if field not in found and is_checkpoint(value):
                 # The name stays too: custom code may read more into it than its files.
-                found[f"{field}.files"] = checkpoint_id(os.fspath(value), settings.digests)
+                found[f"{field}.files"] = checkpoint_id(os.fspath(value), run.digests)
     return found
 
 
@@ -111,11 +113,11 @@ def survey_of(cls: type) -> Survey:
     return survey
 
 
-def inputs(config: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
+def inputs(cls: type, config: Any, survey: Survey, run: Run) -> dict[str, Any]:
     """A copy of the config's fields and of the outside values that the model's code reads."""
     fields: dict[str, Any] = detached(config_fields(config or {}))
-    if not settings.model_version:
-        fields |= {f"global.{k}": v for k, v in settings_among(survey.values).items()}
+    if not (run.model_version or declares_key(cls)):
+        fields |= before_answering(cls, survey.values, "global.")
     return fields
 
 
@@ -126,27 +128,34 @@ def _with_edits(built: dict[str, Any] | None, now: dict[str, Any]) -> dict[str, 
     return built | {f"edited.{name}": value for name, value in edits.items()}
 
 
-def _custom_fields(model: Any, survey: Survey, settings: Settings) -> dict[str, Any]:
-    state, attributes = State.of(model), own(model)
+def attributes(model: Any, run: Run) -> dict[str, Any]:
+    """Those of a custom model. Its config and its globals are keyed apart."""
+    state = State.of(model)
+    with state.working():
+        found = state.observer.look(model, run, with_digests=False).fields
+    return {k: v for k, v in found.items() if not k.startswith(("config.", "global."))}
+
+
+def _custom_fields(model: Any, survey: Survey, run: Run) -> dict[str, Any]:
+    state, cls = State.of(model), type(model)
+    if declares_key(cls):
+        with state.working():
+            return state.observer.look(model, run).fields
     if state.arguments is None:
         # We did not see its constructor. What that left behind stands for its arguments.
-        state.arguments = settings_among(attributes)
-    fields = {
-        f"argument.{name}": value
-        for name, value in state.arguments.items()
-        if name not in (state.checkpoints or {})
-        and (is_scalar(value) or name not in survey.tallies)
-    }
-    earlier = settings_among(state.assigned)
-    for name, value in settings_among({k: attributes.get(k) for k in state.assigned}).items():
-        if name not in survey.tallies and not (name in earlier and same(earlier[name], value)):
-            fields[f"assigned.{name}"] = value
-    if not settings.model_version:
+        state.arguments = before_answering(cls, own(model))
+    unnamed = state.arguments.keys() - (state.checkpoints or {}).keys()
+    fields = {f"argument.{name}": state.arguments[name] for name in unnamed}
+    if not state.load:
+        now = attributes(model, run)
+        state.as_built = now if state.as_built is None else state.as_built
+        fields |= {f"assigned.{k}": v for k, v in changes(state.as_built, now).items()}
+    if not run.model_version:
         for name, value in survey.values.items():
             if memory.is_module(value):
                 fields[f"global.{name}.weights"] = f"tensors:{memory.module_digest(value)}"
-        if survey.reads_environment:
-            warn_of_environment(settings, model)
+        if survey.reads_environment and state.load:
+            warn_of_environment(run, model)
     return fields
 
 
@@ -162,39 +171,39 @@ def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _in_memory(model: Any, settings: Settings) -> tuple[dict[str, Any], str | None]:
+def _in_memory(model: Any, run: Run) -> tuple[dict[str, Any], str | None]:
     """What the model's config and files do not tell, and any reason to doubt even that."""
     state = State.of(model)
     if live.was_overwritten(model):
         state.untouched = False
     if state.load or state.untouched:
         return {}, None
-    if state.was_deferred and settings.model_version and not is_built_in(type(model)):
+    if state.was_deferred and run.model_version and not is_built_in(type(model)):
         return {}, None  # The user vouches for it, so a warm run need not load it.
     now = live.snapshot(model)
     for name, inner in live.inner_models(model):
-        now[f"inner.{name}"] = identify(inner, settings).id
+        now[f"inner.{name}"] = identify(inner, run).id
     before = state.baseline or {}
-    changes = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
-    return changes, next(filter(None, map(memory.blind_spot, live.modules(model).values())), None)
+    changed = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
+    return changed, next(filter(None, map(memory.blind_spot, live.modules(model).values())), None)
 
 
 def _add_backend_facts(
     model: Any, backend: Backend, fields: dict[str, Any], facts: dict[str, Any]
 ) -> None:
-    attributes = own(model)
+    members = own(model)
     if backend is backends.LITELLM:
         fields.pop("base_url", None)
-        facts.update(litellm_route(attributes["model"], attributes["base_url"]))
+        facts.update(litellm_route(members["model"], members["base_url"]))
     elif backend is backends.NANOTRON:
         for field in list(filter(_NANOTRON_RUN_OPTIONS.fullmatch, fields)):
             del fields[field]
     elif backend.name == "endpoint":
         if info := fields.pop("model_info", None):
             facts["server"] = {name: info.get(name) for name in _TGI_MODEL_INFO}
-        facts["repository"] = attributes.get("name")
+        facts["repository"] = members.get("name")
         # Its chat template is applied here, not by the server.
-        facts["tokenizer"] = memory.tokenizer_digest(attributes["_tokenizer"])
+        facts["tokenizer"] = memory.tokenizer_digest(members["_tokenizer"])
     elif "transformers" in backend.packages and fields.get("dtype") is None:
         facts["default_dtype_of"] = memory.default_dtype_of()
 

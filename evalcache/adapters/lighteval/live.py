@@ -1,15 +1,15 @@
 """How a lighteval model stands in memory, where its config and files cannot tell."""
 
-import sys
+import contextlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, is_built_in
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.state import State, family, own
 from evalcache.canonical import digest
 from evalcache.identity import memory
-from evalcache.identity.values import is_scalar, settings_among
+from evalcache.identity.contents import contents_of
+from evalcache.identity.values import settings_among
 
 # The copies of its config that a built-in backend really reads.
 _WORKING_SETTINGS = (
@@ -17,8 +17,6 @@ _WORKING_SETTINGS = (
     "multichoice_continuations_start_space", "pairwise_tokenization", "provider",
     "sampling_params", "skip_special_tokens", "use_chat_template",
 )  # fmt: skip
-_SEARCH_DEPTH = 3
-_WIDEST_CONTAINER = 64
 
 
 def snapshot(model: Any) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def modules(model: Any) -> dict[str, Any]:
 
 def inner_models(model: Any) -> Iterator[tuple[str, Any]]:
     """The lighteval models that a custom one wraps."""
-    return ((name, value) for name, value in _held(model) if _is_lighteval_model(value))
+    return ((name, value) for name, value in _held(model) if issubclass(type(value), family().base))
 
 
 def accelerator(model: Any) -> Any:
@@ -65,31 +63,25 @@ def was_overwritten(model: Any) -> bool:
     return bool(mapped and mapped.were_overwritten(lambda: modules(model).values()))
 
 
-def _is_lighteval_model(value: object) -> bool:
-    return issubclass(type(value), sys.modules["lighteval.models.abstract_model"].LightevalModel)
+@contextlib.contextmanager
+def answering(model: Any) -> Iterator[None]:
+    """What changes in a custom model during this block, and in those it wraps, is its own doing."""
+    with contextlib.ExitStack() as stack:
+        if not (is_built_in(type(model)) or State.of(model).load):
+            stack.enter_context(State.of(model).working())
+            stack.enter_context(State.of(model).observer.answering(model))
+            for _, inner in inner_models(model):
+                if not State.of(inner).busy:
+                    stack.enter_context(answering(inner))
+        yield
 
 
 def _held(model: Any) -> Iterator[tuple[str, Any]]:
-    """The objects within a few steps of a model, such as the network in a `pipeline`."""
-    # An accelerator also holds every other model of a training loop.
-    level = [(k, v) for k, v in own(model).items() if k not in ("accelerator", "_cache")]
-    seen = {id(model), id(State.of(model))}
-    if "processor" in own(model):
-        level += [(f"processor.{k}", v) for k, v in _members(own(model)["processor"])]
-    for _ in range(1 if is_built_in(type(model)) else _SEARCH_DEPTH):
-        below: list[tuple[str, Any]] = []
-        for name, value in level:
-            if id(value) in seen or is_scalar(value) or isinstance(value, type | ModuleType):
-                continue
-            seen.add(id(value))
-            yield name, value
-            if not (memory.is_module(value) or _is_lighteval_model(value)):
-                below += [(f"{name}.{key}", member) for key, member in _members(value)]
-        level = below
-
-
-def _members(value: Any) -> list[tuple[Any, Any]]:
-    members = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", None)
-    if not isinstance(members, dict | list | tuple) or len(members) > _WIDEST_CONTAINER:
-        return []
-    return list(members.items() if isinstance(members, dict) else enumerate(members))
+    """What a model holds, such as the network in a `pipeline`. A built-in one holds it directly."""
+    with State.of(model).working():
+        parts = contents_of(model, family(), with_globals=False, with_digests=False).parts
+    for name, part in parts.items():
+        if name and not ("." in name and is_built_in(type(model))):
+            yield name, part
+            if name == "processor":
+                yield from ((f"processor.{key}", member) for key, member in vars(part).items())

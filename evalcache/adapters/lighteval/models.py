@@ -10,9 +10,9 @@ from typing import Any
 
 from evalcache.adapters.lighteval import construction, evaluation, live
 from evalcache.adapters.lighteval.requests import METHODS
-from evalcache.adapters.lighteval.state import HOLLOW, State, inside, own
-from evalcache.engine.exits import explained
-from evalcache.engine.settings import current
+from evalcache.adapters.lighteval.state import HOLLOW, State, inside
+from evalcache.run.exits import explained
+from evalcache.run.state import current
 
 # All that a Pipeline reads. None of it needs the weights, or can change them.
 _HARMLESS = frozenset({"__class__", "config", "is_async"})
@@ -26,8 +26,8 @@ def intercept(base: Any) -> None:
             return _stock_cache(self)
         state = State.find(self)
         if name in METHODS:
-            if not inside.get() and (settings := current()):
-                return evaluation.cached_method(self, name, settings)
+            if not inside.get() and (run := current()):
+                return evaluation.cached_method(self, name, run)
         elif name == "cleanup" and state:
             return functools.partial(_clean_up, self, state)
         if state and (state.load or state.untouched) and not state.busy and name not in _HARMLESS:
@@ -38,8 +38,6 @@ def intercept(base: Any) -> None:
         state = State.find(self)
         if state and not state.busy and name != "_cache":
             _touch(self, state)
-            earlier = own(self).get(name, getattr(type(self), name, _ABSENT))
-            state.assigned.setdefault(name, earlier)
         super(base, self).__setattr__(name, value)
 
     construction.watch(base)
@@ -67,7 +65,7 @@ def _stock_cache(model: Any) -> Any:
 def _clean_up(model: Any, state: State) -> Any:
     if state.load:
         return None
-    with state.working():
+    with state.working(), live.answering(model):
         return object.__getattribute__(model, "cleanup")()
 
 

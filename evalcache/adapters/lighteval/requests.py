@@ -1,11 +1,15 @@
 """lighteval's docs as our requests, and its responses as plain data."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from evalcache.adapters.endings import Failed, is_good
+from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.canonical import encode_key, encoded_once
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
@@ -22,7 +26,7 @@ _NAMED_APART = frozenset({"query", "choices", "task_name"})
 # No built-in backend reads these. A field that a later lighteval adds is keyed.
 _FOR_METRICS = frozenset({"gold_index", "specific", "original_query", "fewshot_sorting_class"})
 _COPIED = frozenset({list, dict})
-_SUBCLASS = "__class__"
+_SUBCLASS, _FAILED = "__class__", "__failed__"
 
 
 class RowId(str):
@@ -106,7 +110,7 @@ def to_values(reply: Any) -> list[dict[str, Any]]:
     values: list[Any] = []
     for response in reply:
         if type(response) is ModelResponse:
-            values.append(vars(response).copy())
+            values.append(_marked(vars(response).copy()))
         elif isinstance(response, ModelResponse):
             values.append({**_members(response, frozenset()), _SUBCLASS: type(response).__name__})
         else:
@@ -118,6 +122,7 @@ def response_builder() -> Callable[[dict[str, Any]], Any]:
     from lighteval.models.model_output import ModelResponse
 
     def build(value: dict[str, Any]) -> Any:
+        value.pop(_FAILED, None)
         if _SUBCLASS not in value:
             response = object.__new__(ModelResponse)
             response.__dict__ = value
@@ -134,7 +139,38 @@ def response_builder() -> Callable[[dict[str, Any]], Any]:
 
 def is_failure(value: dict[str, Any], *, empty_is_failure: bool) -> bool:
     text = value["text"]
-    return type(text) is list and (None in text or (empty_is_failure and text == [""]))
+    is_empty = type(text) is list and (None in text or (empty_is_failure and text == [""]))
+    return is_empty or _FAILED in value
+
+
+@contextlib.contextmanager
+def marking_failures(model: Any) -> Iterator[None]:
+    """The API backends keep a reply's text, and drop the reason why it ended."""
+
+    def mark(reply: Any) -> Any:
+        for choice in getattr(reply, "choices", ()):
+            if choice.message.content and not is_good(choice.finish_reason):
+                choice.message.content = Failed(choice.message.content)
+        return reply
+
+    async def mark_later(reply: Any) -> Any:
+        return mark(await reply)
+
+    def call_api(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        reply = real(*args, **kwargs)
+        return mark_later(reply) if inspect.isawaitable(reply) else mark(reply)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api"):
+            if hasattr(type(model), name):
+                stack.enter_context(replaced(model, name, in_runs(getattr(model, name), call_api)))
+        yield
+
+
+def _marked(value: dict[str, Any]) -> dict[str, Any]:
+    if type(text := value["text"]) is list and Failed in map(type, text):
+        value |= {"text": [part and "".join(part) for part in text], _FAILED: True}
+    return value
 
 
 def _subclasses(cls: Any) -> Iterator[Any]:

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.objects import Observer
+from evalcache.identity.contents import Family
 from evalcache.identity.mapped import MappedFiles
 
 HOLLOW = "_evalcache_hollow"
@@ -20,6 +23,13 @@ def own(model: Any) -> dict[str, Any]:
     """A model's attributes, read without waking it or counting as a touch."""
     attributes: dict[str, Any] = object.__getattribute__(model, "__dict__")
     return attributes
+
+
+def family() -> Family:
+    # An accelerator also holds every other model of a training loop.
+    ignored = ("accelerator", "cache", _SLOT.lstrip("_"))
+    base = sys.modules["lighteval.models.abstract_model"].LightevalModel
+    return Family(base, ignored, opens_inner_models=False)
 
 
 @dataclasses.dataclass
@@ -43,8 +53,9 @@ class State:
     # touch we note how it stands in memory, to see later what was changed.
     untouched: bool = False
     baseline: dict[str, Any] | None = None
-    # The earlier value of each attribute that outside code has assigned.
-    assigned: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # For a model of the user's: its attributes as the constructor left them.
+    as_built: dict[str, Any] | None = None
+    observer: Observer = dataclasses.field(default_factory=lambda: Observer(family()))
 
     busy: int = 0
     joining_pipeline: bool = False

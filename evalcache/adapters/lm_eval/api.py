@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evalcache.adapters.endings import Failed, ended_badly
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
-from evalcache.adapters.lm_eval.requests import Failed
+from evalcache.adapters.lm_eval.requests import FailedScore
 
 
 class Receipts:
@@ -37,20 +38,27 @@ def marking_failures(lm: Any) -> Iterator[None]:
     if not backends.extends(type(lm), "TemplateAPI"):
         yield
         return
-    parse = lm.parse_generations
+    parse_texts, parse_scores = lm.parse_generations, lm.parse_logprobs
     placeholder = sys.modules["lm_eval.models.api_models"].LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER
 
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
-        texts = list(parse(outputs=outputs, **options))
-        choices = _choices(outputs)
-        if len(choices) != len(texts):
-            choices = [{}] * len(texts)
+        texts = list(parse_texts(outputs=outputs, **options))
         return [
             text if _is_answer(text, choice) else Failed(placeholder if text is None else text)
-            for text, choice in zip(texts, choices, strict=True)
+            for text, choice in zip(texts, _choices(outputs, len(texts)), strict=True)
         ]
 
-    with replaced(lm, "parse_generations", parse_generations):
+    def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
+        scores = list(parse_scores(outputs=outputs, **options))
+        return [
+            _as_failed(score) if ended_badly(choice) or _is_empty_sum(score) else score
+            for score, choice in zip(scores, _choices(outputs, len(scores)), strict=True)
+        ]
+
+    with (
+        replaced(lm, "parse_generations", parse_generations),
+        replaced(lm, "parse_logprobs", parse_logprobs),
+    ):
         yield
 
 
@@ -58,23 +66,33 @@ def marked(lm: Any, reply: Any) -> Any:
     """The older clients show us no reply, and give "" when they give up."""
     cls = type(lm)
     if backends.is_remote(cls) and not backends.extends(cls, "TemplateAPI"):
-        return [Failed() if response == "" else response for response in reply]
+        return [Failed() if r == "" else _as_failed(r) if _is_empty_sum(r) else r for r in reply]
     return reply
 
 
-def _choices(outputs: Any) -> list[Any]:
+def _choices(outputs: Any, count: int) -> list[Any]:
+    """For each answer, the part of the replies that says how it ended."""
+    replies = outputs if isinstance(outputs, list) else [outputs]
     try:
-        return [
-            choice
-            for reply in (outputs if isinstance(outputs, list) else [outputs])
-            for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
-        ]
+        parts = [c for r in replies for c in sorted(r["choices"], key=lambda c: c["index"])]
     except (KeyError, TypeError):  # Not in OpenAI's format.
-        return []
+        parts = replies
+    return parts if len(parts) == count else [next(filter(ended_badly, replies), {})] * count
 
 
 def _is_answer(text: Any, choice: Any) -> bool:
-    if choice.get("finish_reason") == "content_filter":
+    if ended_badly(choice):
         return False
-    sent = choice.get("text", (choice.get("message") or {}).get("content"))
-    return bool(text) or (text == "" and isinstance(sent, str))
+    return bool(text) or (
+        text == ""
+        and isinstance(choice.get("text", (choice.get("message") or {}).get("content")), str)
+    )
+
+
+def _is_empty_sum(score: Any) -> bool:
+    """A server that ignores `echo` scores no token, and the sum of none is the integer 0."""
+    return type(score) is tuple and type(score[0]) is int and score[0] == 0
+
+
+def _as_failed(score: Any) -> Any:
+    return score and (FailedScore(score[0]), *score[1:])

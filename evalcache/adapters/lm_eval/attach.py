@@ -1,30 +1,26 @@
 """Every place where evalcache reaches into lm-eval. Outside a run, they change nothing."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from evalcache.adapters.hooks import Harness, Patch, after, patch_on_import, watch_constructors
+from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors
 from evalcache.adapters.lm_eval import construction
 from evalcache.adapters.lm_eval.evaluation import CachedLM, seeds
 from evalcache.adapters.lm_eval.requests import METHODS
-from evalcache.engine import journal
-from evalcache.engine.exits import explained
-from evalcache.engine.settings import Settings, current
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current
+from evalcache.run.terminal import say
 
 _LM_EVAL = Harness("lm-eval", "0.4.13")
 _SEEDS = ("random_seed", "numpy_random_seed", "torch_random_seed")
 
 # Given the real function, its arguments by name, and the run's settings.
-_Around = Callable[[Callable[..., Any], dict[str, Any], Settings], Any]
+_Around = Callable[[Callable[..., Any], dict[str, Any], Any], Any]
 
 
 def attach() -> None:
-    seams: dict[str, Patch] = {
-        "lm_eval.api.model": after(_patch_models),
-        "lm_eval.evaluator": after(_patch_evaluator),
-    }
+    seams = {"lm_eval.api.model": _patch_models, "lm_eval.evaluator": _patch_evaluator}
     with explained():
         _LM_EVAL.require_modules(seams)
     patch_on_import(seams)
@@ -36,7 +32,7 @@ def _patch_models(module: Any) -> None:
 
 
 def _patch_evaluator(module: Any) -> None:
-    def simple_evaluate(real: Callable[..., Any], given: dict[str, Any], _: Settings) -> Any:
+    def simple_evaluate(real: Callable[..., Any], given: dict[str, Any], _: Run) -> Any:
         if given["use_cache"] is not None:
             given["use_cache"] = None
             _say_use_cache_is_off()
@@ -47,16 +43,16 @@ def _patch_evaluator(module: Any) -> None:
         finally:
             seeds.reset(token)
 
-    def evaluate(real: Callable[..., Any], given: dict[str, Any], settings: Settings) -> Any:
+    def evaluate(real: Callable[..., Any], given: dict[str, Any], run: Run) -> Any:
         if given["cache_requests"] or given["rewrite_requests_cache"]:
             given.update(cache_requests=False, rewrite_requests_cache=False)
-            journal.say("--cache_requests is off: it would bring back prompts from before an edit")
+            say("--cache_requests is off: it would bring back prompts from before an edit")
         lm, tasks = given["lm"], given["task_dict"]
         if isinstance(lm, module.lm_eval.api.model.CachingLM):
             lm = lm.lm
             _say_use_cache_is_off()
         tasks = tasks["tasks"] if "tasks" in tasks else module._handle_back_comp(tasks)[1]
-        return real(**given | {"lm": CachedLM(lm, list(tasks.values()), settings)})
+        return real(**given | {"lm": CachedLM(lm, list(tasks.values()), run)})
 
     _LM_EVAL.require(module, "_handle_back_comp", "__call__")
     _wrap(module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS)
@@ -64,7 +60,7 @@ def _patch_evaluator(module: Any) -> None:
 
 
 def _say_use_cache_is_off() -> None:
-    journal.say("--use_cache is off: it would serve one model's responses for another")
+    say("--use_cache is off: it would serve one model's responses for another")
 
 
 def _wrap(module: Any, name: str, around: _Around, *parameters: str) -> None:
@@ -76,13 +72,10 @@ def _wrap(module: Any, name: str, around: _Around, *parameters: str) -> None:
     if not cells or not signature.parameters.keys() >= set(parameters):
         raise _LM_EVAL.moved(f"its {name} has changed")
 
-    @functools.wraps(real)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if not (settings := current()):
-            return real(*args, **kwargs)
+    def patched(real: Any, _: None, args: Any, kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         with explained():
-            return around(real, dict(bound.arguments), settings)
+            return around(real, dict(bound.arguments), current())
 
-    cells[0].cell_contents = patched
+    cells[0].cell_contents = in_runs(real, patched)

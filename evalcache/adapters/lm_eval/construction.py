@@ -9,12 +9,12 @@ from typing import Any
 
 from evalcache.adapters.lm_eval import backends, transformers
 from evalcache.adapters.lm_eval.state import POLICY, State
-from evalcache.engine.exits import explained
-from evalcache.engine.settings import Settings, current
 from evalcache.errors import IdentityError
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
 from evalcache.identity.values import is_setting
 from evalcache.identity.weights import checkpoint_id, is_checkpoint
+from evalcache.run.exits import explained
+from evalcache.run.state import Run, current
 
 # The arguments of built-in backends that name a folder or a Hub model.
 _CHECKPOINTS = (
@@ -36,21 +36,19 @@ def by_name(is_named: bool) -> Iterator[None]:
 
 
 def around(lm: Any, construct: Callable[[], None], arguments: dict[str, Any]) -> None:
-    settings, state = current(), State.of(lm)
-    if not settings or settings.off or state.arguments is not None:
+    run, state = current(), State.of(lm)
+    if not run or run.off or state.arguments is not None:
         construct()
         return
     with explained():
-        _build(lm, construct, _without_defaults(type(lm), arguments), settings)
+        _build(lm, construct, _without_defaults(type(lm), arguments), run)
 
 
-def _build(
-    lm: Any, construct: Callable[[], None], arguments: dict[str, Any], settings: Settings
-) -> None:
+def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
     cls, state, named = type(lm), State.of(lm), _named.get()
     is_private = bool(named and named.pop())
     state.arguments = arguments
-    state.checkpoints = _checkpoints(cls, arguments, settings)
+    state.checkpoints = _checkpoints(cls, arguments, run)
     state.is_its_files = backends.is_built_in(cls) and backends.loads_files(cls)
     state.is_its_files &= bool(state.checkpoints) and all(map(is_setting, arguments.values()))
 
@@ -59,7 +57,7 @@ def _build(
             state.mapped_files = MappedFiles(folder)
         construct()
         state.load = None
-        if state.is_its_files and _checkpoints(cls, arguments, settings) != state.checkpoints:
+        if state.is_its_files and _checkpoints(cls, arguments, run) != state.checkpoints:
             raise IdentityError(CHANGED_WHILE_LOADING)
 
     if is_private and state.is_its_files and transformers.build_hollow(lm, construct, arguments):
@@ -67,7 +65,7 @@ def _build(
         return
     load()
     if state.is_its_files and not is_private:
-        state.as_built = state.observer.look(lm, settings).fields
+        state.as_built = state.observer.look(lm, run).fields
 
 
 def _without_defaults(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -87,22 +85,20 @@ def _without_defaults(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checkpoints(cls: type, arguments: dict[str, Any], settings: Settings) -> dict[str, str]:
+def _checkpoints(cls: type, arguments: dict[str, Any], run: Run) -> dict[str, str]:
     found = {}
     for name, value in arguments.items():
         if not (value and isinstance(value, str | Path)) or name in POLICY.operational:
             continue
         if name in _CHECKPOINTS and backends.loads_files(cls):
             try:
-                found[name] = checkpoint_id(
-                    str(value), settings.digests, **_hub(cls, name, arguments)
-                )
+                found[name] = checkpoint_id(str(value), run.digests, **_hub(cls, name, arguments))
             except IdentityError:
                 # The backend may read it in its own way. Then it is known by its object alone.
                 return {}
         elif not backends.is_remote(cls) and (is_checkpoint(value) or _is_file(value)):
             # The name stays keyed too: the code may read more into it than its files.
-            found[f"{name}.files"] = checkpoint_id(str(value), settings.digests)
+            found[f"{name}.files"] = checkpoint_id(str(value), run.digests)
     return found
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,14 +17,14 @@ from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.quiet import one_bar
 from evalcache.canonical import encode_key
 from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.plan import Plan, Rules, lent
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
-from evalcache.engine.settings import Settings
 from evalcache.engine.shards import Shards
 from evalcache.errors import AttachError, IdentityError
 from evalcache.identity.mapped import OVERWRITTEN
-from evalcache.keys import ModelIdentity
+from evalcache.keys import ModelIdentity, make_entries
+from evalcache.run.state import Run
 
 # What simple_evaluate has seeded the random streams with.
 seeds: ContextVar[list[int | None] | None] = ContextVar("evalcache_seeds", default=None)
@@ -33,9 +33,9 @@ seeds: ContextVar[list[int | None] | None] = ContextVar("evalcache_seeds", defau
 class CachedLM:
     """Stands for the model in `evaluate`. Its first request call does the work of them all."""
 
-    def __init__(self, lm: Any, tasks: Sequence[Any], settings: Settings) -> None:
+    def __init__(self, lm: Any, tasks: Sequence[Any], run: Run) -> None:
         self._lm = lm
-        self._evaluate = functools.cache(lambda: _Evaluation(lm, settings).answer(tasks))
+        self._evaluate = functools.cache(lambda: _Evaluation(lm, run).answer(tasks))
 
     def __getattr__(self, name: str) -> Any:
         return self._respond if name in METHODS else getattr(self._lm, name)
@@ -49,9 +49,9 @@ class CachedLM:
 
 
 class _Evaluation:
-    def __init__(self, lm: Any, settings: Settings) -> None:
+    def __init__(self, lm: Any, run: Run) -> None:
         self._lm = lm
-        self._settings = settings
+        self._run = run
         self._state = State.of(lm)
         self._custom = not backends.is_built_in(type(lm))
         self._ranks = _ranks_of(lm)
@@ -59,7 +59,7 @@ class _Evaluation:
 
     def answer(self, tasks: Sequence[Any]) -> dict[int, Iterator[Any]]:
         """The responses of each instance, by its id."""
-        model = self._ranks.agree_on_model(lambda: identify(self._lm, self._settings))
+        model = self._ranks.agree_on_model(lambda: identify(self._lm, self._run))
         by_method = self._gather(tasks)
         plans = [self._plan(model, asked) for asked in by_method]
         for plan in plans:
@@ -113,7 +113,8 @@ class _Evaluation:
             lambda index: not requests.is_sampled(asked[index].instance),
         )
         places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
-        return Plan(self._settings, model, wanted, rules, places=places, ranks=self._ranks)
+        entries = functools.partial(make_entries, model.id, wanted, Counter(), places)
+        return Plan(self._run, model, entries, rules, ranks=self._ranks)
 
     def _compute(self, plans: list[Plan], by_method: list[list[Asked]]) -> None:
         lm = self._lm
@@ -127,12 +128,12 @@ class _Evaluation:
         ]
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(one_bar(plans, len(work), type(lm), "lm_eval"))
-            if not (self._settings.off or self._state.is_its_files):
-                stack.callback(self._state.observer.has_answered, lm)
+            if not self._run.off and (self._state.as_built or not self._state.is_its_files):
+                stack.enter_context(self._state.observer.answering(lm))
             stack.enter_context(transformers.probing_once(lm, self._ranks))
             stack.enter_context(api.marking_failures(lm))
             for plan, instances, chunk in work:
-                self._run(plan, instances, chunk)
+                self._send(plan, instances, chunk)
                 advance(len(chunk))
 
     def _chunks(self, plan: Plan, instances: list[Any]) -> list[list[int]]:
@@ -144,7 +145,7 @@ class _Evaluation:
         size = backends.chunk_size(self._lm) * self._shards.count
         return make_chunks(plan, size, group, lambda index: requests.length(instances[index]))
 
-    def _run(self, plan: Plan, instances: list[Any], chunk: list[int]) -> None:
+    def _send(self, plan: Plan, instances: list[Any], chunk: list[int]) -> None:
         lm, share = self._lm, self._shards.share(chunk)
         sent = [requests.for_backend(instances[index]) for index in share]
         receipts = api.Receipts(sent)
@@ -156,8 +157,9 @@ class _Evaluation:
             with (
                 replaced(lm, "cache_hook", receipts),
                 fresh_stream(salt) if is_replayed and is_random else contextlib.nullcontext(),
+                lent(sent) as given,
             ):
-                reply = getattr(lm, sent[0].request_type)(sent)
+                reply = getattr(lm, sent[0].request_type)(given)
         except BaseException:
             if receipts.answers and self._ranks is ALONE and self._keeps_receipts():
                 paid = api.marked(lm, list(receipts.answers.values()))

@@ -4,15 +4,20 @@ from typing import Any
 
 from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.state import POLICY, State
-from evalcache.adapters.objects import changes, local_runtime, precision, unidentified
+from evalcache.adapters.objects import (
+    before_answering,
+    changes,
+    local_runtime,
+    precision,
+    unidentified,
+)
 from evalcache.adapters.routes import litellm_route
-from evalcache.engine.settings import Settings
 from evalcache.identity.config import build_identity
-from evalcache.identity.contents import patches_of
+from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import version_of
 from evalcache.identity.source import harness_sources
-from evalcache.identity.values import settings_among
 from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
 
 _SHARED_SOURCES = ("models/utils.py", "models/utils_hf.py")
 # These only say where to find weights, which are keyed by their content.
@@ -20,13 +25,13 @@ _WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
 _UNSEEN = "its weights cannot be found, or were loaded before the session began"
 
 
-def identify(lm: Any, settings: Settings) -> ModelIdentity:
+def identify(lm: Any, run: Run) -> ModelIdentity:
     cls, state = type(lm), State.of(lm)
-    if settings.off:
+    if run.off:
         return unidentified(_name(lm))
     is_only_its_files = state.is_its_files and state.as_built is None
     patches = patches_of(cls, state.observer.family)
-    found = patches if is_only_its_files else state.observer.look(lm, settings)
+    found = patches if is_only_its_files else state.observer.look(lm, run)
     facts: dict[str, Any] = {
         "harness": f"lm-eval {version_of('lm_eval')}",
         "backend": cls.__qualname__,
@@ -35,7 +40,7 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
             for source in harness_sources(cls, "lm_eval", _SHARED_SOURCES) | found.sources
         ),
     }
-    fields = settings_among(state.arguments or {})
+    fields = {} if declares_key(cls) else before_answering(cls, state.arguments or {})
     for name, checkpoint in state.checkpoints.items():
         facts["weights" if name == "pretrained" else f"weights.{name}"] = checkpoint
         fields.pop(name, None)
@@ -52,17 +57,19 @@ def identify(lm: Any, settings: Settings) -> ModelIdentity:
     is_local = not backends.is_remote(cls)
 
     sees_weights = is_only_its_files or bool(found.modules)
-    is_blind = backends.loads_files(cls) and not (found.modules or state.checkpoints)
+    is_blind = backends.loads_files(cls) and not (
+        found.modules or state.checkpoints or declares_key(cls)
+    )
     return build_identity(
         _name(lm),
         {f"argument.{k}": v for k, v in fields.items()} | seen,
         facts=facts | (precision() if is_local else {}),
         runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
         verified=backends.is_built_in(cls) and is_local and sees_weights and not found.sources,
-        strict=settings.strict,
-        version=settings.model_version,
+        strict=run.strict,
+        version=run.model_version,
         doubt=_UNSEEN if is_blind else found.doubt,
-        policy=POLICY,
+        policy=POLICY.for_class(is_built_in=backends.is_built_in(cls)),
     )
 
 

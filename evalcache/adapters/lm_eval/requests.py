@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from evalcache.adapters.endings import Failed
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
 from evalcache.identity.secrets import without_credentials
@@ -18,8 +19,13 @@ class Asked(NamedTuple):
     split: str
 
 
-class Failed(str):
-    """The text that a backend gives in place of an answer."""
+class FailedScore(float):
+    """A log-likelihood that is not stored, and neither is any sum that it is part of."""
+
+    def __add__(self, other: float) -> "FailedScore":
+        return FailedScore(float(self) + other)
+
+    __radd__ = __add__
 
 
 def split_of(task: Any) -> str:
@@ -101,8 +107,11 @@ def to_values(reply: Any) -> list[Any]:
 def _to_value(response: Any) -> Any:
     if response is None or isinstance(response, Failed):
         return {"failed": None if response is None else "".join(response)}
+    if isinstance(response, FailedScore):
+        return {"failed": float(response)}
     if isinstance(response, tuple):
-        return tuple(response)
+        is_failed = response and isinstance(response[0], FailedScore)
+        return {"failed": (float(response[0]), *response[1:])} if is_failed else tuple(response)
     return "".join(response) if isinstance(response, str) else response
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from evalcache.adapters.lm_eval.backends import base_class
-from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.adapters.objects import Observer
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy
 from evalcache.identity.contents import Family
@@ -46,6 +45,6 @@ class State:
     @staticmethod
     def of(lm: Any) -> "State":
         if _SLOT not in vars(lm):
-            vars(lm)[_SLOT] = State(Observer(Family(base_class(), METHODS, _NOT_THE_MODEL)))
+            vars(lm)[_SLOT] = State(Observer(Family(base_class(), _NOT_THE_MODEL)))
         state: State = vars(lm)[_SLOT]
         return state

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from evalcache.engine import journal
-from evalcache.engine.settings import current
 from evalcache.errors import EvalcacheError
+from evalcache.run.state import current
+from evalcache.run.terminal import say
 
 
 @contextlib.contextmanager
@@ -16,8 +16,8 @@ def explained() -> Iterator[None]:
     try:
         yield
     except EvalcacheError as error:
-        settings = current()
-        if settings and settings.command_line:
+        run = current()
+        if run and run.command_line:
             _explain_if_uncaught(error)
         raise
 
@@ -27,11 +27,11 @@ def _explain_if_uncaught(expected: EvalcacheError) -> None:
     fallback = sys.excepthook
 
     def explain(kind: Any, error: BaseException, traceback: Any) -> None:
-        if error is not expected or not (settings := current()):
+        if error is not expected or not (run := current()):
             fallback(kind, error, traceback)
             return
-        journal.note(settings, {"error": str(error)})
-        journal.say(f"ERROR: {error}")
+        run.note({"error": str(error)})
+        say(f"ERROR: {error}")
         raise SystemExit(2)
 
     sys.excepthook = explain

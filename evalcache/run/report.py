@@ -4,12 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evalcache.engine.journal import EXAMPLES_FOR_REASON
-from evalcache.engine.settings import Settings
+from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
+from evalcache.run.terminal import plural
 from evalcache.store.catalog import names_task
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
+EXAMPLES_FOR_REASON = 2
 _MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
+
+
+def count(run: Run, model: ModelIdentity, task: str, **counts: int) -> None:
+    run.note({"model": model.in_brief, "task": task, "counts": counts})
 
 
 def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -23,20 +29,23 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
         if "counts" not in event:
             continue
         model_id, name = event["model"]["id"], event["task"]
-        model = models.setdefault(model_id, {**event["model"], **_zeros(), "tasks": {}})
-        task = model["tasks"].setdefault(name, {"name": name, **_zeros()})
+        if model_id not in models:
+            models[model_id] = {**event["model"], **_zeros(), "tasks": {}}
+        model = models[model_id]
+        task = model["tasks"].get(name) or model["tasks"].setdefault(name, _zeros(name=name))
         for level in (report, model, task):
             for counted, number in event["counts"].items():
                 level[counted] += number
-            level["reasons"] = dict(
-                (Counter(level["reasons"]) + Counter(event["reasons"])).most_common()
-            )
-        for example in event["examples"]:
+            if reasons := event.get("reasons"):
+                level["reasons"] = dict(
+                    (Counter(level["reasons"]) + Counter(reasons)).most_common()
+                )
+        for example in event.get("examples", ()):
             kept = examples.setdefault((model_id, name, example["reason"]), [])
             if len(kept) < EXAMPLES_FOR_REASON:
                 kept.append({"model_id": model_id, "task": name, **example})
     report["models"] = [
-        {**model, "tasks": [task for _, task in sorted(model["tasks"].items())]}
+        {**model, "tasks": [task for _, task in sorted(model["tasks"].items(), key=str)]}
         for model in models.values()
     ]
     return report | {
@@ -69,18 +78,18 @@ def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dic
     return build_report(report["run"], events) | {k: report[k] for k in ("warnings", "errors")}
 
 
-def _zeros() -> dict[str, Any]:
-    return {**dict.fromkeys(COUNTS, 0), "reasons": {}}
+def _zeros(**first: Any) -> dict[str, Any]:
+    return {**first, **dict.fromkeys(COUNTS, 0), "reasons": {}}
 
 
-def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
+def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
     if not report["requests"]:
         if not report["errors"]:
             yield (
                 "no request reached the cache. If the command did run a model, it used a harness "
                 "or a Python process that evalcache does not cover."
             )
-    elif settings.off:
+    elif run.off:
         yield f"off: {plural(report['requests'], 'request')}, nothing read or stored"
     else:
         yield _counts(report)
@@ -89,9 +98,9 @@ def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
             yield f"  {plural(number, 'miss')}: {reason}"
         if rest := sum(number for _, number in reasons[_REASONS_IN_SUMMARY:]):
             yield f"  {plural(rest, 'miss')} for other reasons"
-        if not settings.replay and any(each["differences"] for each in report["explanations"]):
+        if not run.replay and any(each["differences"] for each in report["explanations"]):
             yield f"  to see the changes: evalcache explain {report['run']}"
-        if settings.recheck:
+        if run.recheck:
             yield f"  {plural(report['rechecked'], 'deterministic hit')} rechecked"
         for model in report["models"][:_MODELS_IN_SUMMARY]:
             share = f": {model['hits']:,} of {model['requests']:,} reused"
@@ -99,7 +108,7 @@ def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
             yield f"  model {model['name']}{trust}{share if report['models'][1:] else ''}"
         if more := report["models"][_MODELS_IN_SUMMARY:]:
             yield f"  and {plural(len(more), 'other model')}"
-        yield f"  store {settings.store}"
+        yield f"  store {run.store}"
     if report["failed"]:
         yield (
             f"WARNING: {plural(report['failed'], 'call')} failed, and the scores may count an "
@@ -107,11 +116,6 @@ def summary(report: dict[str, Any], settings: Settings) -> Iterator[str]:
         )
     yield from (f"WARNING: {message}" for message in report["warnings"])
     yield from (f"ERROR: {message}" for message in report["errors"])
-
-
-def plural(number: int, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{ending}"
 
 
 def _counts(totals: dict[str, Any]) -> str:

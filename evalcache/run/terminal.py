@@ -1,30 +1,38 @@
-"""Progress bars, on stderr."""
+"""Messages and progress bars, on stderr."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
-
-if TYPE_CHECKING:
-    from evalcache.engine.plan import Plan
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def progress(plans: Sequence["Plan"]) -> Iterator[Callable[[int], None]]:
-    """One bar for all the chunks. Yields a function that advances it by so many requests."""
-    if not plans[0].ranks.is_leader:
-        yield lambda count: None
-        return
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
+        # In one write, or the lines of several ranks run into each other.
+        print(f"evalcache: {printable(message)}\n", end="", file=sys.stderr, flush=True)
 
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name or a prompt cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plural(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+@contextlib.contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """One bar for all the chunks. Yields a function that advances it by so many requests."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        total = sum(len(plan.entries) for plan in plans)
-        done = total - sum(len(plan.pending) for plan in plans)
         task = bar.add_task("evalcache", total=total, completed=done)
 
         def advance(count: int) -> None:

@@ -2,9 +2,18 @@
 
 import dataclasses
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from evalcache.canonical import decode
+from evalcache.engine.cache import Cache
+from evalcache.keys import Entry, ModelIdentity, redrawn
+
+ASKER = "asked_by"
+# Failed calls and `rm` leave gaps between a request's stored draws.
+_WIDEST_GAP = 8
 
 
 class Asker(NamedTuple):
@@ -36,21 +45,28 @@ class Draws:
 
     def __init__(self) -> None:
         self._piles: dict[bytes, _Pile] = {}
+        self._lock = threading.Lock()
 
     def take(
         self,
-        request: bytes,
+        cache: Cache,
+        model: ModelIdentity,
+        first: Entry,
         asker: Asker,
-        find_stored: Callable[[], Mapping[int, Asker]],
         is_in_data: Callable[[Asker], bool],
-    ) -> int:
-        if request not in self._piles:
-            stored, by_sample = find_stored(), defaultdict(list)
-            for draw, owner in stored.items():
-                by_sample[owner[:3]].append(draw)
-            spare = [draw for draw, owner in stored.items() if not is_in_data(owner)]
-            self._piles[request] = _Pile(stored, by_sample, spare)
-        pile = self._piles[request]
+    ) -> Entry:
+        """`first` is the request as draw 0."""
+        with self._lock:
+            if first.key not in self._piles:
+                stored, by_sample = _stored_askers(cache, model, first), defaultdict(list)
+                for draw, owner in stored.items():
+                    by_sample[owner[:3]].append(draw)
+                spare = [draw for draw, owner in stored.items() if not is_in_data(owner)]
+                self._piles[first.key] = _Pile(stored, by_sample, spare)
+            return redrawn(model.id, first, self._next(self._piles[first.key], asker))
+
+    @staticmethod
+    def _next(pile: _Pile, asker: Asker) -> int:
         own = sorted(pile.by_sample.get(asker[:3], ()), key=lambda n: pile.stored[n] != asker)
         moved = (draw for draw in pile.spare if pile.stored[draw].content == asker.content)
         new = itertools.filterfalse(pile.stored.__contains__, itertools.count())
@@ -61,3 +77,13 @@ class Draws:
 
     def give_back(self, request: bytes, draw: int) -> None:
         self._piles[request].taken.discard(draw)
+
+
+def _stored_askers(cache: Cache, model: ModelIdentity, first: Entry) -> dict[int, Asker]:
+    askers: dict[int, Asker] = {}
+    for start in itertools.count(0, _WIDEST_GAP):
+        entries = [redrawn(model.id, first, start + n) for n in range(_WIDEST_GAP)]
+        if not (found := cache.lookup(model, entries, alone=True)):
+            break
+        askers |= {e.draw: Asker(**decode(found[e.key])[ASKER]) for e in entries if e.key in found}
+    return askers

@@ -1,0 +1,35 @@
+"""Whether an API's reply ended for a known good reason. Only then is it an answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_GOOD = frozenset({
+    "completed", "end_turn", "eos", "eos_token", "function_call", "length", "max_output_tokens",
+    "max_tokens", "model_context_window_exceeded", "model_length", "pause_turn", "stop",
+    "stop_sequence", "tool_calls", "tool_use",
+})  # fmt: skip
+_FIELDS = ("finish_reason", "finishReason", "done_reason", "stop_reason")
+
+
+class Failed(str):
+    """A text that goes on to the harness as it would without a cache, and is not stored."""
+
+
+def endings(reply: Any) -> list[Any]:
+    """The reason that each answer in a reply gives, in the formats of the common APIs."""
+    if not isinstance(reply, Mapping):
+        return []
+    if parts := reply.get("choices") or reply.get("candidates"):
+        return [reason for part in parts for reason in endings(part)]
+    if reply.get("object") == "response":
+        return [(reply.get("incomplete_details") or {}).get("reason", reply.get("status"))]
+    reasons = [reply[field] for field in _FIELDS if field in reply][:1]
+    return reasons or endings(reply.get("meta_info"))
+
+
+def is_good(reason: Any) -> bool:
+    return str(reason.get("type") if isinstance(reason, Mapping) else reason).lower() in _GOOD
+
+
+def ended_badly(reply: Any) -> bool:
+    return not all(map(is_good, endings(reply)))

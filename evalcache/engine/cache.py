@@ -1,0 +1,198 @@
+"""The one path between requests and stores: `lookup`, `admit` the misses, `commit` answers."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from evalcache.canonical import store_and_load
+from evalcache.engine.reasons import Explainer
+from evalcache.engine.writer import Batch, Writer
+from evalcache.errors import EncodingError, ReplayMissError, StoreError
+from evalcache.keys import (
+    LARGEST_VALUE,
+    TOO_LARGE,
+    Entry,
+    ModelIdentity,
+    describe_request,
+    entry_key,
+)
+from evalcache.run.report import count
+from evalcache.run.state import Run
+from evalcache.run.terminal import plural
+from evalcache.store import layout
+from evalcache.store.partition import Partitions
+from evalcache.store.segment import about_of, make_rows
+
+
+class Cache:
+    """A run's use of its stores. It writes to the first, and reads them in order."""
+
+    def __init__(self, run: Run, location: str) -> None:
+        self.run = run
+        self.location = location
+        self.rechecked = Counter[tuple[str, str]]()
+        own = [] if run.off else [layout.open_store(location)]
+        others = map(layout.open_existing_store, run.sources if own else ())
+        self._stores = list(map(Partitions, [*own, *others]))
+        self._writable: set[str] = set()
+        self._abouts: dict[str, bytes] = {}
+        self._explainer = Explainer(run, self._stores)
+
+    @staticmethod
+    def of(run: Run, location: str | None = None) -> "Cache":
+        return run.held(Cache, location or run.store)
+
+    @functools.cached_property
+    def writer(self) -> Writer:
+        return Writer(self.run, self._stores[0])
+
+    def is_on(self, model: ModelIdentity) -> bool:
+        return not (self.run.off or model.doubt)
+
+    def lookup(
+        self, model: ModelIdentity, entries: Sequence[Entry], *, alone: bool = False
+    ) -> dict[bytes, bytes]:
+        """The stored payloads, by key. A request that comes `alone` may go by a recent listing."""
+        found: dict[bytes, bytes] = {}
+        for task, members in by_task(entries if self.is_on(model) else ()).items():
+            folder = layout.partition_folder(model.id, task)
+            wanted = {entry.key: entry.request for entry in members}
+            former = {entry_key(model.id, e.formerly, e.draw): e.key for e in members if e.formerly}
+            wanted |= dict.fromkeys(former, b"")
+            found |= self.writer.unwritten(wanted)
+            for store in self._stores:
+                if left := {k: v for k, v in wanted.items() if k not in found} if found else wanted:
+                    found |= self._read(store, folder, left, alone)
+            for old in former.keys() & found.keys():
+                found.setdefault(former[old], found.pop(old))
+        return found
+
+    def admit(
+        self,
+        model: ModelIdentity,
+        entries: Sequence[Entry],
+        misses: Sequence[Entry],
+        *,
+        computes: bool = True,
+    ) -> None:
+        """Count requests, and raise now whatever would stop their misses from being stored."""
+        missed = by_task(misses)
+        for task, members in by_task(entries).items():
+            total, lacking = len(members), len(missed.get(task, ()))
+            count(self.run, model, task, requests=total, hits=total - lacking, misses=lacking)
+        if model.doubt and not self.run.off:
+            self.run.warn(
+                f"Not caching {model.name}: {model.doubt}. "
+                "To vouch for it, name its state with: --model-version NAME"
+            )
+        if misses and computes and self.run.replay:
+            reason = self._explainer.explain_now(model, entries, misses)
+            share = f"{len(misses):,} of {plural(len(entries), 'request')}"
+            raise ReplayMissError(
+                f"{share if entries[1:] else 'Some requests'} for {model.name} are not in "
+                f"{self.location}. The first is {describe_request(misses[0].request)}: {reason}. "
+                "To compute them, run without --replay."
+            )
+        if misses:
+            self._explainer.explain_soon(model, entries, misses)
+            if computes:
+                self.require_writable(model, missed)
+
+    def require_writable(self, model: ModelIdentity, tasks: Iterable[str]) -> None:
+        folders = {layout.partition_folder(model.id, t) for t in tasks if self.is_on(model)}
+        for folder in sorted(folders - self._writable):
+            try:
+                layout.retried(self._stores[0].files.check_writable, folder)
+            except OSError as error:
+                # Once the run is under way, it must outlast a failure that may pass.
+                if not self._writable or isinstance(error, PermissionError):
+                    raise StoreError(
+                        f"There are responses to store, but {self.location} cannot be written: "
+                        f"{error.strerror or error}. "
+                        "Name another with: evalcache run --store STORE -- COMMAND"
+                    ) from error
+        self._writable |= folders
+
+    def encode(self, model: ModelIdentity, response: Any) -> tuple[bytes | None, Any]:
+        """Its payload, if it can have one, and the response as it would be read back."""
+        try:
+            return payload_of(response)
+        except EncodingError as error:
+            if self.is_on(model):  # The work is paid for, so the run goes on with it.
+                self.run.warn(f"Some responses were not stored: {error}")
+            return None, response
+
+    def commit(
+        self,
+        model: ModelIdentity,
+        answers: Mapping[bytes, bytes],
+        entries: Sequence[Entry],
+        *,
+        wait: bool = True,
+        source: str | None = None,
+    ) -> dict[bytes, bytes]:
+        """Store these entries' payloads. Returns those that another writer stored first.
+
+        A caller that does not `wait` gets none, and its answers are stored within two seconds.
+        """
+        earlier: dict[bytes, bytes] = {}
+        for task, members in by_task(entries if self.is_on(model) else ()).items():
+            folder = layout.partition_folder(model.id, task)
+            about = self._abouts.get(folder) or self._abouts.setdefault(
+                folder, about_of(model, task)
+            )
+            rows = make_rows(model, ((entry, answers[entry.key]) for entry in members), source)
+            batch = Batch(self.location, folder, about, rows)
+            earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
+        return earlier
+
+    def fail(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
+        for task, members in by_task(entries).items():
+            count(self.run, model, task, failed=len(members))
+            if self.is_on(model):
+                with (store := self._stores[0]).lock:
+                    partition = store[layout.partition_folder(model.id, task)]
+                    partition.note_failures(entry.key for entry in members)
+
+    def has_responses(self, model: ModelIdentity, task: str) -> bool:
+        folder = layout.partition_folder(model.id, task)
+        return self.is_on(model) and any(store[folder].footers for store in self._stores)
+
+    def flush(self, *, at_end: bool) -> None:
+        """Later requests see the stores afresh."""
+        self._explainer.flush()
+        if self._stores:
+            self.writer.flush(at_end=at_end)
+        for store in self._stores:
+            for partition in list(store.opened.values()):
+                partition.listed_at = -math.inf
+
+    def _read(
+        self, store: Partitions, folder: str, wanted: Mapping[bytes, bytes], alone: bool
+    ) -> dict[bytes, bytes]:
+        with store.lock, layout.in_use(store.files):
+            partition = store[folder]
+            found = partition.read(wanted, store.files.listing_seconds * alone)
+            if partition.damaged and len(found) < len(wanted):
+                self.run.warn(
+                    f"Damage in {plural(len(partition.damaged), 'file')}, such as "
+                    f"{partition.path(min(partition.damaged))}. No damaged row is served. "
+                    f"To clear it, run: {layout.command(store.files, 'verify --fix')}"
+                )
+        return found
+
+
+def payload_of(response: Any) -> tuple[bytes, Any]:
+    payload, loaded = store_and_load(response)
+    if len(payload) > LARGEST_VALUE:
+        raise EncodingError(f"A response {TOO_LARGE}. Keep its large parts in files.")
+    return payload, loaded
+
+
+def by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    tasks = defaultdict(list)
+    for entry in entries:
+        tasks[entry.task].append(entry)
+    return tasks

@@ -1,0 +1,41 @@
+"""A request that comes on its own, perhaps built from the answer to the last."""
+
+from collections.abc import Callable
+from typing import Any
+
+from evalcache.canonical import decode
+from evalcache.engine import recheck
+from evalcache.engine.cache import Cache
+from evalcache.keys import Entry, ModelIdentity
+
+
+class Single:
+    """Looks it up when made. Then `answer` or `fail` a miss, or `compare` a recheck.
+
+    Its answer is used before it is stored, so it cannot give way to that of a job which stores
+    the same key first.
+    """
+
+    def __init__(
+        self, cache: Cache, model: ModelIdentity, entry: Entry, *, is_deterministic: bool
+    ) -> None:
+        self.cache, self.model, self.entry = cache, model, entry
+        payload = cache.lookup(model, [entry], alone=True).get(entry.key)
+        cache.admit(model, [entry], [] if payload else [entry])
+        self.stored: Any = decode(payload) if payload else None
+        self.is_recheck = bool(
+            payload and is_deterministic and recheck.choose(cache, model, "", [0])
+        )
+        cache.rechecked[model.id, ""] += self.is_recheck
+
+    def answer(self, response: Any) -> None:
+        if payload := self.cache.encode(self.model, response)[0]:
+            self.cache.commit(self.model, {self.entry.key: payload}, [self.entry], wait=False)
+
+    def fail(self) -> None:
+        self.cache.fail(self.model, [self.entry])
+
+    def compare(self, fresh: Any, essence: Callable[[Any], Any]) -> None:
+        """Finish a recheck. `fresh` is None if its call failed."""
+        pairs = [] if fresh is None else [(self.entry, essence(self.stored), essence(fresh))]
+        recheck.conclude(self.cache, self.model, pairs, failures=fresh is None)

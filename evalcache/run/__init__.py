@@ -1,0 +1,1 @@
+"""One run: its options and state, its journal and its report."""

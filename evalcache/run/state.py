@@ -1,0 +1,163 @@
+"""A run: its options, which travel in the environment, and all that a process keeps for it."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from platformdirs import user_cache_dir
+
+from evalcache._boot import evalcache_watch
+from evalcache.identity.files import FileDigests
+from evalcache.run.terminal import say
+from evalcache.store.layout import DIGESTS
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    store: str
+    replay: bool = False
+    off: bool = False
+    strict: bool = False
+    model_version: str | None = None
+    checkpoint_every: int | None = None
+    recheck: int = 0
+    # Stores that are read after the run's own, and never written.
+    sources: Sequence[str] = ()
+    # One folder for each enclosing run, where every process notes what it did as it happens.
+    journals: Sequence[str] = ()
+    # False inside a notebook or training loop, where an error is the caller's to handle.
+    command_line: bool = False
+    # A job to do in place of the evaluation. Its "function" is given the harness's Pipeline.
+    instead: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._process = os.getpid()
+        self._held: dict[Hashable, Any] = {}
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _joined, (self.to_json(),)
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    def held(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """This process's one `make(run, *arguments)`. If it has a `flush`, the run calls that."""
+        if self._process != os.getpid():  # A fork's copy is the parent's work, and its locks.
+            self.__post_init__()
+        name = (make, *arguments)
+        if name not in self._held:
+            self._held.setdefault(name, make(self, *arguments))
+        return cast("T", self._held[name])
+
+    def flush(self, *, at_end: bool = False) -> None:
+        """Store and count all that is pending."""
+        for part in list(self._held.values()) if self._process == os.getpid() else ():
+            if hasattr(part, "flush"):
+                part.flush(at_end=at_end)
+
+    @functools.cached_property
+    def digests(self) -> FileDigests:
+        home = user_cache_dir("evalcache") if "://" in self.store else self.store
+        return FileDigests(Path(home) / DIGESTS, writable=not (self.replay or self.off))
+
+    def warn(self, message: str) -> None:
+        """Tell the user now, and again in the summary. Once is enough."""
+        if message not in self._warned:
+            self._warned.add(message)
+            say(f"WARNING: {message}")
+            self.note({"warning": message})
+
+    def note(self, event: dict[str, Any]) -> None:
+        for folder in self.journals:
+            # A rank on another machine has no such folder. Counts are not worth failing a run.
+            path = f"{folder}/{os.getpid()}.jsonl"
+            with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:  # noqa: PTH123
+                # The newline comes first, to end a line that a full disk cut short.
+                file.write(f"\n{json.dumps(event)}".encode())
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """What all the run's processes have noted."""
+        for path in sorted(Path(self.journals[-1]).glob("*.jsonl")):
+            with path.open("rb") as lines:
+                for line in lines:
+                    with contextlib.suppress(ValueError):  # Cut short by a kill.
+                        yield json.loads(line)
+
+
+# The runs that this process has begun and not ended, and the environment from before the first.
+_open: list[Run] = []
+_before: dict[str, str | None] = {}
+_changing = threading.Lock()
+_own: ContextVar[Run | None] = ContextVar("evalcache_run", default=None)
+
+
+def current() -> Run | None:
+    """The run that this code is inside of, else the process's latest, else its parent's."""
+    if open_runs := _open[:]:
+        return own if (own := _own.get()) in open_runs else open_runs[-1]
+    text = evalcache_watch.run_settings()
+    return _joined(text) if text else None
+
+
+@contextlib.contextmanager
+def entered(run: Run) -> Iterator[None]:
+    """Make this the run of the block, and of the processes that it starts."""
+    outer = _own.get()
+    with _changing:
+        _open.append(run)
+        _export()
+    _own.set(run)
+    try:
+        yield
+    finally:
+        _own.set(outer)
+        with _changing:
+            _open.remove(run)
+            _export()
+
+
+def store_location(given: str | os.PathLike[str] | None = None) -> str:
+    """The store that was named, else that of the enclosing run, else the user's own."""
+    if given is None and (run := current()):
+        return run.store
+    location = os.fspath(given or os.environ.get("EVALCACHE_STORE") or user_cache_dir("evalcache"))
+    if "://" in location:
+        return location.rstrip("/")
+    return str(Path(location).expanduser().absolute())
+
+
+def _export() -> None:
+    """Blocks in several threads can end in any order, so go by those that are left."""
+    if not _before:
+        _before.update({n: os.environ.get(n) for n in (evalcache_watch.VARIABLE, "PYTHONPATH")})
+    variables = dict(_before)
+    if _open:
+        paths = [str(Path(evalcache_watch.__file__).parent), _before["PYTHONPATH"]]
+        variables[evalcache_watch.VARIABLE] = _open[-1].to_json()
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    else:
+        _before.clear()
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@functools.cache
+def _joined(text: str) -> Run:
+    """This process's part of a run that another began."""
+    run = Run(**json.loads(text))
+    atexit.register(run.flush, at_end=True)
+    return run
