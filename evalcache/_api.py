@@ -8,12 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from evalcache.canonical import decode
+from evalcache.canonical import decode, encode_key
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache, payload_of
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
 from evalcache.engine.plan import Plan, Rules, lent
-from evalcache.errors import DuplicateSampleError, EvalcacheError, ResponseError, StoreError
+from evalcache.errors import (
+    DuplicateSampleError,
+    EncodingError,
+    EvalcacheError,
+    ResponseError,
+    StoreError,
+)
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
 from evalcache.identity.secrets import without_credentials
@@ -50,6 +56,7 @@ class _Asked:
     """What a run's calls of the Python API have asked for."""
 
     def __init__(self, run: Run) -> None:
+        self.models: dict[bytes, ModelIdentity] = {}
         self.sampled: set[bytes] = set()
         # A request that comes alone has its place among the others that did.
         self.alone = Counter[tuple[str, str]]()
@@ -227,6 +234,18 @@ def _as_list(responses: Iterable[Any]) -> list[Any]:
 
 
 def _identify(model: Model, run: Run) -> ModelIdentity:
+    """One that has no weights is all in its fields, so it is worked out once for each value."""
+    try:
+        fields = model.weights is None and encode_key([model.name, model.version, model.config], "")
+    except EncodingError:  # A setting that is dropped needs no encoding.
+        fields = b""
+    known = run.held(_Asked).models
+    if not fields:
+        return _look_at(model, run)
+    return known.get(fields) or known.setdefault(fields, _look_at(model, run))
+
+
+def _look_at(model: Model, run: Run) -> ModelIdentity:
     facts: dict[str, Any] = {"harness": "api", "version": model.version}
     doubt = None
     if model.weights is None or run.off:

@@ -1,25 +1,23 @@
 """Keeps the garbage collector from walking over thousands of responses that it cannot free."""
 
-import contextlib
 import gc
 import os
 import threading
-from collections.abc import Iterator
 
 _pausing = threading.Lock()
 
 
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
+class gc_paused:
     """For code that makes many objects and no cycles."""
-    if not (gc.isenabled() and _pausing.acquire(blocking=False)):
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        _resume()
+
+    def __enter__(self) -> None:
+        self._is_first = gc.isenabled() and _pausing.acquire(blocking=False)
+        if self._is_first:
+            gc.disable()
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_first:
+            _resume()
 
 
 def _resume() -> None:

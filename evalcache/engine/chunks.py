@@ -44,7 +44,7 @@ def make_chunks(
         chunks.append([])
         # By task first, because each task in a chunk costs a file.
         for repeats in sorted(
-            members.values(), key=lambda same: (plan.entries[same[0]].task, -length(same[0]))
+            members.values(), key=lambda same: (str(plan.entries[same[0]].task), -length(same[0]))
         ):
             for piece in (
                 [[i] for i in repeats] if len(repeats) > max(size, _API_CHUNK) else [repeats]

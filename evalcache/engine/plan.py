@@ -54,7 +54,8 @@ class Plan:
         def key_requests() -> bytes:
             with gc_paused():
                 self.entries = make_entries()
-            return hasher("plan").update(b"".join([e.key for e in self.entries])).digest()
+            keys = [entry.key for entry in self.entries] if ranks.size > 1 else []
+            return hasher("plan").update(b"".join(keys)).digest() if keys else b""
 
         if len(set(ranks.each(key_requests))) > 1:
             raise EvalcacheError(

@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import io
 import json
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -79,20 +81,29 @@ class Run:
             self.note({"warning": message})
 
     def note(self, event: dict[str, Any]) -> None:
-        for folder in self.journals:
-            # A rank on another machine has no such folder. Counts are not worth failing a run.
-            path = f"{folder}/{os.getpid()}.jsonl"
-            with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:  # noqa: PTH123
-                # The newline comes first, to end a line that a full disk cut short.
-                file.write(f"\n{json.dumps(event)}".encode())
+        # The newline comes first, to end a line that a full disk cut short.
+        line = f"\n{json.dumps(event)}".encode()
+        for file in self.held(_open_journals):
+            with contextlib.suppress(OSError):  # Counts are not worth failing a run.
+                file.write(line)
 
     def events(self) -> Iterator[dict[str, Any]]:
         """What all the run's processes have noted."""
+        parse = functools.lru_cache(json.loads)  # Most lines count one more hit.
         for path in sorted(Path(self.journals[-1]).glob("*.jsonl")):
             with path.open("rb") as lines:
                 for line in lines:
                     with contextlib.suppress(ValueError):  # Cut short by a kill.
-                        yield json.loads(line)
+                        yield parse(line)
+
+
+def _open_journals(run: Run) -> list[io.FileIO]:
+    files = []
+    for folder in run.journals:
+        with contextlib.suppress(OSError):  # A rank on another machine has no such folder.
+            files.append(file := io.FileIO(f"{folder}/{os.getpid()}.jsonl", "a"))
+            weakref.finalize(run, file.close).atexit = False
+    return files
 
 
 # The runs that this process has begun and not ended, and the environment from before the first.

@@ -5,11 +5,16 @@ import errno
 import io
 import os
 import secrets
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from filelock import FileLock, SoftFileLease
+from filelock import SoftFileLease
+
+if sys.platform != "win32":
+    import fcntl
 
 LOCK_TIMEOUT_SECONDS = 60
 LEASE_SECONDS = 30
@@ -151,22 +156,42 @@ class LocalFiles:
 
 @contextlib.contextmanager
 def _locked(path: Path, timeout: float) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The folder's mode came from the umask, so whoever may write there may also lock.
-    options: dict[str, Any] = {
-        "timeout": timeout,
-        "mode": path.parent.stat().st_mode & 0o666 | 0o600,
-    }
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(path, fallback_to_soft=False, **options))
-        except OSError as error:
-            if error.errno not in _NO_FLOCK:
-                raise
-            # Its holder keeps renewing a lease, so that of a dead node runs out.
-            lease = SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, **options)
-            stack.enter_context(lease)
+    """With flock itself, as filelock's own work would be a quarter of a small write."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        with contextlib.suppress(PermissionError):  # Whoever may write in the folder may lock it.
+            path.chmod(path.parent.stat().st_mode & 0o666 | 0o600)
+    deadline = time.monotonic() + timeout
+    with path.open("ab", buffering=0) as file:
+        while (is_ours := _flock(file)) is False:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"another job holds {path}")
+            time.sleep(0.02)
+        if is_ours:
+            try:
+                yield
+            finally:  # Closing it would not do, if a fork has a copy.
+                fcntl.flock(file, fcntl.LOCK_UN)
+            return
+    # Its holder keeps renewing a lease, so that of a dead node runs out.
+    with SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=timeout):
         yield
+
+
+def _flock(file: Any) -> bool | None:
+    """None where there is no such lock."""
+    if sys.platform == "win32":
+        return None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno in _NO_FLOCK:
+            return None
+        raise
+    return True
 
 
 def _sync_folder(path: Path) -> None:

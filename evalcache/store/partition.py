@@ -1,6 +1,5 @@
 """The read and write rules, for the segments of one model and task."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -204,16 +203,16 @@ class Partition:
 
     def _payloads(self, groups: list[_Group]) -> Iterator[tuple[str, dict[bytes, bytes]]]:
         for name, members in itertools.groupby(groups, attrgetter("segment")):
-            with contextlib.ExitStack() as stack:
-                segment = None
-                for group in members:
-                    if group in self._kept:
-                        yield name, self._kept[group][0]
-                        continue
-                    if segment is None:
-                        file = self._files.open(f"{self.folder}/{name}", self.versions[name])
-                        segment = Segment(stack.enter_context(file))
-                    yield from ((name, payloads) for payloads in self._load(segment, group))
+            unread = []
+            for group in members:
+                if kept := self._kept.get(group):
+                    yield name, kept[0]
+                else:
+                    unread.append(group)
+            if unread:
+                with self._files.open(f"{self.folder}/{name}", self.versions[name]) as file:
+                    segment = Segment(file)
+                    yield from ((name, each) for g in unread for each in self._load(segment, g))
 
     def _load(self, segment: Segment, group: _Group) -> list[dict[bytes, bytes]]:
         rows = segment.read(group.number, ("key", "checksum", "payload"))
@@ -256,6 +255,8 @@ class Partition:
         """Keep the files few, so that a call costs the same however many came before it."""
         least = 0.0
         for fullness, count in _TIERS if self._merges else ():
+            if len(self.footers) < count:
+                return
             names = [
                 name
                 for name, footer in self.footers.items()

@@ -1,6 +1,8 @@
 """One segment: a parquet file of rows that belong to one model and task."""
 
+import array
 import base64
+import itertools
 import mmap
 import struct
 import time
@@ -170,8 +172,7 @@ def segmentfuls(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
     columns: dict[str, Sequence[Any]] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
-    arrays = [pa.array(columns[field.name], field.type, from_pandas=False) for field in _SCHEMA]
-    table = pa.Table.from_arrays(arrays, schema=_SCHEMA)
+    table = pa.Table.from_arrays(list(map(_as_array, columns.values())), schema=_SCHEMA)
     summary = encode_key(_summarise(columns)._asdict(), "summary")
     parts = (_prefix_block(columns["key"]), b"".join(columns["clues"]), about, summary)
     sink = pa.BufferOutputStream()
@@ -189,6 +190,16 @@ def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
         writer.add_key_value_metadata(dict(zip(_FOOTER, map(_sealed, parts), strict=True)))
     groups = -(-len(rows) // ROW_GROUP_SIZE)
     return sink.getvalue().to_pybytes(), _footer(parts, len(rows), groups, table.nbytes)
+
+
+def _as_array(values: Sequence[Any]) -> Any:
+    """From buffers, because `pa.array` would import pandas, which takes half a second."""
+    if type(values[0]) is int:
+        kind, buffers = pa.int64(), [array.array("q", values).tobytes()]
+    else:
+        ends = array.array("i", itertools.accumulate(map(len, values), initial=0))
+        kind, buffers = pa.binary(), [ends.tobytes(), b"".join(values)]
+    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
 
 
 def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:

@@ -16,10 +16,11 @@ MODEL = Model("m", config={"temperature": 0})
 
 
 def cpu_marks(ask, questions):
-    """The CPU time at the start, and after each call."""
+    """The CPU time at the start, and after each window of calls."""
     marks = [time.process_time()]
-    for question in questions:
-        assert ask(question) == question[::-1]
+    for start in range(0, CALLS, WINDOW):
+        for question in questions[start : start + WINDOW]:
+            assert ask(question) == question[::-1]
         marks.append(time.process_time())
     return marks
 
@@ -34,7 +35,7 @@ def ours(questions):
             lambda q: store.get_or_compute(MODEL, [Request(q)], compute)[0], questions
         )
     # The total takes in the end of the session, which builds the report.
-    late, early = marks[-1] - marks[-1 - WINDOW], marks[WINDOW] - marks[0]
+    late, early = marks[-1] - marks[-2], marks[1] - marks[0]
     return (time.process_time() - marks[0]) / CALLS, late / early
 
 

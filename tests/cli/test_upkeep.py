@@ -126,3 +126,20 @@ def test_a_kill_during_upkeep_loses_nothing(scratch):
         assert recomputed(store, [*range(1020, 1040), *range(5 * round_ + 5)]) == 0
     assert (command("compact")[0], command("verify")[0]) == (0, 0)
     assert not list(Path("store").rglob("*.tmp"))
+
+
+def test_merge_brings_in_what_is_new_and_keeps_what_is_ours(any_store):
+    fill(None, range(3))
+    Store("theirs").put(MODEL, requests([1]), ["different"])
+    fill("theirs", range(2, 5))
+    fill("theirs", [0], task="other")
+    before = tree("theirs")
+    assert as_json("merge", "theirs") == {
+        "added": 3,
+        "already_stored": 2,
+        "different": 1,
+        "damaged": 0,
+    }
+    assert (recomputed(None, range(5)), as_json("verify")["rows"]) == (0, 6)
+    assert (as_json("merge", "theirs")["added"], tree("theirs")) == (0, before)
+    assert command("merge", "mistyped")[0] == 2

@@ -1,14 +1,18 @@
 import dataclasses
+import gc
 import itertools
 import json
 import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import evalcache
 from evalcache import Model, Request, Store, sample_id
+from evalcache.engine.allocation import gc_paused
 from tests.support.commands import counts, execute, tree
 from tests.support.stores import MODEL, answer, fill, recomputed, requests, segments
 
@@ -138,3 +142,92 @@ def test_the_report_counts_by_model_and_task():
         (model["name"], model["verified"], [(t["name"], *counts(t)) for t in model["tasks"]])
         for model in report["models"]
     ] == [("a", False, [("x", 1, 1), ("y", 2, 2)]), ("b", False, [("x", 0, 1), ("y", 0, 2)])]
+
+
+@pytest.mark.parametrize("edit", [list.reverse, list.pop, lambda it: it.sort(key=repr)])
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_compute_that_reorders_its_list_is_refused(edit, lazily):
+    def compute(asked):
+        edit(asked)
+        yield from answer(asked)
+
+    with pytest.raises(evalcache.EvalcacheError, match="changed the list"):
+        Store().get_or_compute(
+            MODEL, requests([2, 1, 3]), compute if lazily else lambda it: list(compute(it))
+        )
+    assert not segments("store")
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [
+        (MODEL, {"temperature": 1}),
+        (MODEL, {"options": {"do_sample": True}}),
+        (Model("m", config={"generation_kwargs": {"temperature": 0.7}}), {}),
+    ],
+)
+def test_asking_for_a_sample_again_warns_unless_it_is_another_draw(model, params):
+    counter = itertools.count()
+
+    def ask(draws):
+        with evalcache.session() as session:
+            asked, compute = [Request("q", params=params)], lambda _: [next(counter)]
+            answers = [Store().get_or_compute(model, asked, compute, draw=n)[0] for n in draws]
+        return answers, ["draw=" in warning for warning in session.report["warnings"]]
+
+    assert ask([0] * 4) == ([0] * 4, [True])
+    assert ask(range(4)) == ask(range(4)) == ([0, 1, 2, 3], [])
+
+
+def test_repeats_count_on_from_the_given_draw_and_a_greedy_request_may_be_asked_again():
+    with evalcache.session() as session:
+        Store().get_or_compute(MODEL, requests([0, 0]), lambda _: ["a", "b"], draw=2)
+        assert Store().get_or_compute(MODEL, requests([0]), None, draw=3) == ["b"]
+    assert session.report["warnings"] == []
+
+
+def test_get_and_put_are_counted():
+    with evalcache.session() as session:
+        fill(None, range(2))
+        Store().get(MODEL, requests(range(3)))
+    assert (*counts(session.report), session.report["stored"]) == (2, 1, 2)
+
+
+def test_sessions_that_overlap_in_threads_keep_their_stores_and_leave_no_trace():
+    before, steps = dict(os.environ), threading.Barrier(2, timeout=60)
+
+    def second():
+        steps.wait()
+        with evalcache.session(store="second", replay=True):
+            steps.wait()
+            steps.wait()
+
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(second)
+        with evalcache.session(store="first"):
+            steps.wait()
+            steps.wait()
+            assert recomputed(None, [0]) == 1
+        steps.wait()
+        done.result()
+    assert dict(os.environ) == before
+    assert (recomputed("first", [0]), recomputed(None, [0])) == (0, 1)
+
+
+def test_very_many_identical_requests_have_checkpoints():
+    sizes = []
+    Store().get_or_compute(MODEL, requests([0] * 5000), lambda a: sizes.append(len(a)) or answer(a))
+    assert (max(sizes), sum(sizes)) == (256, 5000)
+
+
+def test_the_garbage_collector_is_on_in_a_fork_and_nothing_is_frozen():
+    def fork_while_keying():
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+    with gc_paused():
+        assert not gc.isenabled()
+        fork_while_keying()
+    fill("store", range(20_000))
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)

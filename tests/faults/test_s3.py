@@ -1,14 +1,18 @@
+import itertools
 import random
+import time
 
 import pytest
 from botocore.client import BaseClient
+from botocore.exceptions import ResponseStreamingError
 
 import evalcache
 from evalcache import Store
-from evalcache.store import layout
+from evalcache.run.state import Run, entered
+from evalcache.store import layout, s3
 from evalcache.store.verify import verify
 from tests.support.processes import check_race
-from tests.support.stores import MODEL, answer, fill, recomputed, requests
+from tests.support.stores import MODEL, answer, as_json, fill, recomputed, requests
 
 
 def test_racing_writers_and_a_restart_lose_nothing(s3_server, s3_store):
@@ -48,10 +52,7 @@ def test_of_two_writers_that_saw_the_same_listing_one_looks_again(s3_store):
     }
 
 
-def test_a_warm_run_s_requests_grow_with_segments_not_rows(s3_store, monkeypatch):
-    calls, send = [], BaseClient._make_api_call
-    monkeypatch.setattr(BaseClient, "_make_api_call", lambda *a: calls.append(a[1]) or send(*a))
-
+def test_a_warm_run_s_requests_grow_with_segments_not_rows(s3_store, calls):
     def requests_for(rows):
         store, rng = Store(f"{s3_store}/{rows}"), random.Random(0)
         answers = [rng.randbytes(400) for _ in range(rows)]
@@ -86,3 +87,89 @@ def test_other_urls_are_refused_without_being_repeated(url):
     with pytest.raises(evalcache.EvalcacheError, match="s3://BUCKET/PREFIX") as raised:
         Store(url)
     assert "password" not in str(raised.value)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each request to S3, as its name and arguments."""
+    made, send = [], BaseClient._make_api_call
+    monkeypatch.setattr(BaseClient, "_make_api_call", lambda *a: made.append(a[1:]) or send(*a))
+    return made
+
+
+@pytest.mark.parametrize(("count", "tasks", "most"), [(40, 1, 200), (57, 57, 400)])
+def test_single_calls_make_few_requests(s3_store, calls, count, tasks, most):
+    with evalcache.session(store=s3_store):
+        for number in range(count):
+            Store().get_or_compute(MODEL, requests([number], str(number % tasks)), answer)
+    assert len(calls) < most
+
+
+def test_a_writer_merges_only_segments_that_have_settled(s3_store):
+    with evalcache.session(store=s3_store):
+        for number in range(20):
+            fill(None, [number])
+        time.sleep(s3.SETTLE_SECONDS + 1)
+        for number in range(20, 23):
+            fill(None, [number])
+    assert 4 <= as_json("ls", "--store", s3_store)["models"][0]["segments"] < 12
+    assert recomputed(s3_store, range(23)) == 0
+
+
+def test_a_slow_writer_whose_name_was_taken_and_freed_gives_way(s3_store, monkeypatch):
+    put, first = s3.S3Files._put, [True]
+
+    def stalled(self, name, data, **condition):
+        if name.endswith(".parquet") and first and first.pop():
+            for number in (0, 5):
+                Store(s3_store).put(MODEL, requests([number]), ["theirs"])
+            as_json("compact", "--store", s3_store)
+        return put(self, name, data, **condition)
+
+    monkeypatch.setattr(s3, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(s3.S3Files, "_put", stalled)
+    assert Store(s3_store).put(MODEL, requests([0, 1]), ["ours"] * 2) == ["theirs", "ours"]
+    assert Store(s3_store).get(MODEL, requests([0, 1])) == ["theirs", "ours"]
+
+
+def test_rm_and_a_rerun_beside_a_running_job_leave_no_key_ambiguous(s3_store):
+    chunks = itertools.count()
+
+    def compute(asked):
+        if next(chunks) == 1:
+            as_json("rm", "--task", "t", "--store", s3_store)
+            with entered(Run(s3_store)):  # As another job, with a view of its own.
+                Store().put(MODEL, requests(range(9)), ["rerun"] * 9)
+        return answer(asked)
+
+    with evalcache.session(store=s3_store, checkpoint_every=3):
+        results = Store().get_or_compute(MODEL, requests(range(9)), compute)
+    assert results[3:] == ["rerun"] * 6
+    assert as_json("verify", "--store", s3_store)["findings"] == []
+
+
+def test_a_server_that_ignores_the_condition_is_found_before_inference(s3_store, monkeypatch):
+    send = BaseClient._make_api_call
+
+    def ignoring(client, name, arguments):
+        return send(client, name, {k: v for k, v in arguments.items() if k != "IfNoneMatch"})
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", ignoring)
+    with pytest.raises(evalcache.EvalcacheError, match="ignores If-None-Match"):
+        Store(s3_store).get_or_compute(MODEL, requests([0]), pytest.fail)
+
+
+@pytest.mark.parametrize("operation", ["GetObject", "PutObject"])
+def test_a_cut_connection_is_tried_again(s3_store, monkeypatch, operation):
+    fill(s3_store, [0])
+    send, cuts = BaseClient._make_api_call, [True]
+
+    def cutting(client, name, arguments):
+        reply = send(client, name, arguments)
+        if name == operation and arguments["Key"].endswith(".parquet") and cuts and cuts.pop():
+            raise ResponseStreamingError(error="cut short")
+        return reply
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", cutting)
+    assert [recomputed(s3_store, range(2)) for _ in range(2)] == [1, 0]
+    assert (cuts, as_json("verify", "--store", s3_store)["rows"]) == ([], 2)

@@ -5,6 +5,7 @@ import functools
 import random
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -206,3 +207,19 @@ def test_an_engine_whose_weights_cannot_be_found_runs_uncached_until_vouched_for
         lm = Engine("engine://in/its/own/words")
     assert "cannot be found" in evaluate(lm, task(["q"])).report["warnings"][0]
     assert [evaluate(lm, task(["q"]), model_version="1").counts for _ in "12"] == [(0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("kind", ["multiple_choice", "loglikelihood_rolling"])
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("fault", [{"echoes": False}, {"endings": {"*": "abort"}}])
+def test_a_score_that_the_server_did_not_give_is_not_stored(
+    api_server, tiny_checkpoint, kind, concurrency, fault
+):
+    arguments = {"base_url": f"{api_server.url}/completions", "model": str(tiny_checkpoint)}
+    model = {"model": "local-completions", "model_args": arguments}
+    arguments["num_concurrent"] = concurrency
+    with mock.patch.multiple(api_server, **fault):
+        report = evaluate(model, task(["question"], kind)).report
+    assert (report["stored"], report["failed"]) == (0, report["requests"])
+    report = evaluate(model, task(["question"], kind)).report
+    assert report["stored"] == report["requests"]

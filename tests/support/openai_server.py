@@ -17,6 +17,9 @@ class Server(ThreadingHTTPServer):
         # By prompt: an HTTP status to fail with, None for null content, or "filter".
         self.failures = {}
         self.answer = lambda body: prompt_of(body).upper()
+        # By prompt, or "*" for all: why the reply ended, if not at a stop.
+        self.endings = {}
+        self.echoes = True
 
     def number_answers(self):
         """Make every answer a new one, as a sampling model's are."""
@@ -30,7 +33,7 @@ class Server(ThreadingHTTPServer):
 
 
 def prompt_of(body):
-    content = body["messages"][-1]["content"]
+    content = body["messages"][-1]["content"] if "messages" in body else str(body["prompt"])
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
@@ -44,11 +47,13 @@ class Handler(BaseHTTPRequestHandler):
         failure = self.server.failures.get(prompt_of(body), 200)
         text = "" if failure == "filter" else failure and self.server.answer(body)
         message = text if isinstance(text, dict) else {"content": text}
+        ending = self.server.endings.get(prompt_of(body), self.server.endings.get("*", "stop"))
         choices = [
             {
                 "index": index,
-                "finish_reason": "content_filter" if failure == "filter" else "stop",
+                "finish_reason": "content_filter" if failure == "filter" else ending,
                 "message": {"role": "assistant", **message},
+                **({"logprobs": self.scores(body["prompt"])} if body.get("echo") else {}),
             }
             for index in range(body.get("n") or 1)
         ]
@@ -68,6 +73,11 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("x-should-retry", "false")
         self.end_headers()
         self.wfile.write(data)
+
+    def scores(self, prompt):
+        tokens = prompt[0] if isinstance(prompt[0], list) else prompt
+        scores = [-0.5] * (1 + len(tokens) * self.server.echoes)
+        return {"token_logprobs": scores, "top_logprobs": [{"a": -0.5}] * len(scores)}
 
     def log_message(self, *args):
         pass

@@ -1,0 +1,114 @@
+"""What is dropped from a key, what is keyed and hidden, and what is neither."""
+
+import dataclasses
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import evalcache
+from evalcache import Model, Request, Store
+from evalcache.engine.cache import Cache
+from evalcache.keys import make_entry
+from evalcache.run.state import Run
+from evalcache.store.segment import Segment
+from tests.support.commands import tree
+
+FIRST, SECOND = "sk-first-value", "sk-second-value"
+
+
+@dataclasses.dataclass
+class Client:
+    api_key: str
+
+
+def in_config(options):
+    return Model("m", config=options), Request("q")
+
+
+def in_params(options):
+    return Model("m"), Request("q", params=options)
+
+
+def hits_after(place, first, second):
+    for options in (first, second):
+        model, request = place(options)
+        with evalcache.session(report="report.json") as session:
+            Store().get_or_compute(model, [request], lambda _: ["a"])
+    return session.report["hits"] == 1
+
+
+def all_that_was_written(capsys):
+    parts = [*tree(".").values(), capsys.readouterr().err.encode()]
+    for path in Path("store").rglob("*.parquet"):
+        parts += [Segment(path).footer.about, str(pq.read_table(path).to_pylist()).encode()]
+    return b"".join(parts).decode("latin-1")
+
+
+@pytest.mark.parametrize("place", [in_config, in_params])
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda it: {"api_key": it},
+        lambda it: {"options": [{"accessToken": it}]},
+        lambda it: {"client": Client(it)},
+        lambda it: {"extra_headers": {"Authorization": f"Bearer {it}", "x-api-key": it}},
+        lambda it: {"headers": {"Cookie": f"id={it}", "x-tenant": "a"}},
+        lambda it: {"provider": {"name": "p", "key": it}},
+        lambda it: {"url": f"https://user:{it}@127.0.0.1/v1"},
+        lambda it: {"url": f"https://user:a/{it}@127.0.0.1/v1"},
+        lambda it: {"url": f"https://user:{it}#b?c@127.0.0.1/v1"},
+        lambda it: {"url": f"https://user:[{it}@127.0.0.1/v1"},
+        lambda it: {"urls": [f"https://127.0.0.1/v1?api-key={it}&a=b"]},
+    ],
+)
+def test_a_credential_is_dropped_so_that_a_new_one_hits(place, holding, capsys):
+    assert hits_after(place, holding(FIRST), holding(SECOND))
+    assert "-value" not in all_that_was_written(capsys)
+
+
+@pytest.mark.parametrize("place", [in_config, in_params])
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda it: {"logit_bias": [{"token": it}]},
+        lambda it: {"game": {"password": f"#{it}"}},
+        lambda it: {"chat_template_kwargs": {"secret": it}},
+        lambda it: {"provider": {"key": it}},
+        lambda it: {"headers": {"x-unusual": it}},
+        lambda it: {"images": {"first": f"https://127.0.0.1/get?key={it}"}},
+        lambda it: {"url": f"https://user:80/{it}@127.0.0.1/v1"},
+        lambda it: {"url": f"https://user:a@b/{it}@127.0.0.1/v1"},
+        lambda it: {"vendor_key": f"{it}-0123456789abcdef"},
+    ],
+)
+def test_what_may_be_a_secret_is_keyed_and_hidden(place, holding, capsys):
+    assert not hits_after(place, holding("first-value"), holding("second-value"))
+    assert "-value" not in all_that_was_written(capsys)
+
+
+@pytest.mark.parametrize("place", [in_config, in_params])
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda it: {"reward_proxy": it},
+        lambda it: {"chat_template_kwargs": {"verbose": it}},
+        lambda it: {"tool_kwargs": {"timeout": it}},
+        lambda it: {"retriever_kwargs": {"batch_size": it}},
+        lambda it: {"auth_kwargs": {"token": it}},
+        lambda it: {"model_key": f"hf_model-{it}"},
+        lambda it: {"url": f"https://127.0.0.1:8000/@org/{it}"},
+        lambda it: {"schema": {"api_key": {"type": "string", "maxLength": it}}},
+    ],
+)
+def test_a_name_alone_does_not_drop_a_nested_field(place, holding):
+    assert not hits_after(place, holding(1), holding(2))
+
+
+def test_a_row_that_was_stored_with_its_params_in_the_clear_still_hits():
+    model, request = in_params({"logit_bias": [{"token": "yes"}]})
+    Store().put(model, [Request("other")], ["a"])
+    identity = evalcache._api._identify(model, run := Run("store"))
+    entry = make_entry(identity.id, request)
+    Cache.of(run).commit(identity, {entry.key: b"\xa3old"}, [entry])
+    assert Store().get_or_compute(model, [request], None) == ["old"]
