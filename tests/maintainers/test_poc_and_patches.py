@@ -1,6 +1,5 @@
 """The PoC suite against stock lighteval, a patched copy, and evalcache."""
 
-import importlib.util
 import json
 import re
 import shutil
@@ -10,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from poc.suite import CASES
+from tests.maintainers.series import PATCHES, apply, copy_lighteval
 from tests.support.commands import EVALCACHE, ROOT, execute
 
-PATCHES = sorted(ROOT.glob("patches/lighteval/*.patch"))
 LIGHTEVAL_CASES = [case.name for case in CASES if case.module.startswith("lighteval")]
 OTHER_CASES = [case.name for case in CASES if case.name not in LIGHTEVAL_CASES]
 
@@ -41,18 +40,12 @@ def verdicts(done):
     return {case["name"]: case["verdict"] for case in cases}
 
 
-def copy_lighteval(folder):
-    installed = Path(importlib.util.find_spec("lighteval").origin).parent
-    shutil.copytree(installed, folder / "src/lighteval")
-
-
 @pytest.fixture(scope="module")
 def patched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("patched")
     copy_lighteval(folder)
     for patch in PATCHES:
-        done = execute("patch", "-p1", "--fuzz=0", "-i", patch, cwd=folder)
-        assert done.returncode == 0, done.stdout
+        apply(patch, folder)
     return folder / "src"
 
 
@@ -94,21 +87,6 @@ def test_the_cases_of_a_harness_that_is_not_installed_are_skipped():
     done = execute(sys.executable, "-S", "-m", "poc", "--json", env={"PYTHONPATH": str(ROOT)})
     assert verdicts(done) == dict.fromkeys(LIGHTEVAL_CASES + OTHER_CASES, "SKIPPED")
     assert done.returncode == 0
-
-
-def test_the_series_applies_with_git_am(patched):
-    copy_lighteval(Path())
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for arguments in (["init"], ["add", "*.py"], ["commit", "-m", "base"], ["am", *PATCHES]):
-        assert execute(*git, *arguments).returncode == 0
-    changed = "lighteval/utils/cache_management.py"
-    assert Path("src", changed).read_text() == (patched / changed).read_text()
-
-
-def test_what_the_patches_promise_beyond_the_cases(patched):
-    script = Path(__file__).with_name("patched_behaviour.py")
-    done = execute(sys.executable, script, env={"PYTHONPATH": f"{patched}:{ROOT}"})
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_pytest_runs_the_cases_from_a_copy_of_the_folder_alone(patched):
