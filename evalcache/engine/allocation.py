@@ -1,5 +1,6 @@
 """Keeps the garbage collector from walking over thousands of responses that it cannot free."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -7,7 +8,7 @@ import threading
 _pausing = threading.Lock()
 
 
-class gc_paused:
+class gc_paused(contextlib.ContextDecorator):
     """For code that makes many objects and no cycles."""
 
     def __enter__(self) -> None:
