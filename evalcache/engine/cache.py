@@ -152,9 +152,8 @@ class Cache:
         for task, members in by_task(entries).items():
             count(self.run, model, task, failed=len(members))
             if self.is_on(model):
-                with (store := self._stores[0]).lock:
-                    partition = store[layout.partition_folder(model.id, task)]
-                    partition.note_failures(entry.key for entry in members)
+                folder = layout.partition_folder(model.id, task)
+                self.writer.note_failures(folder, [entry.key for entry in members])
 
     def has_responses(self, model: ModelIdentity, task: str) -> bool:
         folder = layout.partition_folder(model.id, task)

@@ -26,7 +26,8 @@ from evalcache.store.files import LocalFiles
 from evalcache.store.partition import Partitions
 from evalcache.store.segment import Row
 
-COMMIT_SECONDS = 1.0
+# With the write itself, a kill of the whole run loses two seconds at most.
+COMMIT_SECONDS = 1.5
 _SUFFIX = ".unwritten"
 _FAILURES = (OSError, StoreError, MemoryError)
 
@@ -43,6 +44,7 @@ class Writer:
         self._run, self._store = run, store
         self._waiting: list[Batch] = []
         self._payloads: dict[bytes, bytes] = {}
+        self._failed: dict[str, list[bytes]] = {}
         self._copies: list[Path] = []
         self._copy: Path | None = None
         self._timer: threading.Timer | None = None
@@ -75,14 +77,23 @@ class Writer:
             self._flush_within(0 if is_full and not self._failure else COMMIT_SECONDS)
         return earlier
 
+    def note_failures(self, folder: str, keys: Iterable[bytes]) -> None:
+        with self._queueing:
+            self._failed.setdefault(folder, []).extend(keys)
+            self._flush_within(COMMIT_SECONDS)
+
     def flush(self, *, at_end: bool = False) -> None:
         with self._flushing:
             with self._queueing:
                 batches, self._waiting = _combined(self._waiting), []
                 copies, self._copies, self._copy = self._copies, [], None
+                failed, self._failed = self._failed, {}
                 if self._timer:
                     self._timer.cancel()
                 self._timer = None
+            for folder, keys in failed.items():
+                with self._store.lock:
+                    self._store[folder].note_failures(keys)
             left = self._try(batches)
             for seconds in layout.RETRY_SECONDS if at_end else ():
                 if left and not isinstance(self._failure, TimeoutError):

@@ -154,14 +154,13 @@ def test_only_a_failed_request_is_sent_again(run, job, api_server, failure):
 
 
 @pytest.mark.parametrize("ending", ["abort", "error", "insufficient_system_resource", "unheard_of"])
-def test_a_reply_that_ended_badly_is_passed_on_and_not_stored(harness, api_server, ending):
-    job = Job(api_server.url)
+def test_a_reply_that_ended_badly_is_passed_on_and_not_stored(run, job, api_server, ending):
     api_server.endings = {"two": ending, "three": "length"}
-    cold = run(harness, job)
+    cold = run(job)
     assert ("two", "TWO") in cold.answers
     assert (cold.report["stored"], cold.report["failed"]) == (2, 1)
     api_server.endings.clear()
-    assert run(harness, job).counts == (2, 1)
+    assert run(job).counts == (2, 1)
 
 
 def test_no_cache_file_appears_outside_the_store(run, job, monkeypatch, scratch):

@@ -8,6 +8,7 @@ import torch
 from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model, modelapi
 from inspect_ai.solver import solver
 
+from evalcache.engine.writer import COMMIT_SECONDS
 from evalcache.store.files import LocalFiles
 from tests.support.inspect_runs import chat_api, evaluate, task
 from tests.support.openai_server import serving
@@ -81,7 +82,7 @@ def test_responses_are_stored_in_groups_and_never_on_the_event_loop(api_server):
         assert evaluate(chat_api(api_server.url), rows).report["stored"] == 60
         seconds = time.monotonic() - start
         assert evaluate(chat_api(api_server.url), rows).counts == (60, 0)
-    assert len(segments("store")) <= 1 + seconds / 2
+    assert len(segments("store")) <= 1 + seconds / COMMIT_SECONDS
     assert threads
     assert threading.main_thread() not in threads
 

@@ -1,5 +1,6 @@
 import math
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -153,11 +154,10 @@ def test_a_call_never_mixes_generation_settings():
 def test_an_ambiguous_entry_stops_the_run_before_any_method_is_computed():
     class Drifting(Echo):
         def loglikelihood(self, docs):
-            return [ModelResponse(logprobs=[-len(ASKED)], output_tokens=[[1]]) for _ in docs]
+            return [ModelResponse(logprobs=[-time.time()], output_tokens=[[1]]) for _ in docs]
 
     for store in ("store", "other"):
         evaluate(Drifting(), task({"test": ["q"]}, metrics=BOTH_METHODS[1:]), store=store)
-        ASKED.append([])
     shutil.copytree("other", "store", dirs_exist_ok=True)
     with pytest.raises(evalcache.AmbiguousEntryError):
         evaluate(Drifting(), task({"test": ["q"]}, metrics=BOTH_METHODS))
