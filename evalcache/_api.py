@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -58,8 +57,6 @@ class _Asked:
     def __init__(self, run: Run) -> None:
         self.models: dict[bytes, ModelIdentity] = {}
         self.sampled: set[bytes] = set()
-        # A request that comes alone has its place among the others that did.
-        self.alone = Counter[tuple[str, str]]()
 
 
 class Store:
@@ -94,7 +91,7 @@ class Store:
             plan = Plan(
                 run,
                 identity,
-                lambda: _entries(run, identity, asked, draw, repeats_are_draws=True),
+                lambda: _entries(identity, asked, draw, repeats_are_draws=True),
                 Rules(is_deterministic=lambda index: not sampled[index]),
                 store=cache.location,
             )
@@ -113,7 +110,7 @@ class Store:
         """The stored response to each request, or None."""
         with self._cache() as cache, gc_paused():
             identity = _identify(model, cache.run)
-            entries = _entries(cache.run, identity, list(requests), draw)
+            entries = _entries(identity, list(requests), draw)
             found = cache.lookup(identity, entries)
             misses = [entry for entry in entries if entry.key not in found]
             cache.admit(identity, entries, misses, computes=False)
@@ -129,7 +126,7 @@ class Store:
                     "A replay writes nothing. To store responses, run without --replay."
                 )
             identity, values = _identify(model, cache.run), _as_list(responses)
-            entries = _entries(cache.run, identity, list(requests), draw, is_asking=False)
+            entries = _entries(identity, list(requests), draw)
             if len(values) != len(entries):
                 raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
             with gc_paused():
@@ -179,22 +176,17 @@ class Store:
 
 
 def _entries(
-    run: Run,
     model: ModelIdentity,
     requests: list[Request],
     draw: int,
     *,
     repeats_are_draws: bool = False,
-    is_asking: bool = True,
 ) -> list[Entry]:
     if type(draw) is not int or draw < 0:
         raise EvalcacheError(f"`draw` counts from 0, and cannot be {draw!r}.")
-    start, drawn, entries = 0, dict[bytes, int](), []
-    if len(requests) == 1:
-        alone, name = run.held(_Asked).alone, (model.id, requests[0].task)
-        alone[name] += is_asking
-        start = max(0, alone[name] - 1)
-    for place, request in enumerate(requests, start):
+    drawn, entries = dict[bytes, int](), []
+    for index, request in enumerate(requests):
+        place = index if requests[1:2] else None
         entry = make_entry(model.id, request, 0, place)
         if request.params and (params := without_credentials(request.params)) is not request.params:
             cleaned = make_entry(model.id, dataclasses.replace(request, params=params), 0, place)
@@ -264,5 +256,6 @@ def _look_at(model: Model, run: Run) -> ModelIdentity:
         verified=model.weights is not None,
         strict=run.strict,
         version=run.model_version,
+        readdress=run.behind_proxies,
         doubt=doubt,
     )

@@ -8,12 +8,14 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from evalcache import errors
 from evalcache._boot import evalcache_watch
 from evalcache.engine.cache import Cache
 from evalcache.engine.writer import left_behind
 from evalcache.errors import EvalcacheError
+from evalcache.run.exits import explained
 from evalcache.run.report import build_report, summary
 from evalcache.run.state import Run, current, entered, store_location
 from evalcache.run.terminal import say
@@ -22,6 +24,12 @@ from evalcache.store.layout import open_store
 
 PathLike = str | os.PathLike[str]
 
+_FAILED_FIRST = "The command failed first, so no request reached the cache."
+_UNUSED = (
+    "The command ended and no request reached the cache. If it did call a model, it did so in a "
+    "way that evalcache does not cover. For a program that is not Python, add --proxy."
+)
+
 
 class Session:
     """What `session` yields."""
@@ -29,12 +37,20 @@ class Session:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._id = secrets.token_hex(4)
+        self._failed = False
         self._final: dict[str, Any] | None = None
 
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
         return self._final or self._report(at_end=False)
+
+    def _refusal(self) -> EvalcacheError | None:
+        """The first error with which an HTTP call was answered."""
+        for event in self._run.events():
+            if kind := event.get("refused"):
+                return cast("EvalcacheError", getattr(errors, kind)(event["error"]))
+        return None
 
     def _report(self, *, at_end: bool) -> dict[str, Any]:
         for batch in left_behind(self._run) if at_end else ():
@@ -54,12 +70,19 @@ def session(
     checkpoint_every: int | None = None,
     recheck: int = 0,
     report: PathLike | None = None,
+    http: bool = True,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
     run = Run(store_location(store), replay, off, strict, model_version, checkpoint_every, recheck)
+    run.http = http
     with running(run, report) as opened:
         evalcache_watch.install()
-        yield opened
+        try:
+            yield opened
+        finally:  # In place of the error that an SDK made of it, or of none if that was caught.
+            if refusal := opened._refusal():
+                with explained():
+                    raise refusal
 
 
 @contextlib.contextmanager
@@ -79,10 +102,15 @@ def running(run: Run, report_path: PathLike | None) -> Iterator[Session]:
         try:
             with entered(run):
                 yield opened
+        except Exception:
+            opened._failed = True
+            raise
         finally:
             opened._final = report = opened._report(at_end=True)
             # Rank 0 counts for all, so another rank's own session has nothing to sum up.
             if report["requests"] or not any("follower" in event for event in run.events()):
+                if not (report["requests"] or report["stored"] or report["errors"]):
+                    report["warnings"].append(_FAILED_FIRST if opened._failed else _UNUSED)
                 for line in summary(report, run):
                     say(line)
             if report_file:
@@ -104,6 +132,8 @@ def _within(outer: Run, inner: Run) -> Run:
         model_version="/".join(dict.fromkeys(versions)) if versions else None,
         checkpoint_every=every,
         recheck=max(outer.recheck, inner.recheck),
+        http=outer.http and inner.http,
+        proxies=outer.proxies | inner.proxies,
         journals=outer.journals,
         instead=outer.instead,
         command_line=outer.command_line or inner.command_line,

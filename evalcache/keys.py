@@ -71,7 +71,8 @@ class Entry(NamedTuple):
     split: str
     request: bytes
     draw: int
-    # Not keyed. They help to find this entry when a similar request misses.
+    # Not keyed. They help to find this entry when a similar request misses. One that comes on its
+    # own has no place.
     query: Any
     place: Any
     # The request with its secrets, if it has any. The first release stored it so.

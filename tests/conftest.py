@@ -70,3 +70,11 @@ def api_server():
 
     with serving() as server:
         yield server
+
+
+@pytest.fixture
+def server():
+    from tests.support.model_server import serving
+
+    with serving() as server:
+        yield server

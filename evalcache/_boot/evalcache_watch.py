@@ -1,4 +1,4 @@
-"""Waits for a harness to be imported, then loads its adapter.
+"""Waits for a harness or an HTTP client to be imported, then loads its adapter.
 
 It stands alone and runs on Python 3.6 and later, to stop even a child that lacks evalcache.
 """
@@ -11,13 +11,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "EVALCACHE_RUN"
+COMPUTING = "EVALCACHE_COMPUTING"
+_HTTP = "evalcache.adapters.http.attach"
 ADAPTERS = {
+    **dict.fromkeys(("aiohttp", "httpx", "httpx2", "requests"), _HTTP),
     "inspect_ai": "evalcache.adapters.inspect_ai.attach",
     "lighteval": "evalcache.adapters.lighteval.attach",
     "lm_eval": "evalcache.adapters.lm_eval.attach",
 }
 
 _at_start = os.environ.get(VARIABLE)
+started_by_a_model = COMPUTING in os.environ
 
 
 def run_settings() -> "str | None":
@@ -52,25 +56,33 @@ class EvalcacheWatch:
         try:
             module = import_module(adapter)
         except (ImportError, SyntaxError) as error:
-            _stop(package, error)
+            _complain(package, error)
         else:
             module.attach()
-            self._waiting.pop(package, None)
+        self._waiting.pop(package, None)
 
 
-def _stop(package: str, error: Exception) -> None:
+def _complain(package: str, error: Exception) -> None:
+    """Any tool may use an HTTP client, so that is worth stopping only in a replay."""
     import json
 
+    run = json.loads(run_settings() or "{}")
+    is_client = ADAPTERS[package] == _HTTP
+    if is_client and (run.get("off") or not run.get("http")):
+        return
+    kind = "warning" if is_client and not run.get("replay") else "error"
     message = (
-        f"{sys.executable} uses {package} but cannot import evalcache ({error}). Install it "
-        f"there too, from your evalcache checkout: {sys.executable} -m pip install ."
+        f"{sys.executable} uses {'HTTP' if is_client else package} but cannot import evalcache "
+        f"({error}), so its model calls cannot be cached. Install it there too, from your "
+        f"evalcache checkout: {sys.executable} -m pip install ."
     )
-    sys.stderr.write("evalcache: ERROR: " + message + "\n")
-    for folder in json.loads(run_settings() or "{}").get("journals", []):
+    for folder in run.get("journals", []):
         if os.path.isdir(folder):
             with open(os.path.join(folder, str(os.getpid()) + ".jsonl"), "a") as journal:
-                journal.write("\n" + json.dumps({"error": message}))
-    raise SystemExit(2)
+                journal.write("\n" + json.dumps({kind: message}))
+    if kind == "error":
+        sys.stderr.write("evalcache: ERROR: " + message + "\n")
+        raise SystemExit(2)
 
 
 def install() -> None:

@@ -14,7 +14,9 @@ _FORWARDED = {getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
 _FROM_KEYBOARD = {getattr(signal, name, None) for name in ("SIGINT", "SIGQUIT")}
 
 
-def run_command(command: Sequence[str], stdout: IO[str] | None = None) -> int:
+def run_command(
+    command: Sequence[str], stdout: IO[str] | None = None, environment: dict[str, str] | None = None
+) -> int:
     """Returns the exit status, or minus the signal that killed the command."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
@@ -31,7 +33,11 @@ def run_command(command: Sequence[str], stdout: IO[str] | None = None) -> int:
             signal.signal(number, forward)
     on_linux = sys.platform == "linux"
     child = subprocess.Popen(
-        command, stdout=stdout, close_fds=False, preexec_fn=_die_with_parent if on_linux else None
+        command,
+        stdout=stdout,
+        env=environment,
+        close_fds=False,
+        preexec_fn=_die_with_parent if on_linux else None,
     )
     for number in early:
         child.send_signal(number)

@@ -1,5 +1,6 @@
 """`evalcache run`."""
 
+import contextlib
 from typing import Annotated
 
 import typer
@@ -32,14 +33,24 @@ def run(
     report: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the counts there as JSON.")
     ] = None,
+    proxy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=URL]",
+            help="Point a variable such as OPENAI_BASE_URL at a caching proxy. May be repeated.",
+        ),
+    ] = None,
+    no_http: Annotated[
+        bool, typer.Option("--no-http", help="Leave the calls of Python's HTTP clients alone.")
+    ] = False,
 ) -> None:
-    """Run a command with evalcache as its harness's cache.
+    """Run a command with evalcache as the cache of its model calls.
 
     Example: evalcache run -- lighteval accelerate model_name=gpt2 gsm8k
     """
     from evalcache._session import running
     from evalcache.cli.process import exit_like, run_command
-    from evalcache.run.state import Run, current, store_location
+    from evalcache.run.state import Run, store_location
 
     asked = Run(
         store_location(store),
@@ -49,13 +60,26 @@ def run(
         model_version=model_version,
         checkpoint_every=checkpoint_every,
         recheck=recheck,
+        http=not no_http,
         command_line=True,
     )
-    with running(asked, report):
+    with contextlib.ExitStack() as stack:
+        variables = None
+        if proxy:
+            from evalcache.adapters.http.proxy import environment, open_proxy, serving
+
+            asked.proxies = (server := open_proxy(proxy)).upstreams
+        opened = stack.enter_context(running(asked, report))
+        if proxy:
+            stack.enter_context(serving(server, opened._run))
+            variables = environment(server)
         try:
-            status = run_command(command)
+            status = run_command(command, environment=variables)
         except OSError as error:
             message = f"Cannot run {command[0]}: {error.strerror}. Check the command after --."
-            (current() or asked).note({"error": message})
+            opened._run.note({"error": message})
+            status = 2
+        opened._failed = bool(status)
+        if status >= 0 and opened._refusal():
             status = 2
     exit_like(status)

@@ -10,6 +10,7 @@ from evalcache.canonical import decode, hasher
 from evalcache.engine import recheck
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache
+from evalcache.engine.computing import computing
 from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.errors import EvalcacheError, ResponseError
 from evalcache.keys import Entry, ModelIdentity
@@ -149,7 +150,8 @@ class Plan:
 @contextlib.contextmanager
 def lent(requests: list[T]) -> Iterator[list[T]]:
     """A copy for a backend. If it reorders that, nobody can say which answer is whose."""
-    yield (copy := requests.copy())
+    with computing():
+        yield (copy := requests.copy())
     if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
         raise ResponseError(
             "The model changed the list of requests that it was given, so its responses cannot be "

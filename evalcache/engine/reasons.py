@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import re
+import itertools
 import threading
 import time
 from collections import Counter, defaultdict
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from evalcache.canonical import decode, encode_key, jsonable
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.differences import Difference, between, reason_for, request_fields
+from evalcache.engine.questions import Questions
 from evalcache.errors import StoreError
 from evalcache.identity.secrets import fit_to_store
 from evalcache.keys import Entry, ModelIdentity, entry_key
@@ -26,6 +27,8 @@ _MODELS_TRIED = 5
 # A model of another name that differs in more fields is simply another model.
 _NEAR_MODEL = 3
 _CANDIDATES_COMPARED = 16
+# How many stored rows are searched, beyond one for each miss.
+_MORE_ROWS = 20_000
 _REASONS_WITH_EXAMPLES = 10
 # Reasons are put off while finding them takes more than this share of the run.
 _SHARE_OF_RUN = 0.05
@@ -57,7 +60,7 @@ class Explainer:
         self._run, self._stores = run, stores
         # By model id: the model, its misses, and all that was asked along with them.
         self._waiting: dict[str, tuple[ModelIdentity, list[_Miss], list[Entry]]] = {}
-        self._not_before = 0.0
+        self._not_before, self._began = 0.0, time.time()
         self._lock = threading.Lock()
 
     def explain_soon(
@@ -110,7 +113,7 @@ class Explainer:
         for store in self._stores if unsettled else ():
             # Another model's files may be closed to us.
             with contextlib.suppress(OSError, StoreError, MemoryError), store.lock, gc_paused():
-                for miss, reason in _changed_requests(store, model, unsettled, asked):
+                for miss, reason in _changed_requests(store, model, unsettled, asked, self._began):
                     miss.consider(reason)
                 for miss, reason in _changed_model(store, model, unsettled):
                     miss.consider(reason)
@@ -142,41 +145,43 @@ def _example(entry: Entry, reason: Reason) -> Any:
 
 
 def _changed_requests(
-    store: Partitions, model: ModelIdentity, misses: Sequence[_Miss], entries: Sequence[Entry]
+    store: Partitions,
+    model: ModelIdentity,
+    misses: Sequence[_Miss],
+    entries: Sequence[Entry],
+    began: float,
 ) -> Iterator[tuple[_Miss, Reason]]:
     """Compare with this model's rows that have the same query, or stood in the same place."""
     clues = [clues_of(miss.entry) for miss in misses]
     missed_keys = {miss.entry.key for miss in misses}
-    found = neighbours.rows_with_clues(store, model.id, clues, max(miss.time for miss in misses))
-    if not (rows := [row for row in found if row.key not in missed_keys]):
-        return
-    still_asked = {clues_of(entry)[:4] for entry in entries}
-    by_query, by_place = defaultdict(list), defaultdict(list)
-    twins = {}
+    # Requests that come on their own all share a place, so the run's own rows would all be near.
+    before = max(began if miss.entry.place is None else miss.time for miss in misses)
+    found = neighbours.rows_with_clues(store, model.id, clues, before)
+    rows = [
+        row
+        for row in itertools.islice(found, len(misses) + _MORE_ROWS)
+        if row.key not in missed_keys
+    ]
+    still_asked = {clues_of(entry)[:4] for entry in entries} if rows else set()
+    by_query, twins, dropped = defaultdict(list), {}, []
     for row in sorted(rows, key=lambda row: -row.time):
         twins[row.request] = row
         by_query[row.clues[:4]].append(row)
-        if row.clues[:4] not in still_asked:
-            by_place[row.clues[4:]].append(row)
-    for miss, own in zip(misses, clues, strict=True):
+        if row.clues[:4] not in still_asked and row.time < before:
+            dropped.append(row)
+    questions = Questions(dropped, rows)
+    for miss, own in zip(misses, clues, strict=True) if rows else ():
         if (twin := twins.get(miss.entry.request)) and twin.time < miss.time:
             yield miss, Reason("more draws", (), twin.key)
             continue
-        near = by_query[own[:4]][:_CANDIDATES_COMPARED] + by_place[own[4:]][:_CANDIDATES_COMPARED]
+        near = by_query[own[:4]][:_CANDIDATES_COMPARED] + questions.like(miss.entry.query, own[4:])
         asked = request_fields(decode(miss.entry.request)) if near else {}
-        for row in sorted((r for r in near if r.time < miss.time), key=lambda row: -row.time):
-            stored = request_fields(decode(row.request))
-            differences = between(stored, asked)
+        for row in (row for row in near if row.time < miss.time):
+            differences = between(request_fields(decode(row.request)), asked)
             # Another task may well ask the same query in its own way.
             fields = {difference.field for difference in differences} - {"fewshot_samples"}
-            is_related = "task" not in fields or len(fields) == 1
-            if is_related and _is_same_question(stored["query"], asked["query"]):
+            if "task" not in fields or len(fields) == 1:
                 yield miss, Reason(reason_for(differences), differences, row.key)
-
-
-def _is_same_question(stored: Any, asked: Any) -> bool:
-    first, second = (set(re.findall(r"\w+", str(text).lower())) for text in (stored, asked))
-    return bool(stored == asked) or 2 * len(first & second) > min(len(first), len(second))
 
 
 def _changed_model(

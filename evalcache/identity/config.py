@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from evalcache.canonical import encode_key
@@ -66,8 +66,13 @@ def build_identity(
     version: str | None,
     doubt: str | None = None,
     policy: Policy = COMMON,
+    readdress: Callable[[str], str] = str,
 ) -> ModelIdentity:
-    """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`."""
+    """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`.
+
+    `readdress` gives the address behind one of our own proxy's, which is new in every run.
+    """
+    facts, config = _readdressed(dict(facts), readdress), _readdressed(dict(config), readdress)
     keyed = {field: without_secrets(value) for field, value in facts.items()}
     execution = dict(runtime)
     for field, value in config.items():
@@ -89,6 +94,14 @@ def build_identity(
     return ModelIdentity(
         without_credentials(without_secrets(name)), keyed, execution, verified, doubt
     )
+
+
+def _readdressed(value: Any, readdress: Callable[[str], str]) -> Any:
+    if type(value) is dict:
+        return {name: _readdressed(member, readdress) for name, member in value.items()}
+    if type(value) is list:
+        return [_readdressed(member, readdress) for member in value]
+    return readdress(value) if type(value) is str else value
 
 
 @functools.lru_cache(maxsize=4096)

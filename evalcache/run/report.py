@@ -83,15 +83,9 @@ def _zeros(**first: Any) -> dict[str, Any]:
 
 
 def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
-    if not report["requests"]:
-        if not report["errors"]:
-            yield (
-                "no request reached the cache. If the command did run a model, it used a harness "
-                "or a Python process that evalcache does not cover."
-            )
-    elif run.off:
+    if run.off and report["requests"]:
         yield f"off: {plural(report['requests'], 'request')}, nothing read or stored"
-    else:
+    elif report["requests"] or report["stored"]:
         yield _counts(report)
         reasons = list(report["reasons"].items())
         for reason, number in reasons[:_REASONS_IN_SUMMARY]:

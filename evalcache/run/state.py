@@ -33,6 +33,9 @@ class Run:
     model_version: str | None = None
     checkpoint_every: int | None = None
     recheck: int = 0
+    http: bool = True
+    # The address behind each URL of the run's proxy.
+    proxies: dict[str, str] = dataclasses.field(default_factory=dict)
     # Stores that are read after the run's own, and never written.
     sources: Sequence[str] = ()
     # One folder for each enclosing run, where every process notes what it did as it happens.
@@ -72,6 +75,11 @@ class Run:
     def digests(self) -> FileDigests:
         home = user_cache_dir("evalcache") if "://" in self.store else self.store
         return FileDigests(Path(home) / DIGESTS, writable=not (self.replay or self.off))
+
+    def behind_proxies(self, url: str) -> str:
+        for own, upstream in self.proxies.items():
+            url = url.replace(own, upstream)
+        return url
 
     def warn(self, message: str) -> None:
         """Tell the user now, and again in the summary. Once is enough."""

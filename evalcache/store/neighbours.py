@@ -34,9 +34,12 @@ class OtherModel(NamedTuple):
 def rows_with_clues(
     store: Partitions, model_id: str, clues: Iterable[bytes], before: float
 ) -> Iterator[Neighbour]:
-    """This model's rows, of any task, that share a query or a place with one of the clues."""
+    """This model's rows, of any task, that share a query or a place with a clue. Newest first."""
     wanted, step = set(memoryview(b"".join(clues)).cast("I")), 2 * ROW_GROUP_SIZE
-    for path, version, footer in _segments(store, layout.partitions_of(store.files, model_id)):
+    segments = _segments(store, layout.partitions_of(store.files, model_id))
+    for path, version, footer in sorted(
+        segments, key=lambda it: -getattr(it[2].summary, "newest", 0)
+    ):
         stored = footer.clues if footer.summary and footer.summary.oldest < before else None
         starts = range(0, len(stored or ()), step)
         groups = [at // step for at in starts if stored and wanted & {*stored[at : at + step]}]

@@ -109,7 +109,9 @@ def _record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
 
 
 def _first_text(response: Any) -> str | None:
-    text = response.get("text") if isinstance(response, dict) else response
+    text = (
+        response.get("text", response.get("completion")) if isinstance(response, dict) else response
+    )
     if isinstance(text, list) and text:
         text = text[0]
     return text if isinstance(text, str) else None

@@ -7,6 +7,7 @@ from typing import Any
 import evalcache
 
 HARNESSES = ("lighteval", "lm_eval", "inspect_ai")
+CLIENTS = (*HARNESSES, "http")
 
 
 @dataclasses.dataclass(frozen=True)

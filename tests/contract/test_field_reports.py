@@ -7,6 +7,8 @@ Each test names the reports that it answers. Those that fit one harness, or no h
 | lighteval#1005, #1037, #1064 | lighteval_adapter/, and perplexity in lm_eval_adapter/ |
 | lighteval#1102, lm-eval#1564, #2140 | test_ranks.py of both; Inspect has no ranks |
 | inspect_ai#1478, #3946 | inspect_adapter/: only Inspect has message ids and token usage |
+| instructor#2585, litellm#11145, gonka#1722, MailFathom#2061, evalite#309 | http_adapter/ |
+| lighteval#414, #962 | http_adapter/test_beside_adapters.py |
 | lm-eval#796, helm#736 | faults/test_processes.py: all adapters share one writer |
 """
 
@@ -25,7 +27,7 @@ from PIL import Image
 from evalcache import ReplayMissError, Store
 from evalcache.errors import RecheckError
 from tests.contract import other_process
-from tests.contract.job import HARNESSES, Job
+from tests.contract.job import CLIENTS, HARNESSES, Job
 from tests.contract.job import run as run_with
 from tests.support.checkpoints import change_one_weight, save_tiny_model
 from tests.support.commands import environment, evalcache, tree
@@ -33,7 +35,7 @@ from tests.support.openai_server import prompt_of, serving
 from tests.support.stores import command, segments
 
 
-@pytest.fixture(params=HARNESSES)
+@pytest.fixture(params=CLIENTS)
 def harness(request):
     return request.param
 
@@ -62,6 +64,7 @@ def test_each_question_of_two_splits_gets_its_own_answer(run, job, api_server):
     assert api_server.requests == []
 
 
+@pytest.mark.parametrize("harness", HARNESSES)
 def test_answers_follow_the_weights(run):
     """lighteval#1364, torchao#3073, lm-eval#2715"""
     first, second = (Job(save_tiny_model(Path(name).absolute(), len(name))) for name in ("a", "bb"))
@@ -80,7 +83,7 @@ def test_a_changed_setting_misses_and_is_named(run, job):
     run(job)
     for change, named in [
         ({"temperature": 0.5}, r"temperature: 0(\.0)? -> 0.5"),
-        ({"stop": "."}, r"(stop_sequences|stop_seqs|until) changed"),
+        ({"stop": "."}, r"(stop|stop_sequences|stop_seqs|until) changed"),
         ({"max_tokens": 9}, r"\w+: 4 -> 9"),
     ]:
         [(reason, number)] = run(job.but(**change)).report["reasons"].items()
@@ -299,6 +302,7 @@ def test_a_seam_is_patched_though_it_is_the_first_import(seam):
     assert f"{seam} has no" in done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("harness", HARNESSES)
 def test_a_harness_that_has_changed_stops_the_run(harness):
     """lmms-eval#542"""
     file, source, script = MOVED[harness]

@@ -43,3 +43,10 @@ def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
     assert listed("lm-eval.md") >= state.POLICY.operational | state.POLICY.execution
     assert listed("inspect.md") >= identity.POLICY.operational | identity.POLICY.execution
     assert listed("inspect.md") >= requests.OPERATIONAL
+
+
+def test_every_unkeyed_header_is_listed():
+    from evalcache.adapters.http.requests import UNKEYED_HEADERS
+
+    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/http.md").read_text())
+    assert set(listed) >= set(UNKEYED_HEADERS)

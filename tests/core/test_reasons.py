@@ -29,6 +29,21 @@ def test_new_questions_are_not_taken_for_edits():
     assert reasons([Request("Something else entirely")]) == {"new question": 1}
 
 
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_a_shared_template_and_row_number_do_not_make_an_edit(one_by_one):
+    def ask(template, *topics):
+        asked = [Request(template.format(topic)) for topic in topics]
+        with evalcache.session() as session:
+            for part in [[each] for each in asked] if one_by_one else [asked]:
+                Store().get_or_compute(MODEL, part, answer)
+        return session.report["reasons"]
+
+    template = "You are a careful assistant. Answer this question in one line: {}"
+    assert ask(template, "why cats purr", "how dogs bark") == {"new question": 2}
+    assert ask(template, "when owls hunt", "where eels breed") == {"new question": 2}
+    assert ask("Be brief. {}", "why cats purr", "how dogs bark") == {"prompt changed": 2}
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -8,6 +8,7 @@ import torch
 from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model, modelapi
 from inspect_ai.solver import solver
 
+from evalcache import Store
 from evalcache.engine.writer import COMMIT_SECONDS
 from evalcache.store.files import LocalFiles
 from tests.support.inspect_runs import chat_api, evaluate, task
@@ -32,6 +33,11 @@ def test_a_provider_of_the_users_is_known_by_what_it_holds():
     assert [evaluate(model, task(["q"])).counts for _ in "12"] == [(0, 1), (1, 0)]
     model.api.network.weight.data += 1
     assert evaluate(model, task(["q"])).answers == {(1, 1): "3.0"}
+
+
+def test_a_row_s_text_is_the_completion(api_server):
+    evaluate(chat_api(api_server.url), task(["q"]))
+    assert list(Store().to_dataframe().text) == ["Q"]
 
 
 def test_the_url_in_the_environment_counts(monkeypatch, api_server):

@@ -15,6 +15,7 @@ from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
 from evalcache.adapters.objects import changes
 from evalcache.engine.cache import Cache
+from evalcache.engine.computing import computing
 from evalcache.engine.randomness import reseed
 from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
@@ -136,7 +137,8 @@ class _Call:
         self._sample.answered.append(ticket.give_back)
         request.stored.pop(ASKER, None)
         if request.stored == _DELEGATED:
-            return (await self._send(send))[0]
+            with identity.answering(self.model.api, self._run):
+                return await send()
         if request.is_recheck:
             try:
                 fresh = (await self._send(send))[1]
@@ -161,7 +163,7 @@ class _Call:
                 ticket.request.fail()
 
     async def _send(self, send: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, Any] | None]:
-        with identity.answering(api := self.model.api, self._run):
+        with identity.answering(api := self.model.api, self._run), computing(processes=False):
             result = await send()
         return result, requests.to_value(result, names_endings=identity.is_client(api))
 

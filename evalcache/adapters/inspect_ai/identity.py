@@ -86,6 +86,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         verified=is_built_in and is_local and not found.sources,
         strict=run.strict,
         version=run.model_version,
+        readdress=run.behind_proxies,
         doubt=doubt,
         policy=POLICY.for_class(is_built_in=is_built_in),
     )

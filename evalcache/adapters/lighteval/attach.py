@@ -3,8 +3,10 @@
 The patches stay for the life of the process. Outside a run, they leave lighteval as it was.
 """
 
+import itertools
 import pkgutil
 import sys
+import traceback
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +22,7 @@ from evalcache.run.state import current
 
 _LIGHTEVAL = Harness("lighteval", "0.13.0")
 _LITELLM_BACKEND = "lighteval.models.endpoints.litellm_model"
+_JUDGE = "lighteval.metrics.utils.llm_as_judge"
 
 
 def attach() -> None:
@@ -167,11 +170,12 @@ def _check_transformers(module: Any) -> None:
 
 
 def _patch_litellm_cache(module: Any) -> None:
-    """Importing lighteval's backend would create ./.litellm_cache, and answer from it."""
+    """lighteval's backend and its judge would create ./.litellm_cache, and answer from it."""
 
     def build(real: Any, self: Any, args: Any, kwargs: Any) -> None:
-        backend = sys.modules.get(_LITELLM_BACKEND)
-        if backend and not hasattr(backend, "LiteLLMClient"):
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+        callers = {frame.f_globals.get("__name__") for frame, _ in frames}
+        if _LITELLM_BACKEND in callers or (_JUDGE in callers and getattr(current(), "http", False)):
             real(type="local", supported_call_types=[])
         else:
             real(*args, **kwargs)

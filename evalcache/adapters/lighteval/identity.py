@@ -85,6 +85,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         verified=is_built_in(cls) and not backend.is_remote and "loaded_unseen" not in facts,
         strict=run.strict,
         version=run.model_version,
+        readdress=run.behind_proxies,
         doubt=doubt,
         policy=COMMON.for_class(is_built_in=is_built_in(cls)),
     )

@@ -68,6 +68,7 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
         verified=backends.is_built_in(cls) and is_local and sees_weights and not found.sources,
         strict=run.strict,
         version=run.model_version,
+        readdress=run.behind_proxies,
         doubt=_UNSEEN if is_blind else found.doubt,
         policy=POLICY.for_class(is_built_in=backends.is_built_in(cls)),
     )

@@ -1,0 +1,1 @@
+"""Calls of a model's API, from any Python client or through the proxy."""

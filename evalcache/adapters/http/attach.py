@@ -1,0 +1,41 @@
+"""Every place where evalcache reaches into an HTTP client. Outside a run, they change nothing.
+
+Many programs import a client and call no model, so the rest loads with the first POST.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import wrapt
+
+from evalcache._boot.evalcache_watch import run_settings
+
+# Module, the method that sends a request over a connection, and our stub for it.
+SEAMS = (
+    ("httpx._transports.default", "HTTPTransport.handle_request", "with_httpx.send"),
+    ("httpx._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx.asend"),
+    ("httpx2._transports.default", "HTTPTransport.handle_request", "with_httpx.send"),
+    ("httpx2._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx.asend"),
+    ("requests.adapters", "HTTPAdapter.send", "with_requests.send"),
+    ("aiohttp.client", "ClientSession._request", "with_aiohttp.request"),
+)
+
+
+@functools.cache
+def attach() -> None:
+    for module, method, stub in SEAMS:
+        wrapt.register_post_import_hook(functools.partial(_patch, method, stub), module)
+
+
+def _patch(method: str, stub: str, module: Any) -> None:
+    home, _, name = stub.partition(".")
+
+    def wrapper(real: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.get("request", kwargs.get("method"))
+        if not run_settings() or str(getattr(first, "method", first)).upper() != "POST":
+            return real(*args, **kwargs)
+        stubs = importlib.import_module(f"{__package__}.{home}")
+        return getattr(stubs, name)(real, instance, *args, **kwargs)
+
+    wrapt.wrap_function_wrapper(module, method, wrapper)

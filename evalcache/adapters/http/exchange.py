@@ -1,0 +1,217 @@
+"""One HTTP call on its way through the cache. Each client's stub, and the proxy, goes the same way:
+
+1. `begin` gives an Exchange, or None for a call that passes untouched.
+2. `look_up` may block. If it gives a Reply, that is the answer.
+3. Else the stub sends the call, and tells the Exchange: `head`, `feed` for each part, and `end`.
+"""
+
+import contextlib
+import gzip
+import json
+import zlib
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from evalcache.adapters.http import replies, requests, routes
+from evalcache.adapters.http.draws import Draws
+from evalcache.engine.cache import Cache
+from evalcache.engine.computing import is_computing
+from evalcache.engine.single import Single
+from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.keys import Entry, ModelIdentity, make_entry, redrawn
+from evalcache.run.state import Run
+
+LARGEST_BODY = 64 << 20
+# Tells the proxy that a call has been dealt with in the process that makes it.
+SEEN = "x-evalcache-seen"
+_KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
+_TOO_LARGE = f"is larger than {LARGEST_BODY >> 20} MiB"
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    pieces: list[bytes]
+
+
+class Exchange:
+    """As it stands, one that is answered before it begins."""
+
+    def __init__(self, reply: Reply | None) -> None:
+        self._reply = reply
+
+    def look_up(self) -> Reply | None:
+        return self._reply
+
+    def head(self, status: int, headers: Mapping[str, str]) -> None: ...
+
+    def feed(self, data: bytes) -> None: ...
+
+    def end(self, *, is_cut: bool = True) -> None: ...
+
+    def passing(self, data: bytes | None) -> bytes | None:
+        """Note the next part of the reply, or with None its end."""
+        if data is None:
+            self.end(is_cut=False)
+        else:
+            self.feed(data)
+        return data
+
+    @contextlib.contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.end()
+            raise
+
+    @property
+    def is_worth_draining(self) -> bool:
+        """A client may stop at the last word, and the reply is whole only a moment later."""
+        return False
+
+
+def begin(
+    run: Run, url: str, headers: MutableMapping[str, Any], content: bytes | None
+) -> Exchange | None:
+    """`content` is None if it can be read only once. `headers` may be edited."""
+    is_ours = not is_computing()
+    if (upstream := run.behind_proxies(url)) != url and (run.http or not is_ours):
+        headers[SEEN] = "1"
+    return begin_at(run, upstream, headers, content) if run.http and is_ours else None
+
+
+def begin_at(
+    run: Run, url: str, headers: MutableMapping[str, Any], content: bytes | None
+) -> Exchange | None:
+    path, _, query = url.partition("#")[0].partition("?")
+    found = routes.find_route(path)
+    if content is None or headers.get("content-encoding"):
+        return _uncached(run, "whose body is streamed or compressed") if found else None
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(body, dict):
+        return None
+    if routes.changes_the_server(path, body):
+        return _uncached(run, "that changes state on the server, such as a batch or a conversation")
+    if not (found and routes.is_model_call(*found, body)):
+        return None
+    if len(content) > LARGEST_BODY:
+        return _uncached(run, f"whose body {_TOO_LARGE}")
+    route, match = found
+    try:
+        model = requests.identify(
+            run, match, body, None if SEEN in headers else headers.get("host")
+        )
+        request = requests.to_request(route, match, query, headers.items(), body)
+        exchange = _ModelCall(run, route, body, model, make_entry(model.id, request))
+    except EvalcacheError as error:
+        return Exchange(_refusal(run, error))
+    headers["accept-encoding"] = "identity"
+    return exchange
+
+
+class _ModelCall(Exchange):
+    def __init__(
+        self, run: Run, route: routes.Route, body: routes.Body, model: ModelIdentity, first: Entry
+    ) -> None:
+        self._run, self._route, self._body, self._model, self._first = (
+            run,
+            route,
+            body,
+            model,
+            first,
+        )
+        # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
+        self._draw = run.held(Draws).take(first.key)
+        self._single: Single | None = None
+        self._headers: dict[str, str] = {}
+        self._received = bytearray()
+        self._is_open = True
+
+    def look_up(self) -> Reply | None:
+        run, stopped = self._run, self._run.held(_Stopped)
+        try:
+            if stopped.error and not run.replay:
+                raise stopped.error
+            entry = redrawn(self._model.id, self._first, self._draw)
+            is_deterministic = requests.is_deterministic(self._route, self._body)
+            single = Single(Cache.of(run), self._model, entry, is_deterministic=is_deterministic)
+        except EvalcacheError as error:
+            self.end()
+            return _refusal(run, error)
+        self._single = single
+        if single.stored is None or single.is_recheck:
+            return None
+        self._is_open = False
+        headers = single.stored["headers"]
+        pieces = replies.pieces(single.stored["body"], headers.get("content-type", ""))
+        return Reply(200, headers | {"x-evalcache": "hit"}, pieces)
+
+    def head(self, status: int, headers: Mapping[str, str]) -> None:
+        self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
+        if status != 200:
+            self.end()
+
+    def feed(self, data: bytes) -> None:
+        if self._is_open:
+            self._received += data
+            if len(self._received) > LARGEST_BODY:
+                self._run.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
+                self._is_open, self._received = False, bytearray()
+
+    @property
+    def is_worth_draining(self) -> bool:
+        text = self._text() if self._is_open else ""
+        return replies.lacks_only_its_closing(self._route, self._body, text.replace("\r\n", "\n"))
+
+    def end(self, *, is_cut: bool = True) -> None:
+        if not self._is_open:
+            return
+        self._is_open, single, body = False, self._single, self._text()
+        text = replies.answer_in(self._route, self._body, body, is_cut=is_cut)
+        value = None if text is None else {"text": text, "headers": self._headers, "body": body}
+        try:
+            if value is None:
+                self._run.held(Draws).give_back(self._first.key, self._draw)
+            if single and single.is_recheck:
+                single.compare(value, lambda response: replies.essence(self._route, response))
+            elif single and value:
+                single.answer(value)
+            elif single:
+                single.fail()
+        except EvalcacheError as error:
+            _refusal(self._run, error)
+
+    def _text(self) -> str:
+        data = bytes(self._received)
+        with contextlib.suppress(OSError, EOFError, zlib.error, ValueError):
+            # Some servers compress though they were asked not to.
+            return (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode()
+        return ""
+
+
+class _Stopped:
+    def __init__(self, run: Run) -> None:
+        self.error: EvalcacheError | None = None
+
+
+def _uncached(run: Run, which: str) -> Exchange | None:
+    if run.replay:
+        message = f"A replay cannot make a model call {which}. Run without --replay."
+        return Exchange(_refusal(run, ReplayMissError(message)))
+    if not run.off:
+        run.warn(f"A model call {which} was passed on, and not cached.")
+    return None
+
+
+def _refusal(run: Run, error: EvalcacheError) -> Reply:
+    """A client would retry an exception of ours, and a script may swallow this. So note it too."""
+    if (stopped := run.held(_Stopped)).error is None:
+        stopped.error = error
+        run.note({"error": str(error), "refused": type(error).__name__})
+    details = {"message": f"evalcache: {error}", "type": "invalid_request_error", "code": 400}
+    headers = {"content-type": "application/json", "x-should-retry": "false"}
+    return Reply(400, headers, [json.dumps({"type": "error", "error": details}).encode()])

@@ -1,0 +1,136 @@
+"""Whether a reply is a whole answer, and its text. A stream is read as the list of its events."""
+
+import json
+import re
+from array import array
+from base64 import b64decode
+from collections.abc import Iterator
+from typing import Any
+
+from evalcache.adapters.endings import endings, is_good
+from evalcache.adapters.http import routes
+from evalcache.adapters.http.routes import Body, Route
+
+_DONE = {"type": "[DONE]"}
+_EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
+_LINE_END = re.compile(r"\r\n|\n|\r")
+_UNDER_WAY = (None, "", "in_progress", "queued")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+def pieces(body: str, content_type: str) -> list[bytes]:
+    """A reply as a server sends it: an event or a line at a time, if it is a stream."""
+    end = _EVENT_END if "event-stream" in content_type else _LINE_END
+    cuts = [match.end() for match in end.finditer(body)] if _is_stream(content_type) else []
+    parts = (body[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
+    return [part.encode() for part in parts if part]
+
+
+def answer_in(route: Route, request: Body, reply: str, *, is_cut: bool) -> str | None:
+    """The first answer's text, or None unless all the answers are there and ended well.
+
+    `is_cut` says that the reply was not read to its end, so it needs a closing event.
+    """
+    try:
+        events = _events(reply)
+        is_whole = _is_whole(route, request, events, is_cut) and _ended_well(route, request, events)
+        return "".join(_texts(route, events)) if is_whole else None
+    except _MALFORMED:
+        return None
+
+
+def lacks_only_its_closing(route: Route, request: Body, reply: str) -> bool:
+    try:
+        return _ended_well(route, request, _events(reply[: reply.rfind("\n\n") + 1]))
+    except _MALFORMED:
+        return False
+
+
+def essence(route: Route, response: dict[str, Any]) -> Any:
+    """What a recheck compares."""
+    if route is routes.EMBEDDINGS:
+        vectors = [item["embedding"] for item in json.loads(response["body"])["data"]]
+        return [list(array("f", b64decode(v))) if isinstance(v, str) else v for v in vectors]
+    return response["text"]
+
+
+def _ended_well(route: Route, request: Body, events: list[Any]) -> bool:
+    if any(event.get("error") or event.get("type") == "error" for event in events):
+        return False
+    if route is routes.EMBEDDINGS:
+        vectors = [item["embedding"] for item in events[0]["data"]]
+        return len(vectors) == _prompt_count(request["input"]) and all(vectors)
+    reasons: dict[int, list[Any]] = {}
+    for event in events:
+        parts = event.get("choices") or event.get("candidates")
+        for at, part in enumerate(parts or [event.get("response"), event.get("delta"), event]):
+            index = part.get("index", at) if parts else 0
+            reasons.setdefault(index, []).extend(r for r in endings(part) if r not in _UNDER_WAY)
+            if parts and _is_null(part):
+                return False
+    wanted = request.get("n") or (request.get("generationConfig") or {}).get("candidateCount") or 1
+    wanted *= _prompt_count(request["prompt"]) if route is routes.COMPLETIONS else 1
+    return len(reasons) >= wanted and all(
+        own and all(map(is_good, own)) for own in reasons.values()
+    )
+
+
+def _is_whole(route: Route, request: Body, events: list[Any], is_cut: bool) -> bool:
+    if request.get("stream") and route in (routes.CHAT, routes.COMPLETIONS):
+        return events[-1] is _DONE
+    if request.get("stream") and route is routes.MESSAGES:
+        return any(event.get("type") == "message_stop" for event in events)
+    # In the others the reason comes last, but Gemini may yet send its token counts.
+    return not (is_cut and route is routes.GEMINI)
+
+
+def _is_null(choice: Body) -> bool:
+    """Some servers give a failure as a message with nothing in it."""
+    message = choice.get("message", {"content": choice.get("text", "")})
+    has_other = any(message.get(k) for k in ("tool_calls", "function_call", "refusal", "audio"))
+    is_blank = message.get("content") is None and not has_other
+    return bool(is_blank and choice.get("finish_reason") != "length")
+
+
+def _prompt_count(prompt: Any) -> int:
+    return len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
+
+
+def _is_stream(content_type: str) -> bool:
+    return "event-stream" in content_type or "ndjson" in content_type
+
+
+def _events(reply: str) -> list[Any]:
+    if (text := reply.lstrip("\ufeff").strip()).startswith(("{", "[")):
+        try:
+            return whole if isinstance(whole := json.loads(text), list) else [whole]
+        except ValueError:
+            return [json.loads(line) for line in text.split("\n") if line.strip()]
+    events = []
+    for event in _EVENT_END.split(text):
+        lines = [line[5:].strip() for line in _LINE_END.split(event) if line.startswith("data:")]
+        if data := "\n".join(lines):
+            events.append(_DONE if data == "[DONE]" else json.loads(data))
+    return events
+
+
+def _texts(route: Route, events: list[Any]) -> Iterator[str]:
+    if route is routes.RESPONSES:
+        last = [event.get("response", event) for event in events if event is not _DONE][-1]
+        events = [item for item in last.get("output", ()) if item.get("type") == "message"]
+    for event in events:
+        parts = event.get("choices") or event.get("candidates") or [event]
+        for at, part in enumerate(parts):
+            if part is event or part.get("index", at) == 0:
+                yield from _text_within(part)
+
+
+def _text_within(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for member in value:
+            yield from _text_within(member)
+    elif isinstance(value, dict) and not value.get("thought"):
+        fields = ("message", "delta", "content", "parts", "text", "response")
+        yield from _text_within(next(filter(None, map(value.get, fields)), None))

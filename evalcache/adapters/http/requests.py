@@ -1,0 +1,106 @@
+"""An HTTP call of a model, as our model and request."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from evalcache.adapters.http.routes import EMBEDDINGS, Body, Route
+from evalcache.identity.config import build_identity
+from evalcache.identity.secrets import is_secret, without_credentials, without_secrets
+from evalcache.keys import ModelIdentity, Request
+from evalcache.run.state import Run
+
+# They say who calls, or how the bytes travel. Every other header is keyed.
+UNKEYED_HEADERS = (
+    "accept", "accept-encoding", "accept-language", "amz-sdk-*", "b3", "baggage", "cache-control",
+    "connection", "content-length", "content-type", "cookie", "date", "expect", "helicone-auth",
+    "host", "http-referer", "idempotency-key", "keep-alive", "openai-organization",
+    "openai-project", "origin", "pragma", "proxy-*", "referer", "request-id", "sec-*",
+    "sentry-trace", "te", "traceparent", "tracestate", "transfer-encoding", "uber-trace-id",
+    "user-agent", "x-amz-content-sha256", "x-amz-date", "x-amzn-trace-id", "x-b3-*",
+    "x-cloud-trace-context", "x-correlation-id", "x-datadog-*", "x-evalcache-*",
+    "x-goog-api-client", "x-goog-user-project", "x-hf-bill-to", "x-ms-useragent", "x-*request-id",
+    "x-*retry-count", "x-server-timeout", "x-stainless-*", "x-title", "x-trace-id",
+)  # fmt: skip
+_UNKEYED = re.compile("|".join(name.replace("*", ".*") for name in UNKEYED_HEADERS))
+_READABLE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+# What the model reads is stored as it is, even where it looks like a credential.
+_PROMPTS = ("messages", "input", "contents", "prompt", "system", "instructions")
+_TEXT_FIELDS = ("content", "parts", "text")
+
+
+def identify(run: Run, match: re.Match[str], body: Body, host: str | None) -> ModelIdentity:
+    address = match.string[: match.start()]
+    # A Host header can choose among the servers behind one address.
+    host = None if host and f"//{host}/" in f"{without_secrets(address)}/" else host
+    return run.held(_identity, _name(match, body), address, host)
+
+
+def _name(match: re.Match[str], body: Body) -> str:
+    return unquote(match.groupdict().get("model") or "") or str(body.get("model", "(unnamed)"))
+
+
+def _identity(run: Run, name: str, address: str, host: str | None) -> ModelIdentity:
+    facts = {"harness": "http", "name": name, "url": address} | ({"host": host} if host else {})
+    return build_identity(
+        name, {}, facts=facts, runtime={}, verified=False, strict=False, version=run.model_version
+    )
+
+
+def to_request(
+    route: Route, match: re.Match[str], query: str, headers: Iterable[tuple[str, str]], body: Body
+) -> Request:
+    options = {
+        # JavaScript writes 1 where Python writes 1.0.
+        name: int(value) if type(value) is float and value.is_integer() else value
+        for name, value in body.items()
+        if name not in _PROMPTS and (name != "model" or value != _name(match, body))
+    }
+    fields = without_credentials(options) | {k: body[k] for k in _PROMPTS if k in body}
+    question, fields[route.prompt] = _last_user_message(body.get(route.prompt))
+    # A name of ours has a space, and so the rare field that has one gets another.
+    params = {name.replace(" ", "  "): value for name, value in fields.items()}
+    params["url path"] = unquote(match[0]).rstrip("/")
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name not in ("key", "sig", "signature") and not is_secret(name, value, is_setting=True):
+            params.setdefault(f"url {name}=", []).append(without_credentials({name: value})[name])
+    for name, value in _keyed_headers(headers):
+        params.setdefault(f"header {name}", []).append(value)
+    return Request(question, task=route.name, params=params)
+
+
+def is_deterministic(route: Route, body: Body) -> bool:
+    options = body.get("generationConfig") or body.get("options") or body
+    return route is EMBEDDINGS or (isinstance(options, dict) and options.get("temperature") == 0)
+
+
+def _keyed_headers(headers: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
+    for given, value in headers:
+        name = given.lower()
+        if name in _READABLE_HEADERS:
+            yield name, value
+        elif not (_UNKEYED.fullmatch(name) or is_secret(name, value)):
+            yield name, without_credentials({"headers": {name: value}})["headers"]
+
+
+def _last_user_message(prompt: Any) -> tuple[Any, Any]:
+    """Its text, and the rest of the prompt with a tuple in its place. JSON has none of its own."""
+    if not (isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)):
+        return prompt, ()
+    for at in reversed(range(len(prompt))):
+        if prompt[at].get("role", "user") == "user" and (found := _last_text(prompt[at])):
+            return found[0], [*prompt[:at], found[1], *prompt[at + 1 :]]
+    return "", prompt
+
+
+def _last_text(value: Any) -> tuple[str, Any] | None:
+    if isinstance(value, str):
+        return value, ()
+    places = reversed(range(len(value))) if isinstance(value, list) else ()
+    for place in (f for f in _TEXT_FIELDS if f in value) if isinstance(value, dict) else places:
+        if found := _last_text(value[place]):
+            rest = value.copy()
+            rest[place] = found[1]
+            return found[0], rest
+    return None

@@ -1,0 +1,80 @@
+"""Which HTTP requests are calls of a model. The path and the body must both say so."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+Body = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    name: str
+    # The end of the path. What comes before it is the API's address.
+    path: str
+    # The field that holds the prompt or the conversation.
+    prompt: str
+    # Where the path is a common word, the body must name a model too.
+    needs_model: bool = True
+
+
+_AZURE = r"(/deployments/(?P<model>[^/]+))?"
+CHAT = Route("chat", _AZURE + "/chat/completions", "messages", needs_model=False)
+COMPLETIONS = Route("completions", _AZURE + "/completions", "prompt")
+EMBEDDINGS = Route("embeddings", _AZURE + "/embeddings", "input")
+RESPONSES = Route("responses", _AZURE + "/responses", "input")
+MESSAGES = Route("messages", "/messages", "messages")
+GEMINI = Route("generateContent", "/(?P<model>[^/]+)(:|%3A)(streamG|g)enerateContent", "contents")
+OLLAMA_CHAT = Route("ollama chat", "/api/chat", "messages")
+OLLAMA_GENERATE = Route("ollama generate", "/api/generate", "prompt")
+
+_ROUTES = [
+    (route, re.compile(route.path + "/?$"))
+    for route in (
+        *(CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES),
+        *(MESSAGES, GEMINI, OLLAMA_CHAT, OLLAMA_GENERATE),
+    )
+]
+# These start something that the server keeps, so their reply is no answer that could be stored.
+_JOBS: dict[str, Callable[[Body], bool]] = {
+    "/batches": lambda body: "input_file_id" in body or "requests" in body,
+    ":batchGenerateContent": lambda body: "batch" in body,
+    "/v1/conversations": lambda body: True,
+    "/runs": lambda body: "assistant_id" in body,
+}
+_STATEFUL_FIELDS = ("conversation", "background", "container")
+
+
+def find_route(path: str) -> tuple[Route, re.Match[str]] | None:
+    for route, pattern in _ROUTES:
+        if match := pattern.search(path):
+            return route, match
+    return None
+
+
+def may_reach_a_model(method: str, url: str) -> bool:
+    """Whether the body is worth reading."""
+    path = url.partition("?")[0]
+    return method.upper() == "POST" and (path.endswith(tuple(_JOBS)) or bool(find_route(path)))
+
+
+def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
+    prompt = body.get(route.prompt)
+    if route is RESPONSES:  # Its input may be on the server, in a template or an earlier turn.
+        prompt = prompt or body.get("prompt") or body.get("previous_response_id")
+    if route.prompt == "messages" and not isinstance(prompt, list):
+        return False
+    is_versioned = route in (COMPLETIONS, EMBEDDINGS) and match.string[: match.start()].endswith(
+        "/v1"
+    )
+    is_named = isinstance(body.get("model"), str) or match.groupdict().get("model") or is_versioned
+    # With no prompt, ollama's routes load or unload a model.
+    return bool(prompt and (is_named or not route.needs_model))
+
+
+def changes_the_server(path: str, body: Body) -> bool:
+    if found := find_route(path):
+        is_stateful = found[0] in (RESPONSES, MESSAGES) and any(map(body.get, _STATEFUL_FIELDS))
+        return is_stateful and "model" in body
+    return any(path.endswith(end) and is_job(body) for end, is_job in _JOBS.items())

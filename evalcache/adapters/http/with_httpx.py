@@ -1,0 +1,110 @@
+"""The stub for httpx and httpx2, which differ only in name."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from evalcache.adapters.http.exchange import Exchange, Reply, begin
+from evalcache.adapters.http.routes import may_reach_a_model
+from evalcache.run.state import current
+
+
+def send(real: Any, transport: Any, request: Any) -> Any:
+    is_candidate = may_reach_a_model(request.method, str(request.url))
+    if not (is_candidate and (exchange := _begin(transport, request, request.read()))):
+        return real(request)
+    with exchange.ending_on_error():
+        if reply := exchange.look_up():
+            return _response(request, reply)
+        return _watched(request, real(request), exchange)
+
+
+async def asend(real: Any, transport: Any, request: Any) -> Any:
+    import anyio
+
+    is_candidate = may_reach_a_model(request.method, str(request.url))
+    if not (is_candidate and (exchange := _begin(transport, request, await request.aread()))):
+        return await real(request)
+    with exchange.ending_on_error():
+        if reply := await anyio.to_thread.run_sync(exchange.look_up):
+            return _response(request, reply)
+        return _watched(request, await real(request), exchange)
+
+
+def _begin(transport: Any, request: Any, content: bytes) -> Exchange | None:
+    url = str(request.url)
+    if socket := getattr(transport._pool, "_uds", None):  # Then the URL names no server.
+        url = url.replace("://", f"+unix://{socket}/", 1)
+    return begin(run, url, request.headers, content) if (run := current()) else None
+
+
+def _library(request: Any) -> Any:
+    return sys.modules[type(request).__module__.partition(".")[0]]
+
+
+def _response(request: Any, reply: Reply) -> Any:
+    library = _library(request)
+    stream = _stream_class(library)(reply.pieces, Exchange(None))
+    return library.Response(reply.status, headers=reply.headers, stream=stream)
+
+
+def _watched(request: Any, response: Any, exchange: Exchange) -> Any:
+    exchange.head(response.status_code, response.headers)
+    response.stream = _stream_class(_library(request))(response.stream, exchange)
+    return response
+
+
+@functools.cache
+def _stream_class(library: Any) -> Any:
+    return type("Stream", (_Stream, library.SyncByteStream, library.AsyncByteStream), {})
+
+
+class _Stream:
+    """Passes on each part as it arrives, from a server's stream or from a list."""
+
+    def __init__(self, source: Any, exchange: Exchange) -> None:
+        self._source, self._exchange = source, exchange
+        self._parts: Any = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._parts = self._parts or iter(self._source)
+        # Not a generator, whose closing by the client would close the source before `close`.
+        return iter(self._next, None)
+
+    def _next(self) -> Any:
+        with self._exchange.ending_on_error():
+            return self._exchange.passing(next(self._parts, None))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if isinstance(self._source, list):
+            for part in self._source:
+                yield part
+            return
+        self._parts = self._parts or aiter(self._source)
+        while True:
+            with self._exchange.ending_on_error():
+                part = self._exchange.passing(await anext(self._parts, None))
+            if part is None:
+                return
+            yield part
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            for _ in self if self._exchange.is_worth_draining else ():
+                pass
+        self._exchange.end()
+        if not isinstance(self._source, list):
+            self._source.close()
+
+    async def aclose(self) -> None:
+        try:
+            with contextlib.suppress(Exception):
+                if self._exchange.is_worth_draining:
+                    async for _ in self:
+                        pass
+        finally:
+            self._exchange.end()
+            if not isinstance(self._source, list):
+                await self._source.aclose()
