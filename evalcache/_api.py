@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,10 @@ from evalcache.canonical import decode, encode_key
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache, payload_of
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
-from evalcache.engine.plan import Plan, Rules, lent
+from evalcache.engine.plan import Plan, Rules
+from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import (
+    CopiesError,
     DuplicateSampleError,
     EncodingError,
     EvalcacheError,
@@ -22,10 +25,12 @@ from evalcache.errors import (
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
 from evalcache.identity.secrets import without_credentials
-from evalcache.identity.weights import checkpoint_id
 from evalcache.keys import Entry, ModelIdentity, Request, describe_request, make_entry, redrawn
+from evalcache.run.checkpoints import checkpoint_id
+from evalcache.run.config import configured
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current, store_location
+from evalcache.sharing.packs import stores_at
 from evalcache.store.catalog import survey
 from evalcache.store.layout import in_use, open_store
 from evalcache.store.records import COLUMNS, records
@@ -96,10 +101,19 @@ class Store:
                 store=cache.location,
             )
             plan.start()
-            for chunk in make_chunks(plan, LOCAL_CHUNK) if plan.pending else ():
-                with lent([asked[index] for index in chunk]) as given:
+            if run.dry_run and plan.misses:
+                raise end_of_dry_run(run)
+            chunks = make_chunks(plan, LOCAL_CHUNK) if plan.pending else []
+            while chunks:
+                with plan.lending([asked[index] for index in chunks[0]]) as given:
                     reply = _as_list(compute(given))
-                plan.commit(chunk, reply.copy)
+                try:
+                    plan.commit(chunks[0], reply.copy)
+                    del chunks[0]
+                except CopiesError as error:  # Then all its repeats need one call.
+                    repeats = {i for i in plan.misses if plan.entries[i].request == error.request}
+                    others = ([i for i in chunk if i not in repeats] for chunk in chunks)
+                    chunks = [sorted(repeats), *filter(None, others)]
             results = plan.results()
             if any(sampled) and cache.is_on(identity):
                 drawn = zip(plan.entries, sampled, results, strict=True)
@@ -112,8 +126,9 @@ class Store:
             identity = _identify(model, cache.run)
             entries = _entries(identity, list(requests), draw)
             found = cache.lookup(identity, entries)
-            misses = [entry for entry in entries if entry.key not in found]
-            cache.admit(identity, entries, misses, computes=False)
+            cache.admit(identity, entries, found, computes=False)
+            if cache.run.dry_run and not found.keys() >= {entry.key for entry in entries}:
+                raise end_of_dry_run(cache.run)  # Its caller would go on to ask the model.
             return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
 
     def put(
@@ -167,7 +182,12 @@ class Store:
                 return
             location = self._location or store_location()
             if not (self._own_run and self._own_run.store == location):
-                self._own_run = Run(location)
+                config, stack = configured(location), contextlib.ExitStack()
+                weakref.finalize(self, stack.close)
+                sources = [
+                    files.location for files in stack.enter_context(stores_at(config.sources))
+                ]
+                self._own_run = Run(location, strict=config.strict, sources=sources)
             run = self._own_run
             try:
                 yield Cache.of(run)
@@ -247,7 +267,7 @@ def _look_at(model: Model, run: Run) -> ModelIdentity:
         facts["autocast"] = memory.autocast()
         doubt = None if model.version else memory.blind_spot(model.weights)
     else:
-        facts["weights"] = checkpoint_id(os.fspath(model.weights), run.digests)
+        facts["weights"] = checkpoint_id(run, os.fspath(model.weights))
     return build_identity(
         model.name,
         config_fields(model.config),

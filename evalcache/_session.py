@@ -4,25 +4,29 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from evalcache import errors
 from evalcache._boot import evalcache_watch
 from evalcache.engine.cache import Cache
+from evalcache.engine.stopping import DryRunEnded
 from evalcache.engine.writer import left_behind
 from evalcache.errors import EvalcacheError
+from evalcache.run.config import Config, PathLike, configured, location
 from evalcache.run.exits import explained
+from evalcache.run.receipt import receipt_of, used_in
+from evalcache.run.record import is_key_variable, record_of
 from evalcache.run.report import build_report, summary
-from evalcache.run.state import Run, current, entered, store_location
+from evalcache.run.state import Run, enclosing, entered
 from evalcache.run.terminal import say
-from evalcache.store import notes
+from evalcache.sharing import packs
+from evalcache.store import runs
 from evalcache.store.layout import open_store
-
-PathLike = str | os.PathLike[str]
 
 _FAILED_FIRST = "The command failed first, so no request reached the cache."
 _UNUSED = (
@@ -34,8 +38,8 @@ _UNUSED = (
 class Session:
     """What `session` yields."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, config: Config, given: Sequence[packs.Pack]) -> None:
+        self._run, self._config, self._packs = run, config, given
         self._id = secrets.token_hex(4)
         self._failed = False
         self._final: dict[str, Any] | None = None
@@ -43,20 +47,50 @@ class Session:
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
-        return self._final or self._report(at_end=False)
+        if self._final is None:
+            self._run.flush()
+        return self._final or self._report(list(self._run.events()))
 
-    def _refusal(self) -> EvalcacheError | None:
-        """The first error with which an HTTP call was answered."""
-        for event in self._run.events():
-            if kind := event.get("refused"):
-                return cast("EvalcacheError", getattr(errors, kind)(event["error"]))
-        return None
+    def _report(self, events: list[dict[str, Any]]) -> dict[str, Any]:
+        report, run = build_report(self._id, events), self._run
+        receipt = None if run.off else receipt_of(used_in(events))
+        for name in sorted({event["vouched"] for event in events if "vouched" in event}):
+            report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
+            for model in report["models"]:
+                model["verified"] = False
+        claims = [(pack.file, pack.record["receipt"]) for pack in self._packs if run.replay]
+        return report | {
+            "receipt": receipt,
+            "packs": [{"file": f, "receipt": own, "matches": own == receipt} for f, own in claims],
+            "config": self._config.file,
+            "lower_bound": bool(report["misses"]) and any("stopped" in event for event in events),
+        }
 
-    def _report(self, *, at_end: bool) -> dict[str, Any]:
-        for batch in left_behind(self._run) if at_end else ():
-            Cache.of(self._run, batch.store).writer.write_soon(batch)
-        self._run.flush(at_end=at_end)
-        return build_report(self._id, self._run.events())
+    def _end(self, command: Sequence[str], report_file: Path | None) -> None:
+        run = self._run
+        for batch in left_behind(run):
+            Cache.of(run, batch.store).writer.write_soon(batch)
+        run.flush(at_end=True)
+        self._final = report = self._report(events := list(run.events()))
+        is_used = report["requests"] or report["stored"]
+        if is_used and not self._save(events, command) and run.tag:
+            report["warnings"].append(f"The run was not recorded, so it has no tag {run.tag}.")
+        # Rank 0 counts for all, so another rank's own session has nothing to sum up.
+        if is_used or not any("follower" in event for event in events):
+            if not (is_used or report["errors"]):
+                report["warnings"].append(_FAILED_FIRST if self._failed else _UNUSED)
+            for line in summary(report, run):
+                say(line)
+        if report_file:
+            _write_report(report_file, report)
+
+    def _save(self, events: list[dict[str, Any]], command: Sequence[str]) -> bool:
+        with contextlib.suppress(OSError, EvalcacheError):  # The store may be read-only.
+            if (run := self._run).writes:
+                record = record_of(run, self.report, events, command, self._config.sources)
+                runs.save(open_store(run.store), record, used_in(events))
+                return True
+        return False
 
 
 @contextlib.contextmanager
@@ -65,40 +99,73 @@ def session(
     store: PathLike | None = None,
     replay: bool = False,
     off: bool = False,
-    strict: bool = False,
+    strict: bool | None = None,
     model_version: str | None = None,
     checkpoint_every: int | None = None,
     recheck: int = 0,
     report: PathLike | None = None,
     http: bool = True,
+    sources: Sequence[PathLike] | None = None,
+    tag: str | None = None,
+    dry_run: bool = False,
+    max_misses: int | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
-    run = Run(store_location(store), replay, off, strict, model_version, checkpoint_every, recheck)
-    run.http = http
-    with running(run, report) as opened:
+    run = Run("", replay, off, False, model_version, checkpoint_every, recheck, http, tag, dry_run)
+    sources = [sources] if isinstance(sources, str | os.PathLike) else sources
+    with running(run, settle(store, sources, strict), report, max_misses) as opened:
         evalcache_watch.install()
         try:
-            yield opened
+            with contextlib.suppress(DryRunEnded if dry_run else ()):  # type: ignore[arg-type]
+                yield opened
         finally:  # In place of the error that an SDK made of it, or of none if that was caught.
-            if refusal := opened._refusal():
+            if refusal := next(opened._run.events("refused"), None):
                 with explained():
-                    raise refusal
+                    raise cast(
+                        "EvalcacheError", getattr(errors, refusal["refused"])(refusal["error"])
+                    )
+
+
+def settle(
+    store: PathLike | None, sources: Sequence[PathLike] | None, strict: bool | None
+) -> Config:
+    """Inside a run, that one has read the environment and the project's file."""
+    if outer := enclosing():
+        return Config(
+            location(store or outer.store), list(map(location, sources or ())), bool(strict), None
+        )
+    return configured(store, sources, strict)
 
 
 @contextlib.contextmanager
-def running(run: Run, report_path: PathLike | None) -> Iterator[Session]:
+def running(
+    run: Run,
+    config: Config,
+    report_path: PathLike | None,
+    max_misses: int | None,
+    command: Sequence[str] = (),
+) -> Iterator[Session]:
     """Begin a run, and report when the block ends."""
-    if enclosing := current():
-        enclosing.flush()
-        run = _within(enclosing, run)
-    _check(run)
+    run.store, run.strict = config.store, config.strict
+    if outer := enclosing():
+        outer.flush()
+        run = _within(outer, run)
+    _check(run, max_misses)
     report_file = None if report_path is None else Path(report_path).expanduser().absolute()
-    if report_file:
-        _write_report(report_file, None)
-
-    with tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True) as folder:
-        run.journals = [*run.journals, folder]
-        opened = Session(run)
+    with contextlib.ExitStack() as stack:
+        sources = [] if run.off else config.sources
+        given = {at: stack.enter_context(packs.opened(at)) for at in sources if packs.is_pack(at)}
+        run.sources = [*(given[at].folder if at in given else at for at in sources), *run.sources]
+        for pack in given.values() if run.replay else ():
+            run.stand_ins = pack.stand_ins | run.stand_ins
+            stack.enter_context(_with_dummy_keys(pack.record["key_variables"]))
+        scratch = tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True)
+        run.journals = [*run.journals, folder := stack.enter_context(scratch)]
+        run.miss_limits = run.miss_limits | ({} if max_misses is None else {folder: max_misses})
+        Cache.of(run)
+        if report_file:
+            _write_report(report_file, None)
+        opened = Session(run, config, list(given.values()))
         try:
             with entered(run):
                 yield opened
@@ -106,18 +173,18 @@ def running(run: Run, report_path: PathLike | None) -> Iterator[Session]:
             opened._failed = True
             raise
         finally:
-            opened._final = report = opened._report(at_end=True)
-            # Rank 0 counts for all, so another rank's own session has nothing to sum up.
-            if report["requests"] or not any("follower" in event for event in run.events()):
-                if not (report["requests"] or report["stored"] or report["errors"]):
-                    report["warnings"].append(_FAILED_FIRST if opened._failed else _UNUSED)
-                for line in summary(report, run):
-                    say(line)
-            if report_file:
-                _write_report(report_file, report)
-            if report["misses"] and not (run.off or run.replay):
-                with contextlib.suppress(OSError, EvalcacheError):
-                    notes.save_run(open_store(run.store), report)
+            opened._end(command, report_file)
+
+
+@contextlib.contextmanager
+def _with_dummy_keys(names: Sequence[str]) -> Iterator[None]:
+    unset = {name for name in names if is_key_variable(name) and name not in os.environ}
+    os.environ.update(dict.fromkeys(unset, "none-needed-for-a-replay"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _within(outer: Run, inner: Run) -> Run:
@@ -134,20 +201,27 @@ def _within(outer: Run, inner: Run) -> Run:
         recheck=max(outer.recheck, inner.recheck),
         http=outer.http and inner.http,
         proxies=outer.proxies | inner.proxies,
+        dry_run=outer.dry_run or inner.dry_run,
+        miss_limits=outer.miss_limits,
+        sources=outer.sources,
+        stand_ins=outer.stand_ins,
         journals=outer.journals,
         instead=outer.instead,
         command_line=outer.command_line or inner.command_line,
     )
 
 
-def _check(run: Run) -> None:
+def _check(run: Run, max_misses: int | None) -> None:
     if run.replay and run.off:
         raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
     if (run.checkpoint_every or 0) < 0:
         raise EvalcacheError("--checkpoint-every takes a number of requests, or 0 for one call.")
     if run.recheck < 0:
         raise EvalcacheError("--recheck takes a number of hits.")
-    Cache.of(run)
+    if (max_misses or 0) < 0:
+        raise EvalcacheError("--max-misses takes a number of requests.")
+    if run.tag is not None and not re.fullmatch(r"[^\s-].{0,199}", run.tag):
+        raise EvalcacheError("--tag takes a name of up to 200 characters, on one line.")
 
 
 def _write_report(path: Path, report: dict[str, Any] | None) -> None:

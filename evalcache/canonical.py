@@ -55,7 +55,7 @@ def store_and_load(value: object) -> tuple[bytes, Any]:
 
 def encode_key(value: object, name: str) -> bytes:
     """Encode a value so that different values never give the same bytes."""
-    return _encode(value, name, _describe)[0]
+    return _encode(value, name, describe)[0]
 
 
 def encoded_once(value: object, name: str) -> object:
@@ -129,7 +129,7 @@ def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) ->
         if -(2**63) <= value < 2**64:
             return value
         return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
-    if kind is Described and convert is _describe:
+    if kind is Described and convert is describe:
         return Ext(_DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms)]))
     return _lower(convert(value), convert, atoms)
 
@@ -194,7 +194,8 @@ def _as_plain_data(value: Any) -> Any:
     raise _Unencodable(value)
 
 
-def _describe(value: Any) -> Any:
+def describe(value: Any) -> Any:
+    """What stands in a key for a value that is not plain data."""
     kind = type(value).__qualname__
     if isinstance(value, enum.Enum):
         return Described(kind, value.value)

@@ -37,6 +37,14 @@ class ResponseError(EvalcacheError):
     """A backend's reply cannot be matched to its requests. Nothing of it was stored."""
 
 
+class CopiesError(ResponseError):
+    """A model repeated its samples of a request, as it starts each call from one seed."""
+
+    def __init__(self, message: str, request: bytes = b"") -> None:
+        super().__init__(message)
+        self.request = request
+
+
 class AttachError(EvalcacheError):
     """evalcache could not take over a harness's cache."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from evalcache.run.state import current
+
 _GOOD = frozenset({
     "completed", "end_turn", "eos", "eos_token", "function_call", "length", "max_output_tokens",
     "max_tokens", "model_context_window_exceeded", "model_length", "pause_turn", "stop",
@@ -28,7 +30,10 @@ def endings(reply: Any) -> list[Any]:
 
 
 def is_good(reason: Any) -> bool:
-    return str(reason.get("type") if isinstance(reason, Mapping) else reason).lower() in _GOOD
+    name = reason.get("type") if isinstance(reason, Mapping) else reason
+    if str(name).lower() not in _GOOD and (run := current()) and not run.off:
+        run.warn(f"A reply ended for the reason {name!r:.40}, so it is not stored as an answer.")
+    return str(name).lower() in _GOOD
 
 
 def ended_badly(reply: Any) -> bool:

@@ -12,6 +12,7 @@ from evalcache.identity import memory
 from evalcache.identity.contents import Contents, Family, brief, contents_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.identity.source import survey_class
 from evalcache.identity.values import settings_among
 from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
@@ -86,30 +87,38 @@ class Observer:
             self._own = {k: v for k, v in self._own.items() if k.split(".")[0] not in self._given}
 
     def _note_changes(self, model: Any, now: Contents) -> None:
-        start, meant = self._start
+        (start, meant), cls = self._start, type(model)
         for label in changes(start.fields, now.fields).keys() - now.digested:
             if label.split(".")[0] in self._given:
                 continue
             container = now.containers.get(label)
             change = _Change(meant.get(label, _ABSENT), now.fields.get(label, _ABSENT), container)
-            if "global" in label.split("."):
-                _shared[type(model), label] = change
+            if is_global := "global" in label.split("."):
+                _shared[cls, label] = change
             else:
                 self._own[label] = change
             if container is not None and container is start.containers.get(label):
-                _shared[id(container)] = change
+                # It is the log of the class whose code names it. To another it may be an input.
+                owners = self._classes_that_name(container, cls) if is_global else []
+                _shared[owners[-1] if owners else cls, id(container)] = change
+
+    def _classes_that_name(self, container: Any, cls: type) -> list[type]:
+        surveys = {base: survey_class(base, self.family.skipped) for base in cls.__mro__}
+        return [
+            b for b, survey in surveys.items() if id(container) in map(id, survey.values.values())
+        ]
 
     def _as_before(self, model: Any, found: Contents) -> dict[str, Any]:
-        known = [key[1] for key in list(_shared) if type(key) is tuple and key[0] is type(model)]
-        fields = {}
+        cls, fields = type(model), {}
+        known = [label for owner, label in list(_shared) if owner is cls and type(label) is str]
         for label in {**found.fields, **found.containers, **dict.fromkeys([*self._own, *known])}:
-            value, container = found.fields.get(label, _ABSENT), found.containers.get(label)
-            suspects = (
-                self._own.get(label),
-                _shared.get((type(model), label)),
-                _shared.get(id(container)),
+            value = found.fields.get(label, _ABSENT)
+            if label in self._own and not same(self._own[label].after, value):
+                del self._own[label]  # From here on, whatever it holds was put there.
+            change = self._own.get(label) or _shared_change(
+                cls, label, found.containers.get(label), value
             )
-            fields[label] = next((c.before for c in suspects if c and same(c.after, value)), value)
+            fields[label] = change.before if change else value
         return {label: value for label, value in fields.items() if value is not _ABSENT}
 
 
@@ -117,11 +126,19 @@ def before_answering(cls: type, values: Mapping[str, Any], prefix: str = "") -> 
     """The settings among arguments or globals, without what models have done to them."""
     settings = {}
     for name, value in settings_among(values).items():
-        suspects = _shared.get(id(values[name])), _shared.get((cls, prefix + name))
-        settings[prefix + name] = next(
-            (c.before for c in suspects if c and same(c.after, brief(value))), value
-        )
+        change = _shared_change(cls, prefix + name, values[name], brief(value))
+        settings[prefix + name] = change.before if change else value
     return {name: value for name, value in settings.items() if value is not _ABSENT}
+
+
+def _shared_change(cls: type, label: str, container: Any, value: Any) -> _Change | None:
+    for name in [*((base, id(container)) for base in cls.__mro__), (cls, label)]:
+        if change := _shared.get(name):
+            if same(change.after, value):
+                return change
+            if value is not _ABSENT or container is not None:  # Not merely out of sight.
+                _shared.pop(name, None)
+    return None
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The `evalcache` command. Commands import what they need when run, so that --help is quick."""
 
+import itertools
 import sys
 from typing import Annotated
 
 import typer
 
 from evalcache import __version__
-from evalcache.cli import contents, explain, leaks, legacy, run, upkeep
+from evalcache.cli import contents, explain, leaks, legacy, options, run, sharing, upkeep
 from evalcache.errors import EvalcacheError
 
 app = typer.Typer(
@@ -19,6 +20,9 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
     explain.explain,
+    sharing.runs,
+    sharing.pack,
+    sharing.diff,
     contents.ls,
     contents.show,
     contents.export,
@@ -50,6 +54,8 @@ def evalcache(
 
 
 def main() -> None:
+    words = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, sys.argv[1:])]
+    options.warn_of_several_stores(0 if words[:1] == ["run"] else words.count("--store"))
     try:
         app(prog_name="evalcache")
     except EvalcacheError as error:

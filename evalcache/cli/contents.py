@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from evalcache.cli import options, output
+from evalcache.cli.sharing import recorded
 from evalcache.errors import StoreError
 
 _LONGEST_LIST = 12
@@ -120,21 +121,35 @@ def _print_field(name: str, value: Any) -> None:
 
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A .jsonl, .parquet or .csv file.")],
+    run: Annotated[
+        str | None, typer.Option("--run", metavar="RUN", help="Only what this run used.")
+    ] = None,
     store: options.Store = None,
     model: options.Model = None,
     task: options.Task = None,
     as_json: options.Json = False,
 ) -> None:
     """Write one row for each entry. Exits 1 if the store is damaged."""
+    from evalcache.run.report import narrowed
     from evalcache.run.terminal import plural, say, tracked
+    from evalcache.sharing.rows import records_of
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
 
     damaged: list[str] = []
-    with output.existing_store(store) as files:
-        partitions = catalog.survey(files, model, task)
-        total = sum(each["rows"] for each in catalog.listing(partitions))
-        rows = write(tracked(records.records(files, partitions, damaged.append), total), file)
+    if run is None:
+        with output.existing_store(store) as files:
+            partitions = catalog.survey(files, model, task)
+            total = sum(each["rows"] for each in catalog.listing(partitions))
+            rows = write(tracked(records.records(files, partitions, damaged.append), total), file)
+    else:
+        with recorded(store, run) as (record, stores):
+            chosen = narrowed(record, model, task)["models"]
+            wanted = {
+                (each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]
+            }
+            found = tracked(records_of(record, stores), record["requests"])
+            rows = write((row for row in found if (row["model_id"], row["task"]) in wanted), file)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})
     else:

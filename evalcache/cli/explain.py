@@ -20,23 +20,23 @@ _TASKS_SHOWN = 10
 def explain(
     run: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN]", help="A run's id, or a --report file. Default: the last."),
+        typer.Argument(metavar="[RUN]", help="An id, tag or receipt, or a --report file."),
     ] = None,
     store: options.Store = None,
     model: options.Model = None,
     task: options.Task = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show why the requests of a run missed."""
+    """Show why the requests of a run missed. The default is the last run with misses."""
     from evalcache.run.report import narrowed
     from evalcache.run.terminal import plural
-    from evalcache.store import notes
+    from evalcache.store import runs
 
     if run and Path(run).is_file():
-        report = notes.parse_run(Path(run).read_bytes(), run)
+        report = runs.parse(Path(run).read_bytes(), run)
     else:
         with output.existing_store(store) as files:
-            report = notes.load_run(files, run)
+            report = runs.find(files, run)
     report = narrowed(report, model, task)
     if not report["models"] and (model or task):
         raise EvalcacheError(f"Run {report['run']} has no such model or task.")
@@ -62,24 +62,29 @@ def explain(
                 if (e["model_id"], e["task"], e["reason"]) == place
             )
             if example := next(examples, None):
-                _print_example(example)
+                _print_example(example, each_model["name"])
     if more := missed[_TASKS_SHOWN:]:
         output.line(f"and {plural(len(more), 'more task')}; choose one with --task.")
 
 
-def _print_example(example: dict[str, Any]) -> None:
+def _print_example(example: dict[str, Any], model: str) -> None:
     nearest = example["nearest_key"]
     against = f", against stored {nearest[:12]}" if nearest else ""
+    against += f" of {other}" if (other := example.get("nearest_model")) else ""
     output.line(f"    such as {example['key'][:12]}{against}")
     if not any(difference["field"] == "query" for difference in example["differences"]):
         query = str(example["query"])
         output.wrapped(query if len(query) <= 120 else f"... {query[-120:]}", "    query: ")
     for difference in example["differences"]:
         output.line(f"    {difference['field']}:")
-        _print_diff(difference["stored"], difference["asked"])
+        if other and difference["field"].rpartition(".")[2] in ("weights", "files"):
+            output.wrapped(f"those of {other}, when that was stored", "    - ")
+            output.wrapped(f"those of {model}, in this run", "    + ")
+        else:
+            print_diff(difference["stored"], difference["asked"])
 
 
-def _print_diff(stored: Any, asked: Any) -> None:
+def print_diff(stored: Any, asked: Any) -> None:
     both_text = isinstance(stored, str) and isinstance(asked, str)
     old, new = (_lines(value, both_text) for value in (stored, asked))
     groups = difflib.SequenceMatcher(None, old, new, autojunk=False).get_grouped_opcodes(

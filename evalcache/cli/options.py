@@ -4,14 +4,8 @@ from typing import Annotated
 
 import typer
 
-Store = Annotated[
-    str | None,
-    typer.Option(
-        "--store",
-        metavar="STORE",
-        help="The store. Default: $EVALCACHE_STORE, else the user's cache folder.",
-    ),
-]
+STORE_HELP = "The store. Default: $EVALCACHE_STORE, the project's file, or the user's cache folder."
+Store = Annotated[str | None, typer.Option("--store", metavar="STORE", help=STORE_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Model = Annotated[
     str | None,
@@ -24,3 +18,10 @@ ModelVersion = Annotated[
         "--model-version", metavar="NAME", help="Name the weights behind an API or a custom model."
     ),
 ]
+
+
+def warn_of_several_stores(count: int) -> None:
+    if count > 1:
+        from evalcache.run.terminal import say
+
+        say("WARNING: Only the last --store counts. `run` reads others with --from.")

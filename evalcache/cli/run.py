@@ -12,7 +12,24 @@ def run(
     command: Annotated[
         list[str], typer.Argument(metavar="COMMAND", help="Your usual command, after --.")
     ],
-    store: options.Store = None,
+    store: Annotated[
+        list[str] | None, typer.Option("--store", metavar="STORE", help=options.STORE_HELP)
+    ] = None,
+    sources: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--from", metavar="STORE", help="Also read this store or pack. May be repeated."
+        ),
+    ] = None,
+    tag: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Name the run, and keep its answers from rm.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Count hits and misses, and call no model.")
+    ] = False,
+    max_misses: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop before paying for more than N requests.")
+    ] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Make a miss an error, and write nothing.")
     ] = False,
@@ -20,8 +37,11 @@ def run(
         bool, typer.Option("--off", help="Use no cache at all, not even the harness's.")
     ] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Key batch size, device and library versions too.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--strict/--no-strict", help="Key batch size, device and library versions too."
+        ),
+    ] = None,
     model_version: options.ModelVersion = None,
     checkpoint_every: Annotated[
         int | None,
@@ -48,15 +68,18 @@ def run(
 
     Example: evalcache run -- lighteval accelerate model_name=gpt2 gsm8k
     """
-    from evalcache._session import running
+    from evalcache._session import running, settle
     from evalcache.cli.process import exit_like, run_command
-    from evalcache.run.state import Run, store_location
+    from evalcache.run.state import Run
 
+    options.warn_of_several_stores(len(store or ()))
+    config = settle(store[-1] if store else None, sources or None, strict)
     asked = Run(
-        store_location(store),
+        "",
         replay=replay,
         off=off,
-        strict=strict,
+        tag=tag,
+        dry_run=dry_run,
         model_version=model_version,
         checkpoint_every=checkpoint_every,
         recheck=recheck,
@@ -69,7 +92,7 @@ def run(
             from evalcache.adapters.http.proxy import environment, open_proxy, serving
 
             asked.proxies = (server := open_proxy(proxy)).upstreams
-        opened = stack.enter_context(running(asked, report))
+        opened = stack.enter_context(running(asked, config, report, max_misses, command))
         if proxy:
             stack.enter_context(serving(server, opened._run))
             variables = environment(server)
@@ -80,6 +103,8 @@ def run(
             opened._run.note({"error": message})
             status = 2
         opened._failed = bool(status)
-        if status >= 0 and opened._refusal():
+        if status >= 0 and any(opened._run.events("refused")):
             status = 2
+        elif status > 0 and any(opened._run.events("stopped")):
+            status = 0  # The dry run's own error, in a worker or behind the proxy.
     exit_like(status)

@@ -70,7 +70,7 @@ def rm(
 ) -> None:
     """Remove the entries that match all the filters."""
     from evalcache.run.terminal import plural
-    from evalcache.store import catalog, notes, upkeep
+    from evalcache.store import catalog, layout, runs, upkeep
 
     filtered = bool(key) or any(given is not None for given in (model, task, older_than))
     if filtered == everything:
@@ -78,15 +78,25 @@ def rm(
             "Give either --all, or some of --model, --task, --key and --older-than."
         )
     before = None if older_than is None else time.time() - _seconds(older_than)
-    removed = []
+    removed, kept = [], 0
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=everything)
         found = [catalog.find_key(files, partitions, prefix) for prefix in key or ()]
+        tagged, tags = runs.tagged_keys(files)
         for partition in partitions:
             keys = {full for home, full in found if home is partition} if key else None
             if keys == set():
                 continue
-            if rows := upkeep.remove(files, partition, keys=keys, before=before, dry_run=dry_run):
+            rows, spared = upkeep.remove(
+                files,
+                partition,
+                keys=keys,
+                before=before,
+                dry_run=dry_run,
+                spared=tagged.get(partition.folder, ()),
+            )
+            kept += spared
+            if rows:
                 name = min(partition.names, default=None)
                 removed.append(
                     {
@@ -97,16 +107,19 @@ def rm(
                     }
                 )
         if everything and not dry_run:
-            notes.forget_runs(files, keep=0)
+            runs.forget(files, keep=0)
 
     total = sum(int(each["rows"] or 0) for each in removed)
     if as_json:
-        output.print_json({"dry_run": dry_run, "rows": total, "tasks": removed})
+        output.print_json({"dry_run": dry_run, "rows": total, "kept": kept, "tasks": removed})
         return
     for each in removed:
         where = f"{each['model']} ({str(each['model_id'])[:12]})  {each['task']}"
         output.wrapped(where, f"{each['rows']:>9,}  ")
     output.line(f"{'Would remove' if dry_run else 'Removed'} {plural(total, 'row')}.")
+    if kept:
+        output.line(f"Kept {plural(kept, 'row')} that tagged runs used. Tags: {', '.join(tags)}.")
+        output.line(f"To drop a tag, run: {layout.command(files, 'runs --untag TAG')}")
 
 
 def _seconds(age: str) -> float:
@@ -125,7 +138,7 @@ def compact(
 ) -> None:
     """Merge small segments, and clear temporary files."""
     from evalcache.run.terminal import plural, tracked
-    from evalcache.store import catalog, layout, upkeep
+    from evalcache.store import catalog, layout, runs, upkeep
 
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=True)
@@ -137,6 +150,8 @@ def compact(
             f"{plural(result.segments_before, 'segment')} became {result.segments_after:,}. "
             f"Cleared {plural(result.temporary_files, 'temporary file')}."
         )
+        if tagged := sum(bool(record.get("tag")) for record in runs.newest_first(files)):
+            output.line(f"Kept {plural(tagged, 'tagged run')}, with all answers.")
         if result.damaged:
             fix = layout.command(files, "verify --fix")
             output.line(f"Left {plural(result.damaged, 'damaged segment')}. Run: {fix}")
@@ -144,7 +159,7 @@ def compact(
 
 
 def merge(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Another store.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Another store, or a pack.")],
     store: options.Store = None,
     model: options.Model = None,
     task: options.Task = None,
@@ -153,10 +168,11 @@ def merge(
     """Bring another store's rows into yours. Where both have a key, yours stays."""
     from evalcache.run.state import store_location
     from evalcache.run.terminal import plural, tracked
+    from evalcache.sharing.packs import stores_at
     from evalcache.store import catalog, layout, upkeep
 
     target = layout.open_store(store_location(store))
-    with output.existing_store(source) as files, layout.in_use(target):
+    with stores_at([store_location(source)]) as [files], layout.in_use(target):
         folders = [partition.folder for partition in catalog.survey(files, model, task)]
         result = upkeep.merge(files, tracked(folders, len(folders)), target)
     if as_json:

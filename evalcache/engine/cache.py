@@ -8,6 +8,7 @@ from typing import Any
 
 from evalcache.canonical import store_and_load
 from evalcache.engine.reasons import Explainer
+from evalcache.engine.stopping import spend
 from evalcache.engine.writer import Batch, Writer
 from evalcache.errors import EncodingError, ReplayMissError, StoreError
 from evalcache.keys import (
@@ -18,6 +19,8 @@ from evalcache.keys import (
     describe_request,
     entry_key,
 )
+from evalcache.run.receipt import uses
+from evalcache.run.record import note_versions
 from evalcache.run.report import count
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural
@@ -34,8 +37,11 @@ class Cache:
         self.location = location
         self.rechecked = Counter[tuple[str, str]]()
         own = [] if run.off else [layout.open_store(location)]
-        others = map(layout.open_existing_store, run.sources if own else ())
+        others = (
+            layout.open_existing_store(at, "--from") for at in run.sources if own and at != location
+        )
         self._stores = list(map(Partitions, [*own, *others]))
+        self._models: set[str] = set()
         self._writable: set[str] = set()
         self._abouts: dict[str, bytes] = {}
         self._explainer = Explainer(run, self._stores)
@@ -59,49 +65,67 @@ class Cache:
         for task, members in by_task(entries if self.is_on(model) else ()).items():
             folder = layout.partition_folder(model.id, task)
             wanted = {entry.key: entry.request for entry in members}
-            former = {entry_key(model.id, e.formerly, e.draw): e.key for e in members if e.formerly}
-            wanted |= dict.fromkeys(former, b"")
+            wanted |= {entry_key(model.id, e.formerly, e.draw): b"" for e in members if e.formerly}
             found |= self.writer.unwritten(wanted)
             for store in self._stores:
                 if left := {k: v for k, v in wanted.items() if k not in found} if found else wanted:
                     found |= self._read(store, folder, left, alone)
-            for old in former.keys() & found.keys():
-                found.setdefault(former[old], found.pop(old))
+            for entry in (e for e in members if e.formerly and e.key not in found):
+                if payload := found.get(entry_key(model.id, entry.formerly, entry.draw)):
+                    found[entry.key] = payload
+                    if self.run.writes:  # Without its secrets, so that it can be packed.
+                        self.commit(model, found, [entry], wait=False)
         return found
 
     def admit(
         self,
         model: ModelIdentity,
         entries: Sequence[Entry],
-        misses: Sequence[Entry],
+        found: Mapping[bytes, bytes],
         *,
         computes: bool = True,
+        tokens: Mapping[str, int] | None = None,
     ) -> None:
         """Count requests, and raise now whatever would stop their misses from being stored."""
-        missed = by_task(misses)
-        for task, members in by_task(entries).items():
-            total, lacking = len(members), len(missed.get(task, ()))
-            count(self.run, model, task, requests=total, hits=total - lacking, misses=lacking)
-        if model.doubt and not self.run.off:
-            self.run.warn(
+        run, misses = self.run, [entry for entry in entries if entry.key not in found]
+        if model.id not in self._models:
+            self._models.add(model.id)
+            note_versions(run)
+        for task, members in by_task(entries).items() if run.journals else ():
+            hits = [(entry.key, found[entry.key]) for entry in members if entry.key in found]
+            counts = {
+                "requests": len(members),
+                "hits": len(hits),
+                "misses": len(members) - len(hits),
+            }
+            saved = {
+                "seconds": len(hits) and len(hits) * self._seconds(model, task),
+                **(tokens or {}),
+            }
+            count(run, model, task, counts, used=uses(hits), saved=saved)
+        if model.doubt and not run.off:
+            run.warn(
                 f"Not caching {model.name}: {model.doubt}. "
                 "To vouch for it, name its state with: --model-version NAME"
             )
-        if misses and computes and self.run.replay:
+        if misses and computes and run.replay and not run.dry_run:
             reason = self._explainer.explain_now(model, entries, misses)
             share = f"{len(misses):,} of {plural(len(entries), 'request')}"
             raise ReplayMissError(
                 f"{share if entries[1:] else 'Some requests'} for {model.name} are not in "
-                f"{self.location}. The first is {describe_request(misses[0].request)}: {reason}. "
+                f"{self.location}{' or the stores of --from' * bool(run.sources)}. The first is "
+                f"{describe_request(misses[0].request)}: {reason}. "
                 "To compute them, run without --replay."
             )
         if misses:
             self._explainer.explain_soon(model, entries, misses)
-            if computes:
-                self.require_writable(model, missed)
+            if computes and not run.dry_run:
+                spend(run, len(misses))
+                self.require_writable(model, by_task(misses))
 
     def require_writable(self, model: ModelIdentity, tasks: Iterable[str]) -> None:
-        folders = {layout.partition_folder(model.id, t) for t in tasks if self.is_on(model)}
+        writes = self.is_on(model) and self.run.writes
+        folders = {layout.partition_folder(model.id, task) for task in tasks if writes}
         for folder in sorted(folders - self._writable):
             try:
                 layout.retried(self._stores[0].files.check_writable, folder)
@@ -131,27 +155,30 @@ class Cache:
         entries: Sequence[Entry],
         *,
         wait: bool = True,
-        source: str | None = None,
+        **history: Any,
     ) -> dict[bytes, bytes]:
         """Store these entries' payloads. Returns those that another writer stored first.
 
         A caller that does not `wait` gets none, and its answers are stored within two seconds.
         """
         earlier: dict[bytes, bytes] = {}
-        for task, members in by_task(entries if self.is_on(model) else ()).items():
-            folder = layout.partition_folder(model.id, task)
-            about = self._abouts.get(folder) or self._abouts.setdefault(
-                folder, about_of(model, task)
-            )
-            rows = make_rows(model, ((entry, answers[entry.key]) for entry in members), source)
-            batch = Batch(self.location, folder, about, rows)
-            earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
+        for task, members in by_task(entries).items():
+            if self.is_on(model) and self.run.writes:
+                folder = layout.partition_folder(model.id, task)
+                if folder not in self._abouts:
+                    self._abouts[folder] = about_of(model, task)
+                rows = make_rows(model, ((e, answers[e.key]) for e in members), **history)
+                batch = Batch(self.location, folder, self._abouts[folder], rows)
+                earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
+            if self.run.journals:
+                used = uses((e.key, earlier.get(e.key) or answers[e.key]) for e in members)
+                count(self.run, model, task, {}, used=used)
         return earlier
 
     def fail(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
-        for task, members in by_task(entries).items():
-            count(self.run, model, task, failed=len(members))
-            if self.is_on(model):
+        for task, members in by_task(() if self.run.dry_run else entries).items():
+            count(self.run, model, task, {"failed": len(members)})
+            if self.is_on(model) and self.run.writes:
                 folder = layout.partition_folder(model.id, task)
                 self.writer.note_failures(folder, [entry.key for entry in members])
 
@@ -167,6 +194,10 @@ class Cache:
         for store in self._stores:
             for partition in list(store.opened.values()):
                 partition.listed_at = -math.inf
+
+    def _seconds(self, model: ModelIdentity, task: str) -> float:
+        folder = layout.partition_folder(model.id, task)
+        return next(filter(None, (store[folder].seconds_for_a_row for store in self._stores)), 0)
 
     def _read(
         self, store: Partitions, folder: str, wanted: Mapping[bytes, bytes], alone: bool

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from evalcache.canonical import encode_key
+from evalcache.identity.secrets import without_credentials
 
 _PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shots"}
+_PROMPTS = ("query", "choices", "messages", "fewshot_samples", "doc")
 _SHORT_TEXT = 24
 _FIELDS_NAMED = 3
 
@@ -18,11 +20,17 @@ class Difference(NamedTuple):
 
 def between(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[Difference]:
     return [
-        Difference(field, stored.get(field), asked.get(field))
+        Difference(field, _shown(stored, field), _shown(asked, field))
         for field in {**stored, **asked}
         if (field in stored) != (field in asked)
         or encode_key(stored[field], field) != encode_key(asked[field], field)
     ]
+
+
+def _shown(fields: Mapping[str, Any], field: str) -> Any:
+    """The first release stored some secrets."""
+    value, name = fields.get(field), field.rpartition(".")[2]
+    return value if name in _PROMPTS else without_credentials({name: value}).get(name, "#")
 
 
 def request_fields(request: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import operator
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,12 +14,15 @@ from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import computing
 from evalcache.engine.ranks import ALONE, Ranks
-from evalcache.errors import EvalcacheError, ResponseError
-from evalcache.keys import Entry, ModelIdentity
+from evalcache.engine.savings import tokens_in
+from evalcache.errors import CopiesError, EvalcacheError, ResponseError
+from evalcache.keys import Entry, ModelIdentity, describe_request
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural, say
 
 T = TypeVar("T")
+
+_FEWEST_COPIES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Plan:
         self.entries: list[Entry] = []
         self._rules, self._store = rules, store
         self._computed: dict[int, Any] = {}
+        self._found: dict[bytes, bytes] = {}
+        self._first_samples: dict[bytes, list[bytes | None]] = {}
+        self._seconds = 0.0
 
         def key_requests() -> bytes:
             with gc_paused():
@@ -77,6 +85,19 @@ class Plan:
             self.run.note({"follower": True})
         self.ranks.lead(self._start)
 
+    @contextlib.contextmanager
+    def lending(self, requests: list[T]) -> Iterator[list[T]]:
+        """Yields a copy of a chunk for the model. If it reorders that, no answer has an owner."""
+        start = time.monotonic()
+        with computing():
+            yield (copy := requests.copy())
+        self._seconds = time.monotonic() - start
+        if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
+            raise ResponseError(
+                "The model changed the list of requests that it was given, so its responses cannot "
+                "be matched up, and none was stored. Make it work on a copy, and answer in order."
+            )
+
     def commit(self, indices: Sequence[int], reply: Callable[[], Sequence[Any]]) -> None:
         """Take the values that `reply` gives for one chunk, and store all but failures."""
         with gc_paused():
@@ -85,10 +106,11 @@ class Plan:
     def results(self, build: Callable[[Any], Any] = lambda value: value) -> list[Any]:
         """One response for each request, in order. A fresh one is as it would be read back."""
         with gc_paused():
-            return [
-                build(self._computed[index] if payload is None else decode(payload))
-                for index, payload in enumerate(self._payloads)
-            ]
+            hits = {i: decode(payload) for i, payload in enumerate(self._payloads) if payload}
+            if self.ranks.is_leader and (tokens := tokens_in(hits.values())):
+                self.run.note({"saved": tokens})
+            hits |= self._computed
+            return [build(hits[index]) for index in range(len(self._payloads))]
 
     @property
     def _cache(self) -> Cache:
@@ -96,9 +118,9 @@ class Plan:
 
     def _look_up(self) -> tuple[list[bytes | None], list[int]]:
         with gc_paused():
-            found = self._cache.lookup(self.model, self.entries)
+            self._found = found = self._cache.lookup(self.model, self.entries)
         payloads = [found.get(entry.key) for entry in self.entries]
-        if not self.run.recheck:
+        if not self.run.recheck or self.run.dry_run:
             return payloads, []
         hits = [i for i, p in enumerate(payloads) if p and self._rules.is_deterministic(i)]
         return payloads, recheck.choose(self._cache, self.model, self._rules.kind, hits)
@@ -106,8 +128,12 @@ class Plan:
     def _start(self) -> None:
         cache = self._cache
         cache.rechecked[self.model.id, self._rules.kind] += len(self.rechecks)
-        cache.admit(self.model, self.entries, [self.entries[index] for index in self.misses])
-        if self.misses and (reused := len(self.entries) - len(self.misses)):
+        cache.admit(self.model, self.entries, self._found)
+        if (
+            self.misses
+            and not self.run.dry_run
+            and (reused := len(self.entries) - len(self.misses))
+        ):
             say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
 
     def _settle(self, indices: Sequence[int], values: Sequence[Any]) -> dict[int, Any]:
@@ -130,13 +156,32 @@ class Plan:
         if self._payloads[indices[0]] is not None:
             self._compare({i: settled[i] for i in indices if i not in failed}, bool(failed))
             return {}
+        self._refuse_copies([entries[index] for index in indices], answers)
         cache.fail(self.model, list(failed.values()))
         good = [entries[index] for index in indices if entries[index].key in answers]
-        if earlier := cache.commit(self.model, answers, good):
+        if earlier := cache.commit(self.model, answers, good, seconds=self._seconds / len(indices)):
             settled |= {
                 i: decode(earlier[entries[i].key]) for i in indices if entries[i].key in earlier
             }
         return settled
+
+    def _refuse_copies(self, entries: list[Entry], answers: dict[bytes, bytes]) -> None:
+        """Many repeats of one request take several calls, and a model may seed each alike."""
+        samples = defaultdict(list)
+        for entry in entries if any(entry.draw >= _FEWEST_COPIES - 1 for entry in entries) else ():
+            samples[entry.request].append(answers.get(entry.key))
+        for request, new in samples.items():
+            old = self._first_samples.setdefault(request, new)
+            shared = new[: len(old)]
+            unusual = len(shared) - max(Counter(shared).values())
+            if old is not new and shared == old[: len(new)] and unusual >= _FEWEST_COPIES // 2:
+                del self._first_samples[request]
+                raise CopiesError(
+                    f"{self.model.name} repeated its samples of {describe_request(request)}, "
+                    "so it seeds each call alike. They were not stored. Make it seed once, or "
+                    "start afresh with: --checkpoint-every 0 --model-version NAME",
+                    request,
+                )
 
     def _compare(self, fresh: dict[int, Any], failures: bool) -> None:
         essence = self._rules.essence
@@ -145,15 +190,3 @@ class Plan:
             for i, value in fresh.items()
         ]
         recheck.conclude(self._cache, self.model, compared, failures=failures)
-
-
-@contextlib.contextmanager
-def lent(requests: list[T]) -> Iterator[list[T]]:
-    """A copy for a backend. If it reorders that, nobody can say which answer is whose."""
-    with computing():
-        yield (copy := requests.copy())
-    if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
-        raise ResponseError(
-            "The model changed the list of requests that it was given, so its responses cannot be "
-            "matched up, and none was stored. Make it work on a copy, and answer in order."
-        )

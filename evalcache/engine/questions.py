@@ -3,49 +3,55 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, TypeVar
 
-from evalcache.canonical import decode
-from evalcache.store.neighbours import Neighbour
+T = TypeVar("T")
 
 _RAREST_WORDS = 8
 _MOST_COMPARED = 16
 
 
-class Questions:
+class Questions(Generic[T]):
     """A question is the words that it has and most others lack. The rest is a template."""
 
-    def __init__(self, dropped: Sequence[Neighbour], stored: Sequence[Neighbour]) -> None:
-        """`dropped` are those of the `stored` rows that are no longer asked for."""
-        self._dropped, self._stored = dropped, stored
+    def __init__(
+        self,
+        dropped: Callable[[], Iterable[tuple[Any, Hashable, T]]],
+        queries: Callable[[], Iterable[Any]],
+    ) -> None:
+        """`dropped` gives what is no longer asked for: a query, its place and what to return.
 
-    def like(self, query: Any, place: bytes) -> list[Neighbour]:
+        `queries` gives all the old queries, those too.
+        """
+        self._dropped, self._queries = dropped, queries
+
+    def like(self, query: Any, place: Hashable) -> list[T]:
         """The closest that stood in this place, if it shares most of what is particular to it."""
-        words = _words(query) if self._dropped else set()
-        rows = {id(each): each for word in words for each in self._index.get((place, word), ())}
+        words = _words(query) if self._index else frozenset()
+        near = {id(each): each for word in words for each in self._index.get((place, word), ())}
         shares = [
             (len(own & words) / len(own), len(every & words) / len(every | words), row)
-            for row, own, every in rows.values()
+            for row, own, every in near.values()
         ]
-        share, _, row = max(shares, key=lambda each: each[:2], default=(0, 0, None))
-        return [row] if row and share > 0.5 else []
+        best = sorted(shares, key=lambda each: each[:2])[-1:]
+        return [row for share, _, row in best if share > 0.5]
 
     @functools.cached_property
-    def _index(self) -> dict[tuple[bytes, str], list[tuple[Neighbour, set[str], set[str]]]]:
-        queries = {row.clues[:4]: row for row in self._stored}
-        words = {clue: _words(decode(row.request)["query"]) for clue, row in queries.items()}
-        counts = Counter(word for each in words.values() for word in each)
-        index: dict[tuple[bytes, str], list[Any]] = defaultdict(list)
-        for row in self._dropped:
-            every = words[row.clues[:4]]
-            own = {word for word in every if 2 * counts[word] <= len(words)} or every
+    def _index(self) -> dict[tuple[Hashable, str], list[Any]]:
+        index: dict[tuple[Hashable, str], list[Any]] = defaultdict(list)
+        dropped = list(self._dropped())
+        questions = set(map(_words, self._queries() if dropped else ()))
+        counts = Counter(word for words in questions for word in words)
+        for query, place, row in dropped:
+            every = _words(query)
+            own = {word for word in every if 2 * counts[word] <= len(questions)} or every
             entry = row, own, every
             for word in sorted(own, key=lambda word: (counts[word], word))[:_RAREST_WORDS]:
-                if len(rows := index[row.clues[4:], word]) < _MOST_COMPARED:
-                    rows.append(entry)
+                if len(entries := index[place, word]) < _MOST_COMPARED:
+                    entries.append(entry)
         return index
 
 
-def _words(query: Any) -> set[str]:
-    return set(re.findall(r"\w+", str(query).lower()))
+def _words(query: Any) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", str(query).lower()))

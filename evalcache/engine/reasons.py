@@ -38,6 +38,8 @@ class Reason(NamedTuple):
     text: str
     differences: Sequence[Difference] = ()
     nearest_key: bytes | None = None
+    # The name of the other model that has it stored.
+    nearest_model: str | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -139,6 +141,7 @@ def _example(entry: Entry, reason: Reason) -> Any:
             "split": entry.split,
             "query": decode(entry.request)["query"],
             "nearest_key": reason.nearest_key and reason.nearest_key.hex(),
+            "nearest_model": reason.nearest_model,
             "differences": [difference._asdict() for difference in reason.differences],
         }
     )
@@ -169,7 +172,10 @@ def _changed_requests(
         by_query[row.clues[:4]].append(row)
         if row.clues[:4] not in still_asked and row.time < before:
             dropped.append(row)
-    questions = Questions(dropped, rows)
+    questions = Questions(
+        lambda: [(decode(row.request)["query"], row.clues[4:], row) for row in dropped],
+        lambda: [decode(row.request)["query"] for row in rows],
+    )
     for miss, own in zip(misses, clues, strict=True) if rows else ():
         if (twin := twins.get(miss.entry.request)) and twin.time < miss.time:
             yield miss, Reason("more draws", (), twin.key)
@@ -203,7 +209,7 @@ def _changed_model(
         left = []
         for miss, key, prefix in zip(misses, keys, prefixes, strict=True):
             if held.get(prefix, miss.time) < miss.time:
-                yield miss, Reason(text, differences, key)
+                yield miss, Reason(text, differences, key, next(reversed(other.names), None))
             else:
                 left.append(miss)
         misses = left

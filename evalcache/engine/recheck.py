@@ -34,7 +34,7 @@ def conclude(
     if failures:
         cache.run.warn("Some hits were not rechecked, as their calls failed.")
     for task, number in Counter(entry.task for entry, _, _ in compared).items():
-        count(cache.run, model, task, rechecked=number)
+        count(cache.run, model, task, {"rechecked": number})
     differing = [each for each in compared if not agree(each[1], each[2])]
     if differing:
         examples = " ".join(

@@ -1,11 +1,13 @@
 """A request that comes on its own, perhaps built from the answer to the last."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 from evalcache.canonical import decode
 from evalcache.engine import recheck
 from evalcache.engine.cache import Cache
+from evalcache.engine.savings import tokens_in
 from evalcache.keys import Entry, ModelIdentity
 
 
@@ -20,17 +22,27 @@ class Single:
         self, cache: Cache, model: ModelIdentity, entry: Entry, *, is_deterministic: bool
     ) -> None:
         self.cache, self.model, self.entry = cache, model, entry
-        payload = cache.lookup(model, [entry], alone=True).get(entry.key)
-        cache.admit(model, [entry], [] if payload else [entry])
+        payload = (found := cache.lookup(model, [entry], alone=True)).get(entry.key)
         self.stored: Any = decode(payload) if payload else None
+        cache.admit(model, [entry], found, tokens=tokens_in([self.stored]))
+        self._sent = time.monotonic()
         self.is_recheck = bool(
-            payload and is_deterministic and recheck.choose(cache, model, "", [0])
+            payload
+            and is_deterministic
+            and not cache.run.dry_run
+            and recheck.choose(cache, model, "", [0])
         )
         cache.rechecked[model.id, ""] += self.is_recheck
 
     def answer(self, response: Any) -> None:
         if payload := self.cache.encode(self.model, response)[0]:
-            self.cache.commit(self.model, {self.entry.key: payload}, [self.entry], wait=False)
+            self.cache.commit(
+                self.model,
+                {self.entry.key: payload},
+                [self.entry],
+                wait=False,
+                seconds=time.monotonic() - self._sent,
+            )
 
     def fail(self) -> None:
         self.cache.fail(self.model, [self.entry])

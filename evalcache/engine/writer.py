@@ -44,6 +44,7 @@ class Writer:
         self._run, self._store = run, store
         self._waiting: list[Batch] = []
         self._payloads: dict[bytes, bytes] = {}
+        self._rescued: dict[bytes, bytes] = {}
         self._failed: dict[str, list[bytes]] = {}
         self._copies: list[Path] = []
         self._copy: Path | None = None
@@ -101,10 +102,12 @@ class Writer:
                     left = self._try(left)
             if left and at_end:
                 self._rescue(left)
+                self._rescued |= {row.key: row.payload for batch in left for row in batch.rows}
                 left = []
             with self._queueing:
                 self._waiting[:0] = left
                 self._payloads = {row.key: row.payload for b in self._waiting for row in b.rows}
+                self._payloads |= self._rescued
                 if left:
                     self._copies += copies
                     self._flush_within(5 * COMMIT_SECONDS)

@@ -24,11 +24,23 @@ EXECUTION = frozenset({
 })  # fmt: skip
 
 
+# A tool or a template may have these too, so they count only among the model's own settings.
+_OF_ANYTHING = {
+    "timeout",
+    "verbose",
+    "max_retries",
+    "num_retries",
+    "batch_size",
+    "compile",
+    "device",
+}
+
 # What stands before a setting's name, and leaves it one of the model's own settings: our labels
 # for where it was found, and the places where loaders and clients take their options.
 _CARRIERS = re.compile(
     r"((argument|assigned|edited|global|args|cfg|config|settings|lighteval_config"
-    r"|(model|model_loading|tokenizer|server|engine|client)_(kwargs|args))\.)*"
+    r"|(model|model_loading|tokenizer|server|engine|client|vllm|sglang|hf|openai)"
+    r"_(kwargs|args)|client)\.)*"
 )
 
 
@@ -42,9 +54,7 @@ class Policy:
     knows_names: bool = True
 
     def for_class(self, *, is_built_in: bool) -> "Policy":
-        if is_built_in:
-            return self
-        return Policy(self.operational - {"verbose"}, self.execution, knows_names=False)
+        return dataclasses.replace(self, knows_names=is_built_in)
 
 
 COMMON = Policy()
@@ -76,13 +86,18 @@ def build_identity(
     keyed = {field: without_secrets(value) for field, value in facts.items()}
     execution = dict(runtime)
     for field, value in config.items():
-        own, last = _own_name(field), field.rpartition(".")[2]
-        is_known = policy.knows_names and is_secret(own.partition(".")[0], True, is_setting=True)
-        if own in policy.operational or is_known or is_secret(last, value):
+        own, last = _own_name(field), field.rpartition(".")[2].lower()
+        parent = own.rpartition(".")[0].rpartition(".")[2]
+        name = own if last in _OF_ANYTHING else last
+        # In a class of the user's, such a name counts once it is set.
+        is_known = policy.knows_names or value is None or value is False
+        is_operational = name in policy.operational and (is_known or name != "verbose")
+        is_credential = is_known and is_secret(own.partition(".")[0], value, is_setting=True)
+        if is_operational or is_credential or is_secret(last, value, parent=parent):
             continue
-        value = without_secrets(value, last, is_setting="." not in own)
+        value = without_secrets(value, last)
         encode_key(value, f"The model's setting {field}")
-        if own in policy.execution:
+        if name in policy.execution:
             execution[field] = value
         else:
             keyed[f"config.{field}"] = value

@@ -15,7 +15,7 @@ from string import Template
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from evalcache.canonical import digest, is_array
+from evalcache.canonical import digest, encode_key, is_array
 from evalcache.identity import memory
 from evalcache.identity.held_code import is_users, name_of_code, survey_code
 from evalcache.identity.secrets import without_secrets
@@ -114,11 +114,21 @@ class _Walk:
             if not library_depth and (is_scalar(value) or len(value)):
                 self.found.fields[at.label] = brief(value)
         elif id(value) in self.seen:
+            # Which of several objects an attribute points to may be a setting.
+            first = self.seen[id(value)][0]
+            is_chosen = self._is_open(type(value)) or inspect.isfunction(value)
+            if (
+                is_chosen
+                and first
+                and not library_depth
+                and "global" not in f"{first}.{at.label}".split(".")
+            ):
+                self.found.fields[f"{at.label}.is"] = first
             longer = [path for path, part in self.found.parts.items() if part is value]
             if longer and longer[0].count(".") > at.path.count(".") and ".global." not in at.path:
                 self.found.parts[at.path] = self.found.parts.pop(longer[0])
         elif not issubclass(type(value), ModuleType):
-            self.seen[id(value)] = value
+            self.seen[id(value)] = at.label, value
             if not self._is_whole(at, value, library_depth):
                 self._enter(at, value, library_depth)
 
@@ -157,6 +167,10 @@ class _Walk:
             return
         if kind is type(os.environ):
             return
+        if issubclass(kind, set | frozenset) and not library_depth:
+            value, kind = sorted(value, key=lambda it: name_of_code(it) or repr(it)), list
+        if issubclass(kind, Mapping) and not library_depth and len(value) > 1:
+            self.found.fields[f"{at.label}.order"] = "#" + digest("order", list(map(str, value)))
         if issubclass(kind, Mapping | list | tuple):
             members = value.items() if issubclass(kind, Mapping) else enumerate(value)
             if not library_depth or len(value) <= _WIDEST:
@@ -245,7 +259,13 @@ class _Walk:
     def _attributes(self, value: Any, library_depth: int) -> Iterator[tuple[str, str, Any]]:
         kind = type(value)
         if not library_depth and declares_key(kind):
-            yield "declared", "cache_key()", value.cache_key()
+            declared = without_secrets(value.cache_key())
+            encode_key(declared, f"{kind.__name__}.cache_key()")
+            yield (
+                "declared",
+                "cache_key()",
+                declared if _is_plain(declared) else digest("declared", declared),
+            )
             return
         members = dict(getattr(value, "__dict__", {}))
         for slot in (s for base in kind.__mro__ for s in vars(base).get("__slots__", ())):
@@ -253,7 +273,10 @@ class _Walk:
                 members[slot] = getattr(value, slot)
         for name, member in members.items():
             bare = name.lstrip("_")
-            is_derived = isinstance(getattr(kind, name, None), functools.cached_property)
+            lazy = getattr(kind, name, None)
+            is_derived = isinstance(lazy, functools.cached_property) and not is_users(
+                lazy.func, self.family.skipped
+            )
             is_ignored = bare in self.family.ignored and issubclass(kind, self.family.base)
             if not (name.startswith("__") or is_ignored or is_derived):
                 yield name if bare in members else bare, name, member

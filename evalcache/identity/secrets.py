@@ -6,30 +6,49 @@ All else is keyed, and if it may be secret, the store gets only its digest.
 
 import dataclasses
 import functools
+import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalcache.canonical import Described, digest
+from evalcache.canonical import Described, describe, digest
 
+# Names that mean a credential anywhere.
 _CREDENTIAL = re.compile(
-    r"(.*_)?((hf|hub|api|access|auth|bearer|session|security|refresh|ad)_token|client_secret"
-    r"|apikey|(api|access|secret|private|subscription)_key(_id)?|authorization)"
+    r"(.*_)?((hf|hub|api|bearer|security|ad)_token|client_secret|apikey"
+    r"|(api|access|subscription)_key(_id)?)"
 )
-# Credentials among a client's own settings. Elsewhere they may be what the model is asked about.
+# Those that do among a call's options, and those that do among a client's own settings or in its
+# headers. Elsewhere they may be what the model is asked about.
+_OPTION = re.compile(r"(.*_)?((access|auth|authorization|session|refresh)_token|authorization)")
 _SETTING = re.compile(
-    r"token|secret|password|passwd|auth|cookie|proxies|(https?_|all_|no_)?proxy"
-    r"|(.*_)?credentials?|inference_server_auth"
+    r"token|secret|auth|cookie|proxies|(https?_|all_|no_)?proxy|(basic|inference_server)_auth"
+    r"|(.*_)?(credentials?|password|passwd|(secret|private)_key)"
 )
-_MAY_BE_SECRET = re.compile(r"key|token|(.*_)?(secret|password|passwd|credentials?|auth|cookie)")
+_HEADER = re.compile(r".*_(auth|secret|cookie)")
+_OF_A_CLIENT = re.compile(r"|tools|mcp_servers|env|env_vars")
+_HEADERS = re.compile(r"(.*_)?headers?")
+_ADDRESS = re.compile(r"(.*_)?(urls?|uri|api_base|endpoint|host|proxy)")
+_MAY_BE_SECRET = re.compile(
+    r"key|token|sig|header|proxy|(.*_)?(secret|password|passwd|credentials?|auth|cookies?|signature"
+    r"|authorization|(api|secret|private)_keys?|(access|auth|session|refresh)_tokens?)"
+)
 # How providers write their keys, and what a random one looks like.
-_ISSUED = re.compile(r"(sk-|Bearer )\S{6,}|(hf_|gsk_|ghp_|xai-)[A-Za-z0-9]{30,}|AIza[\w-]{30,}")
+_ISSUED = re.compile(
+    r"(?<![\w-])((sk-|Bearer )[\w.~+/=-]{6,}|(hf_|gsk_|ghp_|xai-)[A-Za-z0-9]{30,}|AIza[\w-]{30,})"
+)
 _RANDOM = re.compile(r"(?=.*\d)[\w.~+/=-]{20,}")
+_ASSIGNMENT = re.compile(
+    r"""(?P<name>--[\w-]+(?= [^-])|[\w-]+(?=\\?["']?\s*[=:]))(\\?["']?\s*[=:]\s*| )"""
+    r"""(?P<value>(\\?["'])?((Bearer|Basic) )?(?(4)[^"']*|[^\s,&;"']+))"""
+)
 _URL = re.compile(r"([a-z][a-z0-9+.-]*://)(\S*)", re.IGNORECASE)
-# A password may hold any character. One that begins like a port cannot be told from a path.
-_USER = re.compile(r"[^/?#]*@|[^/?#:@\[]*:(?!\d*[/?#]).*?@")
-_DOUBTFUL_USER = re.compile(r"[^/?#]*:.*@|[^/?#.]*[/?#].*@")
+# A password may hold any character. One that begins like a port cannot be told from a path. With
+# none, the part before an @ is a user only on the web: elsewhere it may be a bucket or a model.
+_USER = re.compile(r"[^/?#]*:[^/?#]*@|[^/?#:@\[]*:(?!\d*[/?#]).*?@")
+_WEB_USER = re.compile(r"[^/?#]*@")
+_DOUBTFUL_USER = re.compile(r"://[^/?#\s]*:[^\n]{0,200}@|https?://([^/?#\s]*|[^/?#.\s]*[/?#]\S*)@")
 
 # A model's text is stored readably only under these names. Elsewhere it may be a secret that we
 # cannot recognise.
@@ -40,31 +59,79 @@ _READABLE = {
     "system_prompt", "tokenizer", "version", "weights",
 }  # fmt: skip
 _DROPPED = object()
+# Longer text is a prompt, which is stored as it is.
+_LONGEST_SECRET = 500
 
 
-def is_secret(name: object, value: object, *, is_setting: bool = False) -> bool:
-    """`is_setting` says that the name is one of a client's own settings, not nested in one."""
-    words = _words(name)
-    if is_setting and (_CREDENTIAL.fullmatch(words) or _SETTING.fullmatch(words)):
-        return True
-    if value is None or isinstance(value, str):  # A schema's property may have such a name too.
-        is_issued = value and _ISSUED.fullmatch(value) and _may_be_secret(words, value, issued=True)
-        return bool(_CREDENTIAL.fullmatch(words) or is_issued)
-    return False
+def is_secret(name: object, value: object, *, parent: str = "", is_setting: bool = False) -> bool:
+    """`parent` names what holds it, or is empty at the top. `is_setting` means a client's own."""
+    words, in_headers = _words(name), bool(parent and _HEADERS.fullmatch(parent))
+    is_text = value is None or isinstance(value, str | bytes)  # Not a schema's property, say.
+    is_number = isinstance(value, int | float) and not (
+        type(value) is bool and words.endswith("token")
+    )
+    if not (is_text or (is_setting and not is_number)):
+        return False
+    patterns = [_CREDENTIAL]
+    patterns += [_OPTION] * (in_headers or is_setting or bool(_OF_A_CLIENT.fullmatch(parent)))
+    patterns += [_SETTING] * (in_headers or is_setting) + [_HEADER] * in_headers
+    is_issued = isinstance(value, str) and _ISSUED.fullmatch(value)
+    return any(pattern.fullmatch(words) for pattern in patterns) or bool(
+        is_issued and (words.endswith(("_key", "_token")) or _MAY_BE_SECRET.fullmatch(words))
+    )
 
 
-def without_secrets(value: Any, name: str = "", *, is_setting: bool = True) -> Any:
+def without_secrets(value: Any, name: str = "setting") -> Any:
     """A model's setting, as it is keyed."""
-    if isinstance(value, str):
-        return _bare_url(value, is_setting=is_setting)
-    if type(value) in (list, tuple) and all(isinstance(member, str) for member in value):
-        return type(value)(_bare_url(member, is_setting=is_setting) for member in value)
-    return _rewritten(value, _drop, _words(name))
+
+    def drop(parent: str, member: str, held: Any) -> Any:
+        return _drop(
+            parent,
+            member,
+            held,
+            is_address=True,
+            is_own=not member or bool(_ADDRESS.fullmatch(member)),
+        )
+
+    return _rewritten(value, drop, _words(name))
 
 
 def without_credentials(params: Any) -> Any:
     """A request's options, as they are keyed and stored. They are the same object if clean."""
-    return _rewritten(_rewritten(params, _drop), _hide)
+
+    def drop(parent: str, name: str, value: Any) -> Any:
+        is_address = bool(_ADDRESS.fullmatch(name or parent))
+        return _drop(
+            parent, name, value, is_address=is_address, is_own=name in ("base_url", "api_base")
+        )
+
+    return _rewritten(_rewritten(params, drop), _hide)
+
+
+def command_without_secrets(words: Sequence[str]) -> list[str]:
+    """Each value that may be a secret becomes ***, in a flag, a list of arguments or a script."""
+
+    def hidden(match: re.Match[str]) -> str:
+        name, value = _words(match["name"].lstrip("-")), match["value"]
+        is_hidden = (
+            is_secret(name, value, is_setting=True)
+            or _may_be_secret(name, value)
+            or name.endswith(("header", "headers"))
+        )
+        return (
+            match[0].removesuffix(value) + "***"
+            if is_hidden
+            else match[0].removesuffix(value) + _ASSIGNMENT.sub(hidden, value)
+        )
+
+    cleaned = []
+    for before, word in zip(["", *words], words, strict=False):
+        flag = _words(before.lstrip("-")) if re.fullmatch(r"--?[\w-]+", before) else ""
+        if flag in ("u", "user") or (flag and _ASSIGNMENT.sub(hidden, f"{flag}=x").endswith("***")):
+            word = "***"
+        word = re.sub(r"(?<=://)[^\s/@]*@|(?<=://)[^\s/:@]*:\S*@", "", word)
+        cleaned.append(_ISSUED.sub("***", _ASSIGNMENT.sub(hidden, word)))
+    return cleaned
 
 
 def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,71 +144,69 @@ def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rewritten(value: Any, rule: Callable[[str, str, Any], Any], name: str = "") -> Any:
     """Apply a rule to each member, given its parent's name and its own."""
+    if isinstance(value, str):
+        return rule(name, "", value)
     if isinstance(value, Mapping):
         ruled = ((key, rule(name, _words(key), member)) for key, member in value.items())
-        kept = {k: _rewritten(v, rule, _words(k)) for k, v in ruled if v is not _DROPPED}
+        kept = {
+            k: v if isinstance(v, str) else _rewritten(v, rule, _words(k) or "-")
+            for k, v in ruled
+            if v is not _DROPPED
+        }
         is_same = len(kept) == len(value) and all(kept[key] is value[key] for key in kept)
         return value if is_same else kept
     if type(value) in (list, tuple):
         members = [_rewritten(member, rule, name) for member in value]
-        return (
-            value
-            if all(a is b for a, b in zip(members, value, strict=True))
-            else type(value)(members)
-        )
+        return value if all(map(operator.is_, members, value)) else type(value)(members)
     if dataclasses.is_dataclass(type(value)) or hasattr(type(value), "model_fields"):
-        cleaned = _rewritten(fields := getattr(value, "__dict__", {}), rule, name)
-        return value if cleaned is fields else Described(type(value).__qualname__, cleaned)
-    return rule("", "", value) if isinstance(value, str) and "://" in value[:32] else value
-
-
-def _drop(parent: str, name: str, value: Any) -> Any:
-    if isinstance(value, str):
-        if is_secret(name, value) or (parent.endswith(("header", "headers")) and name == "cookie"):
-            return _DROPPED
-        return _bare_url(value, is_setting=name in ("base_url", "api_base"))
+        described = value if isinstance(value, Described) else describe(value)
+        cleaned = _rewritten(described.value, rule, name)
+        return value if cleaned is described.value else Described(described.kind, cleaned)
     return value
 
 
+def _drop(parent: str, name: str, value: Any, *, is_address: bool, is_own: bool) -> Any:
+    if value is not None and name and is_secret(name, value, parent=parent):
+        return _DROPPED
+    return _bare_url(value, is_own=is_own) if is_address and isinstance(value, str) else value
+
+
 def _hide(parent: str, name: str, value: Any) -> Any:
-    if name.endswith("headers") and not _is_schema(value):  # Any header may be a secret.
+    if isinstance(value, int | float) or (isinstance(value, Mapping) and "type" in value):
+        return value  # A number, or a schema's property.
+    if name.endswith("headers"):  # Any header may be a secret.
         return _masked(value) if value else _DROPPED
     if not isinstance(value, str):
-        return (
-            _masked(value) if name in ("auth", "credentials") and not _is_schema(value) else value
-        )
-    url = _URL.fullmatch(value)
-    parameters = [part.partition("=") for part in re.split("[?&]", url[2])[1:]] if url else []
-    is_doubtful = url and _DOUBTFUL_USER.match(url[2])
-    hides = any(
-        _may_be_secret(_words(key), text) for key, _, text in [(name, "", value), *parameters]
-    )
-    return _masked(value) if is_doubtful or hides else value
+        is_secret_name = name not in ("key", "token") and _MAY_BE_SECRET.fullmatch(name)
+        return _masked(value) if is_secret_name else value
+    if _may_be_secret(name, value) or (len(value) < _LONGEST_SECRET and _ISSUED.search(value)):
+        return _masked(value)
+    if "://" not in value[:32]:
+        return value
+    parameters = [part.partition("=") for part in re.split("[?&#]", value.split()[0])[1:]]
+    hides = any(_may_be_secret(_words(key), text) for key, _, text in parameters)
+    return _masked(value) if hides or _DOUBTFUL_USER.search(value[:_LONGEST_SECRET]) else value
 
 
-def _may_be_secret(name: str, text: str, *, issued: bool = False) -> bool:
+def _may_be_secret(name: str, text: str) -> bool:
     # A bare `*_token` or `*_key` is not enough: `eos_token` and `answer_key` are no secrets.
-    if name.endswith(("_token", "_key")) and (issued or _RANDOM.fullmatch(text)):
-        return True
-    return bool(_MAY_BE_SECRET.fullmatch(name))
+    is_random = name.endswith(("_token", "_key")) and _RANDOM.fullmatch(text)
+    return bool(is_random or _MAY_BE_SECRET.fullmatch(name) or _CREDENTIAL.fullmatch(name))
 
 
-def _is_schema(value: Any) -> bool:
-    return isinstance(value, Mapping) and "type" in value
-
-
-def _bare_url(text: str, *, is_setting: bool) -> str:
+def _bare_url(text: str, *, is_own: bool) -> str:
+    """`is_own` means the address of the API itself, whose `key` is a credential."""
     if not (url := _URL.fullmatch(text)):
         return text
-    rest = url[2][user.end() :] if (user := _USER.match(url[2])) else url[2]
-    rest, hash_mark, fragment = rest.partition("#")
+    user = _USER.match(url[2]) or (url[1].lower().startswith("http") and _WEB_USER.match(url[2]))
+    rest, hash_mark, fragment = url[2][user.end() if user else 0 :].partition("#")
     path, _, query = rest.partition("?")
     parameters = [(part, *part.partition("=")[::2]) for part in query.split("&")]
-    known = ("sig", "signature", *(["key"] if is_setting else []))
+    known = ("sig", "signature", "key") if is_own else ()
     kept = [
         part
         for part, name, value in parameters
-        if not (name.lower() in known or is_secret(name, value, is_setting=is_setting))
+        if not (name.lower() in known or is_secret(name, value, is_setting=is_own))
     ]
     if not user and len(kept) == len(parameters):
         return text

@@ -13,10 +13,10 @@ _HUB_ENTRY_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json
 _CODE_IN_OTHER_REPO = re.compile(r'"([\w.-]+/[\w.-]+)--[\w.]+"')
 
 
-def checkpoint_id(
+def locate(
     name: str, digests: FileDigests, subfolder: str = "", entry: str = "", **hub_options: Any
-) -> str:
-    """Identify what `from_pretrained(name)` would load, with any base model and remote code.
+) -> tuple[str, Path]:
+    """The id and place of what `from_pretrained(name)` would load, with any base or remote code.
 
     `entry` names a file that the Hub repository holds, if it may have no config.
     """
@@ -30,11 +30,11 @@ def checkpoint_id(
         parts = [f"commit:{path.name}"]
     hub_options.pop("revision", None)
     parts += [
-        checkpoint_id(other, digests, **hub_options)
+        locate(other, digests, **hub_options)[0]
         for other in _dependencies(path / subfolder)
         if other != name
     ]
-    return "+".join(parts)
+    return "+".join(parts), path
 
 
 def is_checkpoint(value: object) -> bool:

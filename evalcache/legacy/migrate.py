@@ -68,7 +68,9 @@ def migrate_file(
         if len(batch) == SEGMENT_ROWS or count == len(candidates):
             model, answers = evaluator.identity, {entry.key: payload for entry, payload in batch}
             cache.require_writable(model, [candidate.entry.task])
-            lost = len(cache.commit(model, answers, [e for e, _ in batch], source=str(file.path)))
+            lost = len(
+                cache.commit(model, answers, [e for e, _ in batch], migrated_from=str(file.path))
+            )
             imported, already, batch = imported + len(batch) - lost, already + lost, []
     return outcome(file, reading, left, imported, already, refusal)
 

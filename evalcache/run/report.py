@@ -1,5 +1,6 @@
 """The report of a run, and its summary for the terminal."""
 
+import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,8 +15,8 @@ EXAMPLES_FOR_REASON = 2
 _MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
 
 
-def count(run: Run, model: ModelIdentity, task: str, **counts: int) -> None:
-    run.note({"model": model.in_brief, "task": task, "counts": counts})
+def count(run: Run, model: ModelIdentity, task: str, counts: dict[str, int], **more: Any) -> None:
+    run.note({"model": model.in_brief, "task": task, "counts": counts, **more})
 
 
 def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -23,7 +24,10 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     models: dict[str, dict[str, Any]] = {}
     examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     messages: dict[str, dict[str, None]] = {"warning": {}, "error": {}}
+    saved = dict.fromkeys(("input_tokens", "output_tokens", "seconds"), 0)
     for event in events:
+        for what, amount in event.get("saved", {}).items():
+            saved[what] += amount
         for kind in messages.keys() & event.keys():
             messages[kind][event[kind]] = None
         if "counts" not in event:
@@ -50,6 +54,7 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     ]
     return report | {
         "run": run,
+        "saved": saved,
         "warnings": list(messages["warning"]),
         "errors": list(messages["error"]),
         "explanations": [example for kept in examples.values() for example in kept],
@@ -75,7 +80,8 @@ def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dic
         for entry in each["tasks"]
         if task is None or names_task(task, entry["name"])
     ]
-    return build_report(report["run"], events) | {k: report[k] for k in ("warnings", "errors")}
+    part = build_report(report["run"], events)
+    return report | {name: part[name] for name in (*COUNTS, "reasons", "models", "explanations")}
 
 
 def _zeros(**first: Any) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             yield f"  {plural(number, 'miss')}: {reason}"
         if rest := sum(number for _, number in reasons[_REASONS_IN_SUMMARY:]):
             yield f"  {plural(rest, 'miss')} for other reasons"
-        if not run.replay and any(each["differences"] for each in report["explanations"]):
+        if run.writes and any(each["differences"] for each in report["explanations"]):
             yield f"  to see the changes: evalcache explain {report['run']}"
         if run.recheck:
             yield f"  {plural(report['rechecked'], 'deterministic hit')} rechecked"
@@ -102,7 +108,20 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             yield f"  model {model['name']}{trust}{share if report['models'][1:] else ''}"
         if more := report["models"][_MODELS_IN_SUMMARY:]:
             yield f"  and {plural(len(more), 'other model')}"
+        if savings := _savings(report["saved"]):
+            yield f"  hits saved {savings}"
         yield f"  store {run.store}"
+        if report["receipt"] and not run.dry_run:
+            yield f"  receipt {report['receipt']}"
+        for pack in report["packs"]:
+            verdict = "matches" if pack["matches"] else f"DOES NOT MATCH {pack['receipt']},"
+            yield f"  the receipt {verdict} that of {pack['file']}"
+    if report["config"]:
+        yield f"  settings from {report['config']}"
+    if run.dry_run:
+        yield "dry run: no model was called, and nothing was stored"
+    if report["lower_bound"]:
+        yield "  the counts are a lower bound: later requests may depend on the missing answers"
     if report["failed"]:
         yield (
             f"WARNING: {plural(report['failed'], 'call')} failed, and the scores may count an "
@@ -110,6 +129,13 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
         )
     yield from (f"WARNING: {message}" for message in report["warnings"])
     yield from (f"ERROR: {message}" for message in report["errors"])
+
+
+def _savings(saved: dict[str, Any]) -> str:
+    tokens, seconds = saved["input_tokens"] + saved["output_tokens"], saved["seconds"]
+    time = f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+    parts = [plural(tokens, "token")] * bool(tokens) + [f"{time} of computing"] * (seconds >= 0.05)
+    return " and ".join(parts)
 
 
 def _counts(totals: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from platformdirs import user_cache_dir
 
 from evalcache._boot import evalcache_watch
 from evalcache.identity.files import FileDigests
+from evalcache.run.config import PathLike, configured, location
 from evalcache.run.terminal import say
 from evalcache.store.layout import DIGESTS
 
@@ -34,6 +35,12 @@ class Run:
     checkpoint_every: int | None = None
     recheck: int = 0
     http: bool = True
+    tag: str | None = None
+    dry_run: bool = False
+    # The --max-misses of each enclosing run that has one, by its journal's folder.
+    miss_limits: dict[str, int] = dataclasses.field(default_factory=dict)
+    # In a replay: what packs say of each checkpoint's name.
+    stand_ins: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     # The address behind each URL of the run's proxy.
     proxies: dict[str, str] = dataclasses.field(default_factory=dict)
     # Stores that are read after the run's own, and never written.
@@ -46,6 +53,7 @@ class Run:
     instead: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        self.is_of_main_thread = threading.current_thread() is threading.main_thread()
         self._process = os.getpid()
         self._held: dict[Hashable, Any] = {}
         self._warned: set[str] = set()
@@ -71,10 +79,14 @@ class Run:
             if hasattr(part, "flush"):
                 part.flush(at_end=at_end)
 
+    @property
+    def writes(self) -> bool:
+        return not (self.replay or self.off or self.dry_run)
+
     @functools.cached_property
     def digests(self) -> FileDigests:
         home = user_cache_dir("evalcache") if "://" in self.store else self.store
-        return FileDigests(Path(home) / DIGESTS, writable=not (self.replay or self.off))
+        return FileDigests(Path(home) / DIGESTS, writable=self.writes)
 
     def behind_proxies(self, url: str) -> str:
         for own, upstream in self.proxies.items():
@@ -95,14 +107,15 @@ class Run:
             with contextlib.suppress(OSError):  # Counts are not worth failing a run.
                 file.write(line)
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        """What all the run's processes have noted."""
-        parse = functools.lru_cache(json.loads)  # Most lines count one more hit.
+    def events(self, having: str = "") -> Iterator[dict[str, Any]]:
+        """What all the run's processes have noted, or those events that have a field."""
+        mark = f'"{having}":'.encode() if having else b""
         for path in sorted(Path(self.journals[-1]).glob("*.jsonl")):
             with path.open("rb") as lines:
-                for line in lines:
+                for line in (line for line in lines if mark in line):
                     with contextlib.suppress(ValueError):  # Cut short by a kill.
-                        yield parse(line)
+                        if (event := json.loads(line.decode())) and (not having or having in event):
+                            yield event
 
 
 def _open_journals(run: Run) -> list[io.FileIO]:
@@ -123,9 +136,34 @@ _own: ContextVar[Run | None] = ContextVar("evalcache_run", default=None)
 
 def current() -> Run | None:
     """The run that this code is inside of, else the process's latest, else its parent's."""
-    if open_runs := _open[:]:
-        return own if (own := _own.get()) in open_runs else open_runs[-1]
-    text = evalcache_watch.run_settings()
+    if not (open_runs := _open[:]):
+        return _of_parent()
+    if (own := _own.get()) in open_runs:
+        return own
+    latest = open_runs[-1]
+    apart = [run for run in open_runs if run.journals[-1] not in latest.journals]
+    if any(run.model_version != latest.model_version for run in apart) and not latest.replay:
+        return latest.held(_undecided)
+    return latest
+
+
+def enclosing() -> Run | None:
+    """The run that a new one is part of. Those of two worker threads stand side by side."""
+    if (own := _own.get()) in _open:
+        return own
+    return next((run for run in reversed(_open[:]) if run.is_of_main_thread), None) or _of_parent()
+
+
+def _undecided(run: Run) -> Run:
+    run.warn(
+        "Sessions with different model versions overlap, so calls from a thread that is inside "
+        "none of them are not cached. Run it with contextvars.copy_context().run."
+    )
+    return dataclasses.replace(run, off=True)
+
+
+def _of_parent() -> Run | None:
+    text = _before.get(evalcache_watch.VARIABLE) if _before else evalcache_watch.run_settings()
     return _joined(text) if text else None
 
 
@@ -146,14 +184,11 @@ def entered(run: Run) -> Iterator[None]:
             _export()
 
 
-def store_location(given: str | os.PathLike[str] | None = None) -> str:
-    """The store that was named, else that of the enclosing run, else the user's own."""
-    if given is None and (run := current()):
-        return run.store
-    location = os.fspath(given or os.environ.get("EVALCACHE_STORE") or user_cache_dir("evalcache"))
-    if "://" in location:
-        return location.rstrip("/")
-    return str(Path(location).expanduser().absolute())
+def store_location(given: PathLike | None = None) -> str:
+    """The store that was named, else that of the enclosing run, else the configured one."""
+    if given:
+        return location(given)
+    return run.store if (run := current()) else configured().store
 
 
 def _export() -> None:

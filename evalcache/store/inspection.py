@@ -9,7 +9,7 @@ import msgspec
 from evalcache.canonical import decode
 from evalcache.keys import entry_key
 from evalcache.store.files import Files
-from evalcache.store.layout import retried
+from evalcache.store.layout import partition_folder, retried
 from evalcache.store.segment import NO_CONTEXT, Footer, Row, Segment, is_intact, key_prefixes
 
 _ANSWER, _CONTEXT = Row._fields[:3], Row._fields[3:]
@@ -39,6 +39,11 @@ class Inspection:
     @property
     def is_damaged(self) -> bool:
         return not self.gone and bool(self.lost or self.flawed or not self.footer)
+
+    @property
+    def folder_of_its_rows(self) -> str:
+        about = decode(self.about)
+        return partition_folder(about["model_id"], about["task"])
 
     def checked(self) -> "Inspection":
         for _ in self:

@@ -23,6 +23,7 @@ DIGESTS = f"{ROOT}/digests"
 RUNS = f"{ROOT}/runs"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")
+PARTITION = RESPONSES + "/[0-9a-f]{32}/[0-9a-f]{16}"
 _PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT)
 RETRY_SECONDS = (0.05, 0.5, 2)
 
@@ -58,11 +59,11 @@ def _open_files(location: str) -> Files:
     return S3Files(location)
 
 
-def open_existing_store(location: str) -> Files:
+def open_existing_store(location: str, option: str = "--store") -> Files:
     """For commands that inspect a store: a mistyped path must not pass as a clean one."""
     files = open_store(location)
     if ROOT not in files.versions(""):
-        raise StoreError(f"There is no store at {location}. Name one with: --store STORE")
+        raise StoreError(f"There is no store at {location}. Name one with: {option} STORE")
     return files
 
 
@@ -98,6 +99,10 @@ def retried(work: Callable[..., T], *arguments: Any) -> T:
 @functools.lru_cache(maxsize=4096)
 def partition_folder(model_id: str, task: str) -> str:
     return f"{RESPONSES}/{model_id[:32]}/{digest('task', task)[:16]}"
+
+
+def is_partition(folder: str) -> bool:
+    return bool(re.fullmatch(PARTITION, folder))
 
 
 def segment_names(names: Iterable[str]) -> list[str]:

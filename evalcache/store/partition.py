@@ -81,7 +81,8 @@ class Partition:
         # The rows of the small segments that we wrote, to merge them without reading.
         self._own: dict[str, list[Row]] = {}
         self._failed: set[int] | None = None
-        self._merges = True
+        self._writes_until_merge: float = 0
+        self._rows, self._seconds = 0, 0.0
 
     def read(self, wanted: Mapping[bytes, bytes], max_age: float = 0) -> dict[bytes, bytes]:
         """The intact payloads of these keys, each of which comes with its request."""
@@ -103,12 +104,15 @@ class Partition:
         earlier: dict[bytes, bytes] = {}
         for part in segmentfuls(rows):
             earlier |= self._publish(part, about, all_of_them=False)
+        self._writes_until_merge -= 1
         try:
             self._merge(about)
         except TimeoutError:  # Other upkeep is at work.
             pass
-        except (OSError, StoreError, MemoryError):  # Each new try would leave another copy.
-            self._merges = False
+        except (PermissionError, StoreError):  # Each new try would leave another copy.
+            self._writes_until_merge = math.inf
+        except (OSError, MemoryError):
+            self._writes_until_merge = _TIERS[0][1]
         return earlier
 
     @property
@@ -117,6 +121,11 @@ class Partition:
         if self._failed is None:
             self._failed = notes.failures(self._files, self.folder, self.versions)
         return self._failed
+
+    @property
+    def seconds_for_a_row(self) -> float:
+        """On average."""
+        return self._seconds / self._rows if self._rows else 0
 
     def note_failures(self, keys: Iterable[bytes]) -> None:
         self.failed.update(key_prefixes(keys))
@@ -160,6 +169,7 @@ class Partition:
     def _learn(self, name: str, version: str, footer: Footer | None) -> None:
         self.versions[name] = version
         self.footers[name] = footer
+        self._tally(footer, 1)
         index, size = footer and footer.prefixes, ROW_GROUP_SIZE
         if index is None:
             self.damaged.add(name)
@@ -173,9 +183,15 @@ class Partition:
     def _forget(self, name: str) -> None:
         for group in self._groups.pop(name):
             group.is_gone = True
-        del self.footers[name], self.versions[name]
+        self._tally(self.footers.pop(name), -1)
+        del self.versions[name]
         self._own.pop(name, None)
         self.damaged.discard(name)
+
+    def _tally(self, footer: Footer | None, sign: int) -> None:
+        if footer and footer.summary:
+            self._rows += sign * footer.rows
+            self._seconds += sign * (footer.summary.seconds or 0)
 
     def _search(self, wanted: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
@@ -244,8 +260,6 @@ class Partition:
 
         if published := self._persistently(lambda: self._files.publish(self.folder, build)):
             [(name, version)], [(new, footer)] = [published], built
-            if name in self.footers:  # S3 gave the name of one that `rm` has removed.
-                self._forget(name)
             self._learn(name, version, footer)
             if footer.fullness < _TIERS[1][0]:
                 self._own[name] = new
@@ -254,7 +268,7 @@ class Partition:
     def _merge(self, about: bytes) -> None:
         """Keep the files few, so that a call costs the same however many came before it."""
         least = 0.0
-        for fullness, count in _TIERS if self._merges else ():
+        for fullness, count in _TIERS if self._writes_until_merge <= 0 else ():
             if len(self.footers) < count:
                 return
             names = [

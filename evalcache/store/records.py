@@ -26,14 +26,14 @@ def records(
     """One for each entry, holding a group of rows in memory at a time."""
     for partition in partitions:
         for row, _ in _rows(files, partition, on_damage, None):
-            yield _record(partition, row)
+            yield as_record(partition, row)
 
 
 def one_record(files: Files, partition: PartitionInfo, key: bytes) -> dict[str, Any] | None:
     """An entry, with its model's keyed fields and its origin. None if it is damaged."""
     for row, path in list(_rows(files, partition, lambda path: None, key)):
         return {
-            **_record(partition, row),
+            **as_record(partition, row),
             "model_fields": partition.about and partition.about["model"],
             "execution": _origin(row.origin).get("execution"),
             "source": _origin(row.origin).get("migrated_from"),
@@ -84,7 +84,7 @@ def _origin(encoded: bytes) -> dict[str, Any]:
     return {**origin, "time": written.isoformat(timespec="seconds")}
 
 
-def _record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
+def as_record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
     request = decode(row.request) if row.request else {}
     origin, response = _origin(row.origin), decode(row.payload)
     question = [request.get(field) for field in ("split", "query", "choices")]
@@ -100,7 +100,7 @@ def _record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
         "query": request.get("query"),
         "choices": request.get("choices"),
         "params": request.get("params"),
-        "text": _first_text(response),
+        "text": first_text(response),
         "response": response,
         "time": origin.get("time"),
         "verified": origin.get("verified", False),
@@ -108,7 +108,7 @@ def _record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
     }
 
 
-def _first_text(response: Any) -> str | None:
+def first_text(response: Any) -> str | None:
     text = (
         response.get("text", response.get("completion")) if isinstance(response, dict) else response
     )

@@ -1,9 +1,14 @@
-"""A store in an S3 bucket. There are no locks, so writers race on a conditional write."""
+"""A store in an S3 bucket. There are no locks, so writers race on a conditional write.
+
+Segments are numbered. Writers that saw the same last one choose the same next name, and only one
+gets it. If the last is deleted, a marker keeps its number, so no name comes back.
+"""
 
 import contextlib
 import errno
 import io
 import random
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -15,15 +20,14 @@ from cachetools import LRUCache
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
-from evalcache.store.files import Build, FileInfo, Versions
-from evalcache.store.layout import segment_names
+from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo, Versions
 
 # Holds a small segment whole, and the footer of a large one.
 _TAIL_SIZE = 512 * 1024
 _KEPT_BYTES = 128 << 20
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _RACES = 200
-# Deleting a segment frees its name for a writer whose listing is older than that segment. So no
+# Deleting a segment frees its number for a writer whose listing is older than that segment. So no
 # writer deletes one this young, and a writer that took longer than this looks again.
 SETTLE_SECONDS = 2
 _PASSING = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
@@ -39,6 +43,7 @@ class S3Files:
         # By name and version: an object's last bytes, and its size.
         self._kept = LRUCache[tuple[str, str], tuple[bytes, int]](_KEPT_BYTES, lambda o: len(o[0]))
         self._settled: dict[str, set[str]] = {}
+        self._last: dict[str, int] = {}
         self._may_delete: bool | None = None
         with self._errors():
             self._client = boto3.session.Session().client("s3")
@@ -57,6 +62,7 @@ class S3Files:
                 for item in page.get("Contents", ()):
                     info = FileInfo(item["Size"], item["LastModified"].timestamp(), item["ETag"])
                     found[item["Key"][len(prefix) :]] = info
+        self._last[folder] = max((self._number(folder, name) for name in found), default=0)
         # By the server's clock, as ours may differ.
         before = max((info.modified for info in found.values()), default=0) - SETTLE_SECONDS
         self._settled[folder] = {name for name, info in found.items() if info.modified < before}
@@ -71,10 +77,9 @@ class S3Files:
             data = build(seen)
             if data is None:
                 return None
-            # Writers that saw the same listing choose the same name, and only one gets it. The
-            # location counts too, so that the names of two stores do not clash when merged.
-            name = digest("segment", [self.location, folder, segment_names(seen)])[:32] + ".parquet"
+            name = f"{self._prefix_of(folder)}{self._last[folder] + 1:016x}{SEGMENT_SUFFIX}"
             if version := self._put(f"{folder}/{name}", data, IfNoneMatch="*"):
+                self._last[folder] += 1
                 if time.monotonic() - start > SETTLE_SECONDS:
                     others = {k: v for k, v in self.versions(folder).items() if k != name}
                     if others != seen and (kept := build(others)) != data:
@@ -99,6 +104,9 @@ class S3Files:
 
     def delete(self, *names: str) -> None:
         for name in names:
+            folder, _, base = name.rpartition("/")
+            if self._number(folder, base) >= (self._last.get(folder) or 1):
+                self._put(name.removesuffix(SEGMENT_SUFFIX) + ".gone", b"")
             with self._errors():
                 self._client.delete_object(**self._at(name))
 
@@ -154,6 +162,14 @@ class S3Files:
                 raise
         self._keep(name, reply["ETag"], data[-_TAIL_SIZE:], len(data))
         return str(reply["ETag"])
+
+    def _prefix_of(self, folder: str) -> str:
+        """The location counts, so that the names of two stores do not clash when copied."""
+        return digest("segment", [self.location, folder])[:16]
+
+    def _number(self, folder: str, name: str) -> int:
+        is_numbered = re.fullmatch(r"[0-9a-f]{32}\.\w+", name)
+        return int(name[16:32], 16) if is_numbered and name[:16] == self._prefix_of(folder) else 0
 
     def _keep(self, name: str, version: str, data: bytes, size: int) -> None:
         if version and len(data) <= _KEPT_BYTES:

@@ -62,6 +62,8 @@ class Summary(NamedTuple):
     migrated: int
     oldest: float
     newest: float
+    # What its rows took to compute. None in those of the first release.
+    seconds: float | None
 
 
 class Footer(NamedTuple):
@@ -127,16 +129,16 @@ def about_of(model: ModelIdentity, task: str) -> bytes:
 
 
 def make_rows(
-    model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], source: str | None = None
+    model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], **history: Any
 ) -> list[Row]:
-    """`source` names the stock cache file that they were migrated from."""
+    """`history` may hold the `seconds` that each took, or the file it was `migrated_from`."""
     facts = {
         "time": time.time(),
         "model_name": model.name,
         "verified": model.verified,
         "execution": dict(model.execution),
     }
-    origin = encode_key(facts | ({"migrated_from": source} if source else {}), "origin")
+    origin = encode_key(facts | history, "origin")
     splits: dict[str, bytes] = {}
     rows = []
     for e, payload in answers:
@@ -213,6 +215,7 @@ def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
         migrated=sum(count for origin, count in origins if "migrated_from" in origin),
         oldest=origins[0][0]["time"] if origins else 0,
         newest=origins[-1][0]["time"] if origins else 0,
+        seconds=sum(origin.get("seconds", 0) * count for origin, count in origins),
     )
 
 

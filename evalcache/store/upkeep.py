@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evalcache.canonical import decode
 from evalcache.errors import StoreError
-from evalcache.store import layout, notes
+from evalcache.store import layout, notes, runs
 from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection
@@ -55,27 +55,33 @@ def remove(
     keys: Collection[bytes] | None,
     before: float | None,
     dry_run: bool,
-) -> int:
-    """Remove a partition's rows that have one of `keys` and are older than `before`, if given."""
-    folder, removed = partition.folder, 0
-    if keys is None and before is None:
+    spared: Collection[bytes] = (),
+) -> tuple[int, int]:
+    """Remove a partition's rows that have one of `keys` and are older than `before`, if given.
+
+    Returns how many went, and how many were `spared`.
+    """
+    folder, removed, kept = partition.folder, 0, set()
+    if keys is None and before is None and not spared:
         if not dry_run:
             with files.exclusive(folder):
                 names = files.versions(folder)
                 doomed = layout.segment_names(names) + notes.failure_notes(names)
                 files.delete(*(f"{folder}/{name}" for name in doomed))
-        return sum(summary.rows for summary in partition.segments.values())
+        return sum(summary.rows for summary in partition.segments.values()), 0
     written_at: Callable[[bytes], float] = functools.lru_cache(
         lambda origin: decode(origin)["time"] if origin else float("inf")
     )
 
     def is_chosen(row: Row) -> bool:
-        return (keys is None or row.key in keys) and (
-            before is None or written_at(row.origin) < before
-        )
+        is_old = before is None or written_at(row.origin) < before
+        matches = is_old and (keys is None or row.key in keys)
+        if matches and row.key in spared:
+            kept.add(row.key)
+        return matches and row.key not in spared
 
     if dry_run:
-        return sum(sum(map(is_chosen, found)) for found in inspections(files, folder))
+        return sum(sum(map(is_chosen, found)) for found in inspections(files, folder)), len(kept)
     with files.exclusive(folder):
         for found in inspections(files, folder):
             if chosen := sum(map(is_chosen, found)):
@@ -87,7 +93,7 @@ def remove(
                 publish_rows(files, folder, (r for r in found if not is_chosen(r)), found.about)
                 _retire(files, [found])
                 removed += chosen
-    return removed
+    return removed, len(kept)
 
 
 def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
@@ -106,7 +112,7 @@ def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
         result.damaged += sum(each.is_damaged for each in found)
         result.temporary_files += _clear_temporary_files(files, folder)
         result.segments_after += len(layout.segment_names(files.versions(folder)))
-    notes.forget_runs(files, keep=notes.RUNS_KEPT)
+    runs.forget(files, keep=runs.RUNS_KEPT)
     return result
 
 

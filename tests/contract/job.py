@@ -52,6 +52,7 @@ class Outcome:
 
 def run(harness, job, **options):
     driver = importlib.import_module(f"tests.contract.with_{harness}")
+    answers = None
     with evalcache.session(**options) as session:
         answers = driver.run(job)
     return Outcome(answers and sorted(answers), session.report)

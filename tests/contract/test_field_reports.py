@@ -8,6 +8,7 @@ Each test names the reports that it answers. Those that fit one harness, or no h
 | lighteval#1102, lm-eval#1564, #2140 | test_ranks.py of both; Inspect has no ranks |
 | inspect_ai#1478, #3946 | inspect_adapter/: only Inspect has message ids and token usage |
 | instructor#2585, litellm#11145, gonka#1722, MailFathom#2061, evalite#309 | http_adapter/ |
+| lm-eval#3831 | sharing/test_diff.py |
 | lighteval#414, #962 | http_adapter/test_beside_adapters.py |
 | lm-eval#796, helm#736 | faults/test_processes.py: all adapters share one writer |
 """
@@ -24,7 +25,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from evalcache import ReplayMissError, Store
+from evalcache import EvalcacheError, ReplayMissError, Store
 from evalcache.errors import RecheckError
 from tests.contract import other_process
 from tests.contract.job import CLIENTS, HARNESSES, Job
@@ -251,8 +252,32 @@ def test_a_copied_store_serves_all_and_stays_as_it_is(run, job):
     run(job)
     shutil.copytree("store", "copy")
     before = tree("copy")
+    more = job.but(questions=(*job.questions, "four"))
+    assert run(more, store="own", sources=["copy"]).counts == (3, 1)
+    assert (tree("copy"), len(Store("own").to_dataframe())) == (before, 1)
     assert run(job, store="copy").counts == (3, 0)
-    assert tree("copy") == before
+
+
+def test_a_receipt_is_the_same_cold_and_warm_and_follows_every_answer(run, job, api_server):
+    cold, warm = (run(job).report["receipt"] for _ in range(2))
+    api_server.answer = lambda body: prompt_of(body).upper().replace("TWO", "2")
+    assert cold == warm != run(job, store="other").report["receipt"]
+
+
+def test_a_dry_run_calls_nothing_and_stores_nothing(run, job, api_server):
+    run(job)
+    before, _ = tree("store"), api_server.take_prompts()
+    outcome = run(job.but(questions=(*job.questions, "four")), dry_run=True)
+    assert (outcome.answers, outcome.counts, outcome.report["failed"]) == (None, (3, 1), 0)
+    assert (outcome.report["reasons"], outcome.report["lower_bound"]) == ({"new question": 1}, True)
+    assert (tree("store"), api_server.requests) == (before, [])
+
+
+def test_max_misses_stops_before_paying_for_more(run, job, api_server):
+    with pytest.raises(EvalcacheError, match="--max-misses allows 2"):
+        run(job, max_misses=2)
+    assert len(api_server.requests) <= 2
+    assert run(job, max_misses=3).answers == right(*job.questions)
 
 
 def test_a_recheck_catches_a_swapped_model(run, job, api_server):

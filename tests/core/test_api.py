@@ -3,6 +3,7 @@ import gc
 import itertools
 import json
 import os
+import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -231,3 +232,34 @@ def test_the_garbage_collector_is_on_in_a_fork_and_nothing_is_frozen():
         fork_while_keying()
     fill("store", range(20_000))
     assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
+
+
+@pytest.mark.parametrize(("repeats", "every"), [(600, None), (100, 16)])
+def test_a_model_that_seeds_each_call_gets_all_its_repeats_in_one(repeats, every):
+    def seeded(asked):
+        rng = random.Random(0)
+        return [rng.random() for _ in asked]
+
+    with evalcache.session(checkpoint_every=every):
+        answers = Store().get_or_compute(MODEL, requests([0] * repeats + [1]), seeded)
+    assert len(set(answers[:-1])) == repeats
+    assert Store().get_or_compute(MODEL, requests([0] * repeats + [1]), None) == answers
+
+
+def test_sessions_of_two_worker_threads_do_not_mix_their_models():
+    both = threading.Barrier(2, timeout=60)
+
+    def evaluate(version):
+        def ask(number):
+            return Store().get_or_compute(MODEL, requests([number]), lambda _: [version])[0]
+
+        with evalcache.session(model_version=version), ThreadPoolExecutor(1) as helper:
+            both.wait()
+            answers = [ask(0), helper.submit(ask, 1).result()]
+            both.wait()
+        return answers
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(evaluate, "AB")) == [["A", "A"], ["B", "B"]]
+    with evalcache.session(model_version="B"):
+        assert Store().get(MODEL, requests([0, 1])) == ["B", None]

@@ -99,12 +99,12 @@ def test_damaged():
     assert reasons(requests(range(4))) == {"damaged": 1, "new question": 1}
 
 
-def test_a_warm_run_looks_for_no_reasons_and_writes_nothing(monkeypatch):
+def test_a_warm_run_looks_for_no_reasons_and_writes_only_its_record(monkeypatch):
     reasons(requests(range(3)))
-    before = tree("store")
+    before = tree("store/format-1/responses")
     monkeypatch.setattr(Explainer, "_explain", pytest.fail)
     assert reasons(requests(range(3))) == {}
-    assert tree("store") == before
+    assert tree("store/format-1/responses") == before
 
 
 def recheck(model, asked, compute, count):

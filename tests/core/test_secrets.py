@@ -9,6 +9,7 @@ import pytest
 import evalcache
 from evalcache import Model, Request, Store
 from evalcache.engine.cache import Cache
+from evalcache.identity.secrets import command_without_secrets
 from evalcache.keys import make_entry
 from evalcache.run.state import Run
 from evalcache.store.segment import Segment
@@ -50,7 +51,8 @@ def all_that_was_written(capsys):
     "holding",
     [
         lambda it: {"api_key": it},
-        lambda it: {"options": [{"accessToken": it}]},
+        lambda it: {"options": [{"apiKey": it}], "accessToken": it},
+        lambda it: {"header": {"X-Auth": it[3:], "token": it[3:]}},
         lambda it: {"client": Client(it)},
         lambda it: {"extra_headers": {"Authorization": f"Bearer {it}", "x-api-key": it}},
         lambda it: {"headers": {"Cookie": f"id={it}", "x-tenant": "a"}},
@@ -79,6 +81,11 @@ def test_a_credential_is_dropped_so_that_a_new_one_hits(place, holding, capsys):
         lambda it: {"images": {"first": f"https://127.0.0.1/get?key={it}"}},
         lambda it: {"url": f"https://user:80/{it}@127.0.0.1/v1"},
         lambda it: {"url": f"https://user:a@b/{it}@127.0.0.1/v1"},
+        lambda it: {"tool_state": {"authorization": it, "secret_key": it}},
+        lambda it: {"api_keys": [it], "cookies": {"id": it}},
+        lambda it: {"request": {"header": f"Authorization: {it}", "proxy": f"me:{it}@host"}},
+        lambda it: {"note": f"https://me:{it}@127.0.0.1/v1\n"},
+        lambda it: {"image": f"https://127.0.0.1/a?X-Amz-Signature={it}"},
         lambda it: {"vendor_key": f"{it}-0123456789abcdef"},
     ],
 )
@@ -92,6 +99,9 @@ def test_what_may_be_a_secret_is_keyed_and_hidden(place, holding, capsys):
     "holding",
     [
         lambda it: {"reward_proxy": it},
+        lambda it: {"proxy": it},
+        lambda it: {"require_authorization": it == 1, "show_headers": False},
+        lambda it: {"data_url": f"abfss://container{it}@account/a"},
         lambda it: {"chat_template_kwargs": {"verbose": it}},
         lambda it: {"tool_kwargs": {"timeout": it}},
         lambda it: {"retriever_kwargs": {"batch_size": it}},
@@ -112,3 +122,34 @@ def test_a_row_that_was_stored_with_its_params_in_the_clear_still_hits():
     entry = make_entry(identity.id, request)
     Cache.of(run).commit(identity, {entry.key: b"\xa3old"}, [entry])
     assert Store().get_or_compute(model, [request], None) == ["old"]
+    run.flush()
+    with evalcache.session():
+        Store().get_or_compute(model, [request], None)
+    assert len(Store().to_dataframe()) == 3  # It is stored anew, with nothing to hide.
+
+
+def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys):
+    model, request = in_params({"api_key": FIRST})
+    identity = evalcache._api._identify(model, run := Run("store"))
+    entry = make_entry(identity.id, request)
+    Cache.of(run).commit(identity, {entry.key: b"\xa3old"}, [entry])
+    assert not hits_after(in_params, {"api_key": SECOND}, {"api_key": SECOND, "top_p": 1})
+    assert FIRST not in capsys.readouterr().err + Path("report.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        (["--api-key", "s3cr3t", "--limit", "5"], "--limit 5"),
+        (["--hf_token=s3cr3t", "--max-tokens", "9"], "--max-tokens 9"),
+        (["model_name=m,api_key=s3cr3t,eos_token=x"], "model_name=m,api_key=***,eos_token=x"),
+        (["--model_args", '{"model": "m", "auth_token": "s3cr3t x"}'], '"model": "m"'),
+        (["base_url=https://me:s3/cr3t@127.0.0.1/v1?key=s3cr3t&a=1"], "127.0.0.1/v1"),
+        (["sh", "-c", "OPENAI_API_KEY=s3cr3t python a.py --password s3cr3t"], "python a.py"),
+        (["curl", "-H", "Authorization: Bearer s3cr3t", "-u", "me:s3cr3t"], "curl"),
+        (["run.py", "sk-proj-s3cr3t", "task-names"], "task-names"),
+    ],
+)
+def test_a_recorded_command_has_no_secret(words, kept):
+    command = " ".join(command_without_secrets(words))
+    assert ("cr3t" in command, kept in command) == (False, True)

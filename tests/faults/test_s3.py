@@ -173,3 +173,27 @@ def test_a_cut_connection_is_tried_again(s3_store, monkeypatch, operation):
     monkeypatch.setattr(BaseClient, "_make_api_call", cutting)
     assert [recomputed(s3_store, range(2)) for _ in range(2)] == [1, 0]
     assert (cuts, as_json("verify", "--store", s3_store)["rows"]) == ([], 2)
+
+
+def test_a_delete_between_two_writers_listings_does_not_let_both_win(s3_store):
+    for number in range(3):
+        fill(s3_store, [number])
+    ours, theirs = (layout.open_store(s3_store) for _ in range(2))
+    [folder], seen = layout.partition_folders(ours), []
+
+    def build(names):
+        if not seen:
+            theirs.delete(*(f"{folder}/{name}" for name in sorted(theirs.versions(folder))[::2]))
+            seen.append(theirs.publish(folder, lambda names: b"theirs")[0])
+        return b"after" if seen[0] in names else b"unaware"
+
+    assert ours.open(f"{folder}/{ours.publish(folder, build)[0]}").read() == b"after"
+
+
+def test_no_segment_s_name_comes_back_after_rm(s3_store):
+    files, names = layout.open_store(s3_store), []
+    for _ in range(3):
+        fill(s3_store, [0])
+        names += layout.segment_names(files.versions(next(layout.partition_folders(files))))
+        as_json("rm", "--all", "--store", s3_store)
+    assert len(set(names)) == 3

@@ -172,6 +172,7 @@ def wrapping(factor):
     return functools.wraps(LM.barrier)(lambda question: factor)
 
 
+both = [closing_over, wrapping]
 DIFFERENT_MODELS = {
     "lambdas": [Saying(lambda q: q.upper()), Saying(lambda q: q.lower())],
     "defaults": [Saying(lambda q, t=t: t) for t in (1, 2)],
@@ -184,6 +185,9 @@ DIFFERENT_MODELS = {
     "setters": [Saying(), Saying().choose("style", "long")],
     "a model called proxy": [Saying(proxy=Echo(suffix)) for suffix in "ab"],
     "a nested rank": [Saying(lora=SimpleNamespace(rank=rank)) for rank in (8, 64)],
+    "which of its own": [Saying(all=both, chosen=each) for each in both],
+    "sets of functions": [Saying(steps={step}) for step in both],
+    "the order of tools": [Saying(tools=dict.fromkeys(order, both[0])) for order in ("ab", "ba")],
     "dates": [Saying(today=datetime.date(year, 1, 1)) for year in (2020, 2024)],
 }
 
@@ -223,3 +227,32 @@ def test_a_score_that_the_server_did_not_give_is_not_stored(
     assert (report["stored"], report["failed"]) == (0, report["requests"])
     report = evaluate(model, task(["question"], kind)).report
     assert report["stored"] == report["requests"]
+
+
+NOTES = {}
+
+
+def test_what_one_model_writes_down_is_another_s_input():
+    class Teacher(Echo):
+        def generate_until(self, requests):
+            NOTES["hint"] = "use your fingers"
+            return ["taught"]
+
+    class Student(Echo):
+        def generate_until(self, requests):
+            return [NOTES.get("hint", "no idea")]
+
+    answers = [evaluate(cls(), task(["q"])).responses for cls in (Student, Teacher, Student)]
+    assert answers[2]["generate_until"] == [[["use your fingers"]]]
+
+
+def test_a_value_that_it_once_gave_itself_counts_when_others_set_it():
+    class Halving(Echo):
+        def generate_until(self, requests):
+            said, self.limit = str(self.limit), self.limit // 2
+            return [said]
+
+    lm = Halving()
+    for limit in (16, 32, 8):
+        lm.limit = limit
+        assert evaluate(lm, task(["q"])).responses["generate_until"] == [[[str(limit)]]]

@@ -17,6 +17,7 @@ from evalcache.adapters.http.draws import Draws
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import is_computing
 from evalcache.engine.single import Single
+from evalcache.engine.stopping import DryRunEnded, end_of_dry_run
 from evalcache.errors import EvalcacheError, ReplayMissError
 from evalcache.keys import Entry, ModelIdentity, make_entry, redrawn
 from evalcache.run.state import Run
@@ -143,6 +144,9 @@ class _ModelCall(Exchange):
             self.end()
             return _refusal(run, error)
         self._single = single
+        if single.stored is None and run.dry_run:
+            self._is_open = False
+            return _not_sent(run)
         if single.stored is None or single.is_recheck:
             return None
         self._is_open = False
@@ -171,8 +175,8 @@ class _ModelCall(Exchange):
         if not self._is_open:
             return
         self._is_open, single, body = False, self._single, self._text()
-        text = replies.answer_in(self._route, self._body, body, is_cut=is_cut)
-        value = None if text is None else {"text": text, "headers": self._headers, "body": body}
+        answer = replies.answer_in(self._route, self._body, body, is_cut=is_cut)
+        value = answer and answer | {"headers": self._headers, "body": body}
         try:
             if value is None:
                 self._run.held(Draws).give_back(self._first.key, self._draw)
@@ -199,6 +203,8 @@ class _Stopped:
 
 
 def _uncached(run: Run, which: str) -> Exchange | None:
+    if run.dry_run:
+        return Exchange(_not_sent(run))
     if run.replay:
         message = f"A replay cannot make a model call {which}. Run without --replay."
         return Exchange(_refusal(run, ReplayMissError(message)))
@@ -207,11 +213,23 @@ def _uncached(run: Run, which: str) -> Exchange | None:
     return None
 
 
+def _not_sent(run: Run) -> Reply:
+    """End a dry run's script. Where that cannot be done, it gets an error."""
+    ending = end_of_dry_run(run)
+    if isinstance(ending, DryRunEnded) and not is_computing():  # The proxy counts as computing.
+        raise ending
+    return _error("This is a dry run, so no model is called.")
+
+
 def _refusal(run: Run, error: EvalcacheError) -> Reply:
     """A client would retry an exception of ours, and a script may swallow this. So note it too."""
     if (stopped := run.held(_Stopped)).error is None:
         stopped.error = error
         run.note({"error": str(error), "refused": type(error).__name__})
-    details = {"message": f"evalcache: {error}", "type": "invalid_request_error", "code": 400}
+    return _error(str(error))
+
+
+def _error(message: str) -> Reply:
+    details = {"message": f"evalcache: {message}", "type": "invalid_request_error", "code": 400}
     headers = {"content-type": "application/json", "x-should-retry": "false"}
     return Reply(400, headers, [json.dumps({"type": "error", "error": details}).encode()])

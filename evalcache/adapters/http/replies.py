@@ -4,17 +4,29 @@ import json
 import re
 from array import array
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.http import routes
 from evalcache.adapters.http.routes import Body, Route
+from evalcache.canonical import digest
 
 _DONE = {"type": "[DONE]"}
 _EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _UNDER_WAY = (None, "", "in_progress", "queued")
+# What a model says beside its text, and how each API names its counts of tokens.
+_DATA = ("name", "arguments", "partial_json", "args", "input")
+_TOKENS = {
+    **dict.fromkeys(
+        ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count"), "input_tokens"
+    ),
+    **dict.fromkeys(
+        ("output_tokens", "completion_tokens", "candidatesTokenCount", "eval_count"),
+        "output_tokens",
+    ),
+}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -26,15 +38,23 @@ def pieces(body: str, content_type: str) -> list[bytes]:
     return [part.encode() for part in parts if part]
 
 
-def answer_in(route: Route, request: Body, reply: str, *, is_cut: bool) -> str | None:
-    """The first answer's text, or None unless all the answers are there and ended well.
+def answer_in(route: Route, request: Body, reply: str, *, is_cut: bool) -> Body | None:
+    """What is read from a reply, or None unless all the answers are there and ended well.
 
     `is_cut` says that the reply was not read to its end, so it needs a closing event.
     """
     try:
         events = _events(reply)
         is_whole = _is_whole(route, request, events, is_cut) and _ended_well(route, request, events)
-        return "".join(_texts(route, events)) if is_whole else None
+        if not is_whole:
+            return None
+        data = (
+            [value for _, value in _members(events, _DATA)]
+            if route is not routes.EMBEDDINGS
+            else digest("vectors", events[0]["data"])
+        )
+        counts = {_TOKENS[name]: n for name, n in _members(events, _TOKENS) if type(n) is int}
+        return {"text": "".join(_texts(route, events)), "data": data, "usage": counts}
     except _MALFORMED:
         return None
 
@@ -51,7 +71,7 @@ def essence(route: Route, response: dict[str, Any]) -> Any:
     if route is routes.EMBEDDINGS:
         vectors = [item["embedding"] for item in json.loads(response["body"])["data"]]
         return [list(array("f", b64decode(v))) if isinstance(v, str) else v for v in vectors]
-    return response["text"]
+    return [response["text"], "".join(map(str, response["data"]))]
 
 
 def _ended_well(route: Route, request: Body, events: list[Any]) -> bool:
@@ -123,6 +143,14 @@ def _texts(route: Route, events: list[Any]) -> Iterator[str]:
         for at, part in enumerate(parts):
             if part is event or part.get("index", at) == 0:
                 yield from _text_within(part)
+
+
+def _members(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+        if name in names:
+            yield str(name), member
+        elif isinstance(member, dict | list) and name not in ("embedding", "logprobs", "tools"):
+            yield from _members(member, names)
 
 
 def _text_within(value: Any) -> Iterator[str]:

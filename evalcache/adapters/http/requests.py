@@ -80,7 +80,7 @@ def _keyed_headers(headers: Iterable[tuple[str, str]]) -> Iterator[tuple[str, An
         name = given.lower()
         if name in _READABLE_HEADERS:
             yield name, value
-        elif not (_UNKEYED.fullmatch(name) or is_secret(name, value)):
+        elif not (_UNKEYED.fullmatch(name) or is_secret(name, value, parent="headers")):
             yield name, without_credentials({"headers": {name: value}})["headers"]
 
 

@@ -121,6 +121,8 @@ class _Call:
         known = await self._known()
         ticket = await self._look_up(known, arguments)
         request = ticket.request
+        if request.stored is None and self._run.dry_run:
+            raise scopes.not_stored(self._run)
         if request.stored is None:
             is_local = request.model.execution.get("hardware")
             is_resumed = request.cache.has_responses(request.model, request.entry.task)

@@ -21,8 +21,8 @@ from evalcache.identity.runtime import version_of
 from evalcache.identity.secrets import is_secret
 from evalcache.identity.source import harness_sources
 from evalcache.identity.values import is_scalar, is_setting
-from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
+from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
 
 POLICY = Policy(
@@ -69,8 +69,10 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         facts["url"] = _url(api)
     if not (is_built_in or found.modules):
         named = {"model_name": api.model_name, **model.model_args}
-        checkpoints = {name: str(value) for name, value in named.items() if is_checkpoint(value)}
-        facts |= {f"weights.{k}": checkpoint_id(v, run.digests) for k, v in checkpoints.items()}
+        checkpoints = {
+            name: str(value) for name, value in named.items() if is_checkpoint(run, value)
+        }
+        facts |= {f"weights.{k}": checkpoint_id(run, v) for k, v in checkpoints.items()}
     if is_client(api):
         found.fields |= {k: v for k in _CLIENT_SETTINGS if is_setting(v := vars(api).get(k))}
     if _extends(cls, "MockLLM") and not callable(model.model_args.get("custom_outputs") or len):
@@ -182,4 +184,4 @@ def _own_server(api: Any, run: Run) -> str | None:
         parts = [(api.model_name, api.server_args.get("revision"))]
     else:
         return None
-    return "+".join(checkpoint_id(name, run.digests, revision=at) for name, at in parts)
+    return "+".join(checkpoint_id(run, name, revision=at) for name, at in parts)

@@ -128,7 +128,7 @@ def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
     if raw := endings(getattr(call, "response", None)):
         reasons = [reason for reason in reasons if reason != "unknown"] + raw
     if not all(
-        is_good(reason) or (reason == "unknown" and not names_endings) for reason in reasons
+        (reason == "unknown" and not names_endings) or is_good(reason) for reason in reasons
     ):
         return None
     # Providers turn a refused request into an output that says so, and that cost nothing.

@@ -1,16 +1,21 @@
 """Which evaluation, and which of its samples, a call of a model belongs to."""
 
+import contextlib
 import dataclasses
+import logging
+import tempfile
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from evalcache.adapters.inspect_ai.draws import Asker, Draws
 from evalcache.canonical import digest
+from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
 from evalcache.run.exits import explained
+from evalcache.run.receipt import stamp
 from evalcache.run.state import Run, current
 
 
@@ -117,6 +122,11 @@ def _lasting() -> _Lasting:
     return run.held(_Lasting)
 
 
+def not_stored(run: Run) -> BaseException:
+    """How a dry run's miss ends its sample, or else the script."""
+    return LookupError("not stored") if _task.get() else end_of_dry_run(run)
+
+
 def fatal(error: EvalcacheError) -> EvalcacheError:
     """Inspect would log our error as one sample's and go on to a score. It must end the run."""
     if evaluation := _evaluation.get():
@@ -125,7 +135,35 @@ def fatal(error: EvalcacheError) -> EvalcacheError:
 
 
 async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
-    return await _within(Evaluation(), None, real, commit=True)
+    from inspect_ai.log import write_eval_log_async
+
+    run = current()
+    assert run
+    if run.dry_run:
+        with _leaving_nothing(given):
+            await _within(Evaluation(), None, real, commit=True)
+        raise end_of_dry_run(run)
+    logs = await _within(Evaluation(), None, real, commit=True)
+    stamped = {"evalcache": stamp(run)}
+    for log in (log for log in logs if log.location and stamped["evalcache"]["receipt"]):
+        log.eval.metadata = (log.eval.metadata or {}) | stamped
+        await write_eval_log_async(log, header_only=True)
+    return logs
+
+
+@contextlib.contextmanager
+def _leaving_nothing(given: dict[str, Any]) -> Iterator[None]:
+    """Each sample goes as far as its stored answers take it, and then fails in silence."""
+    from inspect_ai.util._display import init_display_type
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        init_display_type("none")
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="evalcache-"))
+        given.update(log_dir=folder, fail_on_error=False, retry_on_error=0, debug_errors=False)
+        given.update({"score_on_error": False} if "score_on_error" in given else {})
+        yield
 
 
 async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:

@@ -12,12 +12,14 @@ from typing import Any
 
 import wrapt
 
+from evalcache.adapters import pretrained
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.lighteval import construction, evaluation, models
 from evalcache.adapters.lighteval.requests import METHODS, RowId
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside
 from evalcache.identity.secrets import is_secret, without_secrets
 from evalcache.run.exits import explained
+from evalcache.run.receipt import stamp
 from evalcache.run.state import current
 
 _LIGHTEVAL = Harness("lighteval", "0.13.0")
@@ -32,12 +34,14 @@ def attach() -> None:
         "lighteval.tasks.lighteval_task": _patch_task,
         "lighteval.tasks.registry": _patch_registry,
         "lighteval.pipeline": _patch_pipeline,
+        "lighteval.logging.evaluation_tracker": _patch_tracker,
         "lighteval.models.transformers.transformers_model": _check_transformers,
     }
     with explained():
         _LIGHTEVAL.require_modules([*seams, _LITELLM_BACKEND])
     seams["lighteval.main_inspect"] = _patch_eval_command
     patch_on_import(seams | {"litellm.caching.caching": _patch_litellm_cache})
+    pretrained.attach()
 
 
 def _patch_models(module: Any) -> None:
@@ -134,6 +138,16 @@ def _patch_pipeline(module: Any) -> None:
     pipeline = _LIGHTEVAL.require(module, "Pipeline", *seams)
     for name, wrapper in seams.items():
         wrap(pipeline, name, wrapper)
+
+
+def _patch_tracker(module: Any) -> None:
+    def save_results(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if run := current():
+            (args[1] if args[1:] else kwargs["results_dict"])["evalcache"] = stamp(run)
+        return real(*args, **kwargs)
+
+    tracker = _LIGHTEVAL.require(module, "EvaluationTracker", "save_results")
+    wrap(tracker, "save_results", save_results)
 
 
 def _patch_eval_command(module: Any) -> None:

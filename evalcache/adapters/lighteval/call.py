@@ -15,7 +15,7 @@ from evalcache.adapters.lighteval.state import State
 from evalcache.adapters.quiet import Advance, one_bar
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules, lent
+from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import Ranks
 from evalcache.errors import IdentityError
@@ -170,4 +170,4 @@ class Call:
                 if resumed and backends.is_sampled(model.config):
                     stack.enter_context(fresh_stream(entry.key))
             stack.enter_context(requests.marking_failures(model))
-            yield stack.enter_context(lent(docs))
+            yield stack.enter_context(self.plan.lending(docs))

@@ -17,6 +17,7 @@ from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.quiet import one_bar
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
+from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import EvalcacheError
 from evalcache.keys import ModelIdentity
 from evalcache.run.exits import explained
@@ -35,7 +36,7 @@ def load_if_needed(pipeline: Any, run: Run) -> None:
     state = State.find(model)
     checkpoints = (state and state.checkpoints) or {}
     is_local = any("files:" in checkpoint for checkpoint in checkpoints.values())
-    if state and state.load and is_local and not run.replay:
+    if state and state.load and is_local and not (run.replay or run.dry_run):
         ranks = _ranks(model, run, pipeline)
         identity = _agreed_identity(model, run, ranks)
         for method, docs in _wanted(pipeline).items():
@@ -53,6 +54,8 @@ def preflight(pipeline: Any, run: Run) -> Iterator[None]:
         docs[kind] = docs.pop(kind)
     ranks, state = _ranks(model, run, pipeline), State.of(model)
     calls = _prepare(model, run, _wanted(pipeline), {}, Counter(), ranks)
+    if run.dry_run:
+        raise end_of_dry_run(run)
     state.prepared = {call.method: call for call in calls}
     plans, chunks = [call.plan for call in calls], sum(len(call.chunks) for call in calls)
     try:
@@ -152,13 +155,19 @@ def _prepare(
     state, identity = State.of(model), _agreed_identity(model, run, ranks)
     calls = look_up(identity)
     # A custom model shows its weights only once it is loaded, so a miss is not final till then.
-    if state.load and not identity.verified and any(call.plan.pending for call in calls):
+    # If some hit, it has none, and a dry run need not load it.
+    is_known = identity.verified or (
+        run.dry_run and (run.model_version or any(len(c.plan.misses) < len(c.docs) for c in calls))
+    )
+    if state.load and not is_known and any(call.plan.pending for call in calls):
         ranks.each(state.load)
         loaded = _agreed_identity(model, run, ranks)
         if (loaded.id, loaded.doubt) != (identity.id, identity.doubt):
             calls = look_up(loaded)
     for call in calls:
         call.plan.start()
+    if run.dry_run and any(call.plan.misses for call in calls):
+        raise end_of_dry_run(run)
     if state.load and any(call.plan.pending for call in calls):
         ranks.each(state.load)
     return calls

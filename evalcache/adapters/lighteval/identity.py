@@ -24,8 +24,8 @@ from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.source import Survey, harness_sources, survey_class
 from evalcache.identity.values import detached
-from evalcache.identity.weights import checkpoint_id, is_checkpoint
 from evalcache.keys import ModelIdentity
+from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
 
 _NOT_USER_CODE = frozenset({"lighteval", "evalcache", "torch"})
@@ -97,14 +97,14 @@ def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run
     found = {}
     for field in backend.checkpoint_fields:
         if name := fields.get(field):
-            found[field] = checkpoint_id(name, run.digests, **_load_options(field, fields))
+            found[field] = checkpoint_id(run, name, **_load_options(field, fields))
     if backend is backends.NANOTRON:
-        found["checkpoint_path"] = checkpoint_id(arguments["checkpoint_path"], run.digests)
+        found["checkpoint_path"] = checkpoint_id(run, arguments["checkpoint_path"])
     elif not is_built_in(cls) and not backend.is_remote:
         for field, value in {**arguments, **fields}.items():
-            if field not in found and is_checkpoint(value):
+            if field not in found and is_checkpoint(run, value):
                 # The name stays too: custom code may read more into it than its files.
-                found[f"{field}.files"] = checkpoint_id(os.fspath(value), run.digests)
+                found[f"{field}.files"] = checkpoint_id(run, os.fspath(value))
     return found
 
 

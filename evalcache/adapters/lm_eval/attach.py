@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from evalcache.adapters import pretrained
 from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors
 from evalcache.adapters.lm_eval import construction
 from evalcache.adapters.lm_eval.evaluation import CachedLM, seeds
 from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.run.exits import explained
+from evalcache.run.receipt import stamp
 from evalcache.run.state import Run, current
 from evalcache.run.terminal import say
 
@@ -24,6 +26,7 @@ def attach() -> None:
     with explained():
         _LM_EVAL.require_modules(seams)
     patch_on_import(seams)
+    pretrained.attach()
 
 
 def _patch_models(module: Any) -> None:
@@ -52,7 +55,9 @@ def _patch_evaluator(module: Any) -> None:
             lm = lm.lm
             _say_use_cache_is_off()
         tasks = tasks["tasks"] if "tasks" in tasks else module._handle_back_comp(tasks)[1]
-        return real(**given | {"lm": CachedLM(lm, list(tasks.values()), run)})
+        if results := real(**given | {"lm": CachedLM(lm, list(tasks.values()), run)}):
+            results["evalcache"] = stamp(run)
+        return results
 
     _LM_EVAL.require(module, "_handle_back_comp", "__call__")
     _wrap(module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS)

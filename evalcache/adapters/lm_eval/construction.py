@@ -12,7 +12,7 @@ from evalcache.adapters.lm_eval.state import POLICY, State
 from evalcache.errors import IdentityError
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
 from evalcache.identity.values import is_setting
-from evalcache.identity.weights import checkpoint_id, is_checkpoint
+from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current
 
@@ -60,7 +60,11 @@ def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], ru
         if state.is_its_files and _checkpoints(cls, arguments, run) != state.checkpoints:
             raise IdentityError(CHANGED_WHILE_LOADING)
 
-    if is_private and state.is_its_files and transformers.build_hollow(lm, construct, arguments):
+    if (
+        is_private
+        and state.is_its_files
+        and transformers.build_hollow(lm, construct, arguments, run)
+    ):
         state.load = load
         return
     load()
@@ -92,13 +96,13 @@ def _checkpoints(cls: type, arguments: dict[str, Any], run: Run) -> dict[str, st
             continue
         if name in _CHECKPOINTS and backends.loads_files(cls):
             try:
-                found[name] = checkpoint_id(str(value), run.digests, **_hub(cls, name, arguments))
+                found[name] = checkpoint_id(run, str(value), **_hub(cls, name, arguments))
             except IdentityError:
                 # The backend may read it in its own way. Then it is known by its object alone.
                 return {}
-        elif not backends.is_remote(cls) and (is_checkpoint(value) or _is_file(value)):
+        elif not backends.is_remote(cls) and (is_checkpoint(run, value) or _is_file(value)):
             # The name stays keyed too: the code may read more into it than its files.
-            found[f"{name}.files"] = checkpoint_id(str(value), run.digests)
+            found[f"{name}.files"] = checkpoint_id(run, str(value))
     return found
 
 

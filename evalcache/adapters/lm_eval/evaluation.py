@@ -17,10 +17,11 @@ from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.quiet import one_bar
 from evalcache.canonical import encode_key
 from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules, lent
+from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
 from evalcache.engine.shards import Shards
+from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import AttachError, IdentityError
 from evalcache.identity.mapped import OVERWRITTEN
 from evalcache.keys import ModelIdentity, make_entries
@@ -64,6 +65,8 @@ class _Evaluation:
         plans = [self._plan(model, asked) for asked in by_method]
         for plan in plans:
             plan.start()
+        if self._run.dry_run:
+            raise end_of_dry_run(self._run)
         if any(plan.pending for plan in plans):
             self._compute(plans, by_method)
         responses = defaultdict(list)
@@ -157,7 +160,7 @@ class _Evaluation:
             with (
                 replaced(lm, "cache_hook", receipts),
                 fresh_stream(salt) if is_replayed and is_random else contextlib.nullcontext(),
-                lent(sent) as given,
+                plan.lending(sent) as given,
             ):
                 reply = getattr(lm, sent[0].request_type)(given)
         except BaseException:

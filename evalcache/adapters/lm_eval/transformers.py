@@ -7,6 +7,8 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.engine.ranks import Ranks
+from evalcache.run.checkpoints import stand_in
+from evalcache.run.state import Run
 
 # With any other, only the real model can say what the results file will hold.
 _HOLLOW_ARGUMENTS = frozenset({
@@ -19,17 +21,23 @@ _HOLLOW_ARGUMENTS = frozenset({
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-def build_hollow(lm: Any, construct: Callable[[], None], arguments: dict[str, Any]) -> bool:
+def build_hollow(
+    lm: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run
+) -> bool:
     """Run the constructor with a network that has shapes and no values, if that can be done."""
-    if type(lm).__name__ != "HFLM" or not _HOLLOW_ARGUMENTS.issuperset(arguments):
+    has_no_weights = bool(stand_in(run, str(arguments.get("pretrained"))))
+    if type(lm).__name__ != "HFLM" or not (
+        has_no_weights or _HOLLOW_ARGUMENTS.issuperset(arguments)
+    ):
         return False
     import torch
 
     def create(pretrained: str, dtype: Any, quantization_config: Any, **options: Any) -> None:
-        if quantization_config is not None:
+        if quantization_config is not None and not has_no_weights:
             raise NotImplementedError
         if dtype in ("auto", None):
-            dtype = getattr(lm.config, "dtype", None) or _stored_dtype(pretrained, options)
+            dtype = getattr(lm.config, "dtype", None)
+            dtype = dtype or ("float32" if has_no_weights else _stored_dtype(pretrained, options))
         with torch.device("meta"):
             lm._model = lm.AUTO_MODEL_CLASS.from_config(
                 lm.config,

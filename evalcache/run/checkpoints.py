@@ -1,0 +1,76 @@
+"""The checkpoints that a run names: noted for a pack, or in a replay taken from one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from evalcache.identity import weights
+from evalcache.identity.secrets import without_credentials
+from evalcache.run.state import Run
+
+# Configs, vocabularies and chat templates. Nothing that holds weights, or that Python could run.
+SMALL_FILE = re.compile(
+    r"(\w*config|tokenizer|vocab|special_tokens_map|added_tokens|chat_template|tekken|params)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.-]+\.tiktoken|(tokenizer|\w*piece[\w.]*)\.model"
+)
+LARGEST_SMALL_FILE = 128 << 20
+
+
+def checkpoint_id(run: Run, name: str, **options: Any) -> str:
+    """Identify what `from_pretrained(name)` would load."""
+    part = f"{options.get('revision') or 'main'}/{options.get('subfolder') or ''}"
+    if (packed := stand_in(run, name)) and part in packed["ids"]:
+        run.note({"vouched": name})
+        return str(packed["ids"][part])
+    found, folder = weights.locate(name, run.digests, **options)
+    note_use(run, name, folder / (options.get("subfolder") or ""), {part: found})
+    return found
+
+
+def is_checkpoint(run: Run, value: object) -> bool:
+    packed = isinstance(value, str | Path) and stand_in(run, str(value))
+    return (
+        any("files:" in each for each in packed["ids"].values())
+        if packed
+        else weights.is_checkpoint(value)
+    )
+
+
+def stand_in(run: Run, name: str) -> dict[str, Any] | None:
+    """What a pack says of a name: its `ids` and a `folder`. Files that are here count for more."""
+    packed = run.stand_ins.get(name)
+    return packed if packed and not Path(name).expanduser().exists() else None
+
+
+def note_use(run: Run, name: str, folder: Path, ids: dict[str, str]) -> None:
+    noted = run.held(_Noted)
+    if (
+        run.journals
+        and (mark := (name, *ids.items())) not in noted
+        and without_credentials(name) == name
+    ):
+        noted.add(mark)
+        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+        small = [
+            p
+            for p in paths
+            if SMALL_FILE.fullmatch(p.name)
+            and p.is_file()
+            and p.stat().st_size <= LARGEST_SMALL_FILE
+        ]
+        files = {path.name: run.digests.of_path(path) for path in small}
+        run.note(
+            {
+                "checkpoint": {
+                    "name": name,
+                    "ids": ids,
+                    "folder": str(folder.absolute()),
+                    "files": files,
+                }
+            }
+        )
+
+
+class _Noted(set[tuple[Any, ...]]):
+    def __init__(self, run: Run) -> None:
+        super().__init__()

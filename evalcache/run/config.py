@@ -1,0 +1,116 @@
+"""Where a run's stores come from: a flag, else the environment, else the project's file."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_dir
+
+from evalcache.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PathLike = str | os.PathLike[str]
+
+_EXPECTED = {"store": "a path", "from": "a path or a list of paths", "strict": "true or false"}
+_TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    store: str
+    sources: Sequence[str]
+    strict: bool
+    # The project's file, if anything was taken from it.
+    file: str | None
+
+
+def configured(
+    store: PathLike | None = None,
+    sources: Sequence[PathLike] | None = None,
+    strict: bool | None = None,
+) -> Config:
+    given: dict[str, Any] = {
+        "store": store or os.environ.get("EVALCACHE_STORE") or None,
+        "from": _sources_in_environment() if sources is None else sources,
+        "strict": _strict_in_environment() if strict is None else strict,
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    file, table = _project_file()
+    chosen: dict[str, Any] = {"store": user_cache_dir("evalcache"), "from": [], "strict": False}
+    chosen |= table | given
+    return Config(
+        location(chosen["store"]),
+        list(map(location, chosen["from"])),
+        chosen["strict"],
+        str(file) if table.keys() - given.keys() else None,
+    )
+
+
+def location(given: PathLike, base: Path | None = None) -> str:
+    if "://" in (text := os.fspath(given)):
+        return text.rstrip("/")
+    return str((base or Path()).joinpath(Path(text).expanduser()).absolute())
+
+
+def _sources_in_environment() -> list[str] | None:
+    names = os.environ.get("EVALCACHE_FROM")
+    return None if names is None else [name.strip() for name in names.split(",") if name.strip()]
+
+
+def _strict_in_environment() -> bool | None:
+    word = os.environ.get("EVALCACHE_STRICT", "").strip().lower()
+    if word and word not in _TRUTHS:
+        raise InputError(f"EVALCACHE_STRICT is {word!r}. Make it 1 or 0.")
+    return _TRUTHS.get(word)
+
+
+def _project_file() -> tuple[Path | None, dict[str, Any]]:
+    """The nearest that speaks of evalcache."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        for file in (folder / "evalcache.toml", folder / "pyproject.toml"):
+            if os.path.isfile(file) and (table := _read(file)) is not None:  # noqa: PTH113
+                return file, _checked(file, table)
+    return None, {}
+
+
+def _read(file: Path) -> Any:
+    is_ours = file.name == "evalcache.toml"
+    try:
+        data = file.read_bytes()
+        # Another tool's broken file is no reason to stop.
+        document = (
+            tomllib.loads(data.decode("utf-8-sig")) if is_ours or b"evalcache" in data else {}
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file} as TOML in UTF-8: {error}.") from error
+    tools = document.get("tool")
+    table = tools.get("evalcache") if isinstance(tools, dict) else None
+    if is_ours and (table is None or len(document) > 1):
+        return document
+    return table
+
+
+def _checked(file: Path, table: Any) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"In {file}, tool.evalcache must be a table.")
+    checked: dict[str, Any] = {}
+    for name, value in table.items():
+        if name not in _EXPECTED:
+            raise InputError(f"{file} has the unknown key {name!r}. Use: {', '.join(_EXPECTED)}.")
+        paths = value if name == "from" and isinstance(value, list) else [value]
+        if name == "strict" and isinstance(value, bool):
+            checked[name] = value
+        elif name != "strict" and all(path and isinstance(path, str) for path in paths):
+            paths = [location(path, file.parent) for path in paths]
+            checked[name] = paths if name == "from" else paths[0]
+        else:
+            raise InputError(f"In {file}, {name} must be {_EXPECTED[name]}.")
+    return checked

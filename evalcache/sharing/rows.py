@@ -1,0 +1,49 @@
+"""The rows that a recorded run used."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalcache.canonical import decode
+from evalcache.errors import StoreError
+from evalcache.run.terminal import plural
+from evalcache.store import layout, runs
+from evalcache.store.catalog import PartitionInfo
+from evalcache.store.files import Files
+from evalcache.store.records import as_record
+from evalcache.store.segment import Row, key_prefixes
+from evalcache.store.upkeep import inspections
+
+
+def rows_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[tuple[str, bytes, Row]]:
+    """Each with its partition and that one's `about`. The first store holds the record."""
+    missing = 0
+    for folder, uses in runs.used_by(stores[0], record).items():
+        prefixes = set(key_prefixes(uses))
+        for files in stores:
+            with layout.in_use(files):
+                # Twice, as upkeep may move rows to a segment that the first listing lacks.
+                for found in (
+                    each for _ in range(2) if uses for each in inspections(files, folder)
+                ):
+                    listed = found.footer and found.footer.prefixes
+                    if uses and listed and found.about and not prefixes.isdisjoint(listed):
+                        for row in found:
+                            if row.request and (use := row.key + row.checksum) in uses:
+                                uses.remove(use)
+                                yield folder, found.about, row
+        missing += len(uses)
+    if missing:
+        raise StoreError(
+            f"{stores[0].location} lacks {plural(missing, 'response')} that run {record['run']} "
+            "used. They were removed, never stored, or stored otherwise by another job. Run its "
+            "command again, and use the new run."
+        )
+
+
+def records_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[dict[str, Any]]:
+    """With the columns of `export`."""
+    partitions: dict[str, PartitionInfo] = {}
+    for folder, about, row in rows_of(record, stores):
+        if folder not in partitions:
+            partitions[folder] = PartitionInfo(folder, decode(about))
+        yield as_record(partitions[folder], row)

@@ -1,0 +1,189 @@
+"""The records of runs: for each, a report and the keys and checksums of the responses it used."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from evalcache.errors import StoreError
+from evalcache.store import layout
+from evalcache.store.files import Files
+
+RUNS_KEPT = 100
+KEY_SIZE, USE_SIZE = 32, 64
+_SHORTEST_RECEIPT = 8
+
+Record = dict[str, Any]
+# By partition: each key, followed by its response's checksum.
+Used = dict[str, set[bytes]]
+
+
+class _Counts(msgspec.Struct):
+    requests: int
+    hits: int
+    misses: int
+    stored: int
+    failed: int
+    rechecked: int
+    reasons: dict[str, int]
+
+
+class _Task(_Counts):
+    name: str
+
+
+class _Model(_Task):
+    id: str
+    verified: bool
+    tasks: list[_Task]
+
+
+class _Difference(msgspec.Struct):
+    field: str
+    stored: Any
+    asked: Any
+
+
+class _Example(msgspec.Struct):
+    model_id: str
+    task: str
+    reason: str
+    key: str
+    query: Any
+    nearest_key: str | None
+    differences: list[_Difference]
+
+
+class _Report(_Counts):
+    """What `explain` relies on."""
+
+    run: str
+    models: list[_Model]
+    explanations: list[_Example]
+    warnings: list[str]
+    errors: list[str]
+
+
+def save(files: Files, record: Record, used: Used | None = None) -> None:
+    if used is not None:
+        files.put(f"{layout.RUNS}/{record['run']}.used", encode_used(used))
+    files.put(f"{layout.RUNS}/{record['run']}.json", json.dumps(record).encode())
+
+
+def newest_first(files: Files) -> list[Record]:
+    """Those that are whole. An earlier release's lack all but the report."""
+    found = files.listing(layout.RUNS)
+    names = [name for name in found if name.endswith(".json")]
+    records = []
+    for name in names:
+        try:
+            with files.open(f"{layout.RUNS}/{name}") as file:
+                record = parse(file.read(), name)
+        except (FileNotFoundError, PermissionError, _NotWhole):
+            continue
+        records.append({"time": found[name].modified} | record | {"run": name[: -len(".json")]})
+    return sorted(records, key=lambda record: -record["time"])
+
+
+def find(files: Files, name: str | None) -> Record:
+    """The latest run with this tag, id or receipt. With no name, the latest that had misses."""
+    records = newest_first(files)
+    if name is None:
+        found = [record for record in records if record["misses"]]
+    else:
+        found = [record for record in records if record.get("tag") == name]
+        found = found or _starting_with(name.strip().lower(), records)
+    if found:
+        return found[0]
+    if name and records:
+        raise StoreError(f"No run has the id, tag or receipt {name}. See: {_list(files)}")
+    raise StoreError(
+        f"No run{'' if name else ' with misses'} is recorded in {files.location}. A replay records "
+        "none, so give its --report file: evalcache explain FILE"
+    )
+
+
+def used_by(files: Files, record: Record) -> Used:
+    try:
+        with files.open(f"{layout.RUNS}/{record['run']}.used") as file:
+            return decode_used(file.read())
+    except (FileNotFoundError, msgspec.DecodeError) as error:
+        raise StoreError(
+            f"The record of run {record['run']} does not say which responses it used. It is from "
+            "an earlier release, or damaged. Run its command again, to record it anew."
+        ) from error
+
+
+def tagged_keys(files: Files) -> tuple[dict[str, set[bytes]], list[str]]:
+    """By partition, the keys that tagged runs used, and their tags."""
+    keys: dict[str, set[bytes]] = {}
+    tagged = [record for record in newest_first(files) if record.get("tag")]
+    for record in tagged:
+        for folder, uses in used_by(files, record).items():
+            keys.setdefault(folder, set()).update(use[:KEY_SIZE] for use in uses)
+    return keys, sorted({record["tag"] for record in tagged})
+
+
+def untag(files: Files, tag: str) -> int:
+    tagged = [record for record in newest_first(files) if record.get("tag") == tag]
+    if not tagged:
+        raise StoreError(f"No run has the tag {tag}. See: {_list(files)}")
+    for record in tagged:
+        save(files, record | {"tag": None})
+    return len(tagged)
+
+
+def forget(files: Files, keep: int) -> None:
+    """Remove all records but the latest and the tagged."""
+    records = newest_first(files)
+    untagged = [record["run"] for record in records if not record.get("tag")]
+    files.delete(
+        *(f"{layout.RUNS}/{run}.{end}" for run in untagged[keep:] for end in ("json", "used"))
+    )
+
+
+def encode_used(used: Used) -> bytes:
+    return msgspec.msgpack.encode({k: b"".join(sorted(uses)) for k, uses in sorted(used.items())})
+
+
+def decode_used(data: bytes) -> Used:
+    blocks = msgspec.msgpack.decode(data, type=dict[str, bytes])
+    if not all(map(layout.is_partition, blocks)):
+        raise msgspec.DecodeError("not a partition")
+    return {
+        folder: {block[at : at + USE_SIZE] for at in range(0, len(block), USE_SIZE)}
+        for folder, block in blocks.items()
+    }
+
+
+class _NotWhole(StoreError):
+    pass
+
+
+def parse(data: bytes, name: str) -> Record:
+    try:
+        report: Record = json.loads(data)
+        msgspec.convert(report, _Report)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise _NotWhole(
+            f"{name} is not a whole report ({error}). To make one, run: "
+            "evalcache run --report FILE -- COMMAND"
+        ) from error
+    return report
+
+
+def _starting_with(digits: str, records: list[Record]) -> list[Record]:
+    found, names = [], set()
+    for record in records if digits else ():
+        receipts = [record.get("receipt") or "", *record.get("earlier_receipts", ())]
+        own = [record["run"], *(receipts if len(digits) >= _SHORTEST_RECEIPT else ())]
+        if matches := {name for name in own if name.startswith(digits)}:
+            found.append(record)
+            names |= matches
+    if len(names) > 1:
+        raise StoreError(f"{len(names)} runs start with {digits}. Give more digits.")
+    return found
+
+
+def _list(files: Files) -> str:
+    return layout.command(files, "runs")
