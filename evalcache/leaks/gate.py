@@ -7,18 +7,18 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from evalcache.errors import InputError
-from evalcache.leaks import clean, findings
-from evalcache.leaks.blocks import Block
-from evalcache.leaks.draws import Draw, read_draws
-from evalcache.leaks.items import EvalSet, Items, find_sets, load_items
+from evalcache.leaks.inputs.blocks import Block
+from evalcache.leaks.inputs.draws import Draw, read_draws
+from evalcache.leaks.inputs.items import EvalSet, Items, find_sets, load_items
+from evalcache.leaks.inputs.shards import first_token
+from evalcache.leaks.inputs.sources import Source
+from evalcache.leaks.matching.scan import Scanner
+from evalcache.leaks.matching.training import Leak, Tally, Training
+from evalcache.leaks.matching.workers import Workers
 from evalcache.leaks.options import Options
-from evalcache.leaks.paraphrase import Paraphrases
-from evalcache.leaks.scan import Scanner
-from evalcache.leaks.scores import read_scores
-from evalcache.leaks.shards import first_token
-from evalcache.leaks.sources import Source
-from evalcache.leaks.training import Leak, Tally, Training
-from evalcache.leaks.workers import Workers
+from evalcache.leaks.paraphrase.judge import Paraphrases
+from evalcache.leaks.report import clean, findings
+from evalcache.leaks.report.scores import read_scores
 
 
 def check(options: Options) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from evalcache.cli.leaks import DEFAULT_MODEL
-from evalcache.leaks import neighbours
-from evalcache.leaks.paraphrase import THRESHOLD, WEIGHTS, pairs
+from evalcache.leaks.paraphrase import neighbours
+from evalcache.leaks.paraphrase.judge import THRESHOLD, WEIGHTS, pairs
 from tests.support.commands import ROOT
 
 DATA = ROOT.parent / "shared/data/paraphrase"

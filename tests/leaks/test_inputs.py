@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from evalcache.leaks import blocks
+from evalcache.leaks.inputs import blocks
 from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
 from tests.support.stores import command
 

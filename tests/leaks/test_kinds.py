@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalcache.leaks.copies import Copies
-from evalcache.leaks.families import families_of
+from evalcache.leaks.matching.copies import Copies
+from evalcache.leaks.report.families import families_of
 from evalcache.leaks.words import to_symbols, words_of
 from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
 from tests.support.stores import as_json, command

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from evalcache.leaks.blocks import read_rows
-from evalcache.leaks.sources import Source
+from evalcache.leaks.inputs.blocks import read_rows
+from evalcache.leaks.inputs.sources import Source
 from tests.leaks.test_inputs import FORMS, ITEMS, TRAIN, write
 from tests.support.corpora import leaks, token_documents, write_rows, write_shards
 from tests.support.stores import command

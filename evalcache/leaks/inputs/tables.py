@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from evalcache.errors import InputError
-from evalcache.leaks.fields import Row, plain_name
-from evalcache.leaks.sources import Source, not_utf8
+from evalcache.leaks.inputs.fields import Row, plain_name
+from evalcache.leaks.inputs.sources import Source, not_utf8
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_CHARACTERS = 1 << 18

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evalcache.leaks.lookup import Lookup
+from evalcache.leaks.matching.lookup import Lookup
 from evalcache.leaks.words import (
     Hashes,
     Places,

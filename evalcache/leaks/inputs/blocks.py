@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalcache.errors import InputError
-from evalcache.leaks import shards
-from evalcache.leaks.fields import CONTENT, Row, is_records, plain_name
-from evalcache.leaks.sources import Source, not_utf8, reading
-from evalcache.leaks.tables import read_table
+from evalcache.leaks.inputs import shards
+from evalcache.leaks.inputs.fields import CONTENT, Row, is_records, plain_name
+from evalcache.leaks.inputs.sources import Source, not_utf8, reading
+from evalcache.leaks.inputs.tables import read_table
 
 BLOCK_BYTES = 1 << 20
 LARGEST_JSON = 512 << 20

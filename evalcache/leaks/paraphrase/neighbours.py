@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evalcache.errors import EvalcacheError
-from evalcache.leaks import fields
-from evalcache.leaks.scan import Job, parts_of
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.matching.scan import Job, parts_of
 from evalcache.leaks.words import words_of
 
 KEPT = 8

@@ -9,11 +9,11 @@ import numpy as np
 
 from evalcache.engine.report import plural
 from evalcache.errors import InputError
-from evalcache.leaks import fields, shards
-from evalcache.leaks.blocks import read_rows
+from evalcache.leaks.inputs import fields, shards
+from evalcache.leaks.inputs.blocks import read_rows
+from evalcache.leaks.inputs.questions import default_questions, no_such_field
+from evalcache.leaks.inputs.sources import KINDS, Source, find_sources
 from evalcache.leaks.options import Options
-from evalcache.leaks.questions import default_questions, no_such_field
-from evalcache.leaks.sources import KINDS, Source, find_sources
 from evalcache.leaks.words import Symbols, excerpt, to_symbols
 
 _TOKENS_SHOWN = 24

@@ -12,14 +12,14 @@ import numpy as np
 from evalcache.engine.progress import byte_progress
 from evalcache.engine.report import plural
 from evalcache.errors import InputError
-from evalcache.leaks import fields
-from evalcache.leaks.blocks import Block, read_blocks
-from evalcache.leaks.items import Items
-from evalcache.leaks.near import Near
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.blocks import Block, read_blocks
+from evalcache.leaks.inputs.items import Items
+from evalcache.leaks.inputs.questions import no_such_field, no_text
+from evalcache.leaks.inputs.sources import Source, find_sources
+from evalcache.leaks.matching.near import Near
+from evalcache.leaks.matching.scan import Found, Job, NearHit
 from evalcache.leaks.options import Options
-from evalcache.leaks.questions import no_such_field, no_text
-from evalcache.leaks.scan import Found, Job, NearHit
-from evalcache.leaks.sources import Source, find_sources
 
 MOST_TAGS = 10_000
 _NEAR_ROWS_KEPT = 4

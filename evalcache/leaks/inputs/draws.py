@@ -5,11 +5,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from evalcache.errors import InputError
-from evalcache.leaks import fields
-from evalcache.leaks.blocks import read_rows
-from evalcache.leaks.items import EvalSet, Items
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.blocks import read_rows
+from evalcache.leaks.inputs.items import EvalSet, Items
+from evalcache.leaks.inputs.sources import Source, find_sources
 from evalcache.leaks.options import Options
-from evalcache.leaks.sources import Source, find_sources
 
 
 class Draw(NamedTuple):

@@ -12,8 +12,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from evalcache.errors import EvalcacheError
+from evalcache.leaks.matching.scan import Found, Job, Scanner
 from evalcache.leaks.options import Options
-from evalcache.leaks.scan import Found, Job, Scanner
 
 _BLOCKS_FOR_WORKER = 2
 # Starting processes would take longer than this many blocks.

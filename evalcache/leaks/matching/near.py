@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evalcache.leaks.lookup import Lookup, ranges
+from evalcache.leaks.matching.lookup import Lookup, ranges
 from evalcache.leaks.words import Hashes, Places, Symbols, combined, mixed
 
 GRAM = 5

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from evalcache.engine.report import plural
 from evalcache.errors import InputError
-from evalcache.leaks import fields
-from evalcache.leaks.blocks import read_rows
-from evalcache.leaks.draws import items_by_id
-from evalcache.leaks.fields import Row
-from evalcache.leaks.items import EvalSet, Items
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.blocks import read_rows
+from evalcache.leaks.inputs.draws import items_by_id
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.items import EvalSet, Items
+from evalcache.leaks.inputs.sources import Source, find_sources
 from evalcache.leaks.options import Options
-from evalcache.leaks.sources import Source, find_sources
 from evalcache.leaks.words import words_of
 
 _ID_FIELDS = ("id", "eval_id", "doc_id", "sample_id")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evalcache.leaks import neighbours
-from evalcache.leaks.items import Items
-from evalcache.leaks.neighbours import Nearby, Neighbours, Passage, View
-from evalcache.leaks.scan import Job
-from evalcache.leaks.training import Leak
+from evalcache.leaks.inputs.items import Items
+from evalcache.leaks.matching.scan import Job
+from evalcache.leaks.matching.training import Leak
+from evalcache.leaks.paraphrase import neighbours
+from evalcache.leaks.paraphrase.neighbours import Nearby, Neighbours, Passage, View
 from evalcache.leaks.words import excerpt, words_of
 
 # A logistic regression. `make bench ONLY=paraphrase` fits it again, and cross-validates it.

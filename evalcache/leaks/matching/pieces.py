@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalcache.leaks.copies import SHORTEST_WORDS, Copies
+from evalcache.leaks.matching.copies import SHORTEST_WORDS, Copies
 from evalcache.leaks.words import Places, Symbols, length_in_words, to_symbols
 
 # A piece that most items of a set share, and at least this many, is their template.

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from evalcache.errors import InputError
-from evalcache.leaks import fields
-from evalcache.leaks.fields import Row
-from evalcache.leaks.sources import Source
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.sources import Source
 
 # They complete an instruction, or a stem such as "Which of these is true?".
 _COMPANIONS = ("input", "context", "passage", "choices", "options")

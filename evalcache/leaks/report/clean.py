@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalcache.errors import EvalcacheError
-from evalcache.leaks import shards
-from evalcache.leaks.blocks import Block
-from evalcache.leaks.sources import Source
+from evalcache.leaks.inputs import shards
+from evalcache.leaks.inputs.blocks import Block
+from evalcache.leaks.inputs.sources import Source
 from evalcache.store.export import whole_or_nothing
 
 # Each block, with a flag for each row that stays.

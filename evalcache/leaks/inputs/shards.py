@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evalcache.errors import InputError
-from evalcache.leaks.sources import Source, natural_order, reading
+from evalcache.leaks.inputs.sources import Source, natural_order, reading
 from evalcache.leaks.words import Places, Symbols
 
 _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 1024

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalcache.leaks import fields
-from evalcache.leaks.families import families_of
-from evalcache.leaks.items import EvalSet, Items
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.items import EvalSet, Items
+from evalcache.leaks.matching.training import Leak, Tally
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
-from evalcache.leaks.training import Leak, Tally
+from evalcache.leaks.report.families import families_of
 
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evalcache.engine.allocation import gc_paused
-from evalcache.leaks import fields, shards
-from evalcache.leaks.blocks import Block
-from evalcache.leaks.copies import SHORTEST_TOKENS, Copies
-from evalcache.leaks.fields import Row
-from evalcache.leaks.items import Items, show_tokens
-from evalcache.leaks.near import Near
+from evalcache.leaks.inputs import fields, shards
+from evalcache.leaks.inputs.blocks import Block
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.items import Items, show_tokens
+from evalcache.leaks.matching.copies import SHORTEST_TOKENS, Copies
+from evalcache.leaks.matching.near import Near
+from evalcache.leaks.matching.pieces import Pieces
 from evalcache.leaks.options import Options
-from evalcache.leaks.pieces import Pieces
 from evalcache.leaks.words import Hashes, Places, Symbols, excerpt, to_symbols
 
 
@@ -118,7 +117,6 @@ class Scanner:
                 for label in own:
                     self._labelled[kind][label].append(item)
 
-    @gc_paused()
     def scan(self, job: Job) -> Found:
         found = self._scan_tokens(job.block.data) if self.near is None else self._scan_rows(job)
         found.noted.clear()

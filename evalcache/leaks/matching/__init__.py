@@ -1,0 +1,1 @@
+"""Looks for the eval items in the training data."""

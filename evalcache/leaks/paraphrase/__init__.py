@@ -1,0 +1,1 @@
+"""Looks for rewordings, with an embedding model."""

@@ -1,0 +1,1 @@
+"""What becomes of the matches: findings, split scores and clean data."""
