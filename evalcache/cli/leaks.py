@@ -9,7 +9,9 @@ from evalcache.cli import options, output
 from evalcache.errors import EvalcacheError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_TAKE_SEVERAL = ("--train", "--eval", "--draw", "--scores", "--teacher", "--judge", "--fail-on")
+_TAKE_SEVERAL = (
+    "--train", "--eval", "--exclude", "--draw", "--scores", "--teacher", "--judge", "--fail-on",
+)  # fmt: skip
 
 
 class SeveralValues(TyperCommand):
@@ -40,8 +42,11 @@ Name = str | None
 
 
 def leaks(
-    train: Annotated[list[str], _option("--train", "PATH...", "Files, folders or globs.")],
+    train: Annotated[list[str], _option("--train", "PATH...", "Files, folders, globs or s3://.")],
     evals: Annotated[list[str], _option("--eval", "PATH...", "Each is reported by itself.")],
+    exclude: Annotated[
+        Several, _option("--exclude", "GLOB...", "Files to leave unchecked.")
+    ] = None,
     field: Annotated[
         Name, _option("--field", "A,B", "The fields with the text, on both sides.")
     ] = None,
@@ -75,7 +80,7 @@ def leaks(
         Several, _option("--scores", "FILE...", "Split a run's score: clean and leaked.")
     ] = None,
     write_clean: Annotated[
-        Name, _option("--write-clean", "FILE", "Write the training rows without leaks.")
+        Name, _option("--write-clean", "PATH", "A folder or file for the rows without leaks.")
     ] = None,
     fail_on: Annotated[
         Several, _option("--fail-on", "KIND...", "The kinds that block, or all, or none.")
@@ -83,12 +88,15 @@ def leaks(
     max_overlap: Annotated[
         str, _option("--max-overlap", "SHARE", "Let this share of items leak: 0.01 or 1%.")
     ] = "0",
+    tokenizer: Annotated[
+        Name, _option("--tokenizer", "NAME", "Read tokens as text: a Hub name or a folder.")
+    ] = None,
     bos: Annotated[
-        int,
+        int | None,
         typer.Option(
-            metavar="N", min=0, max=65535, help="The token that begins a document in a shard."
+            metavar="N", min=0, max=2**31 - 1, help="The token that parts the documents in a shard."
         ),
-    ] = 1,
+    ] = None,
     jobs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Processes. Default: all cores.")
     ] = None,
@@ -125,6 +133,8 @@ def leaks(
             write_clean=write_clean,
             jobs=jobs,
             ray=ray,
+            tokenizer=tokenizer,
+            exclude=exclude or (),
         )
     )
     (output.print_json if as_json else print_report)(report)

@@ -35,7 +35,8 @@ def print_report(report: dict[str, Any]) -> None:
             wrapped(finding["evidence"], "same_family: ")
     if clean := report["clean"]:
         wrote = f"Wrote {plural(clean['rows'], 'row')} to {clean['file']}"
-        wrapped(f"{wrote}, and left out {clean['removed']:,}.", "")
+        listed = f", as listed in {clean['list']}" if "list" in clean else ""
+        wrapped(f"{wrote}, and left out {clean['removed']:,}{listed}.", "")
     for warning in report["warnings"]:
         say(f"WARNING: {warning}")
     _print_verdict(report)
@@ -52,6 +53,8 @@ def _rate(part: int, whole: int) -> str:
 def _print_set(each: dict[str, Any], report: dict[str, Any]) -> None:
     line()
     wrapped(f"{each['name']}: {plural(each['items'], 'item')}{_fields(each)}", "eval: ")
+    not_at_all = f", and {each['unchecked']:,} of them not at all" if each["unchecked"] else ""
+    line(f"  too short to check inside a longer text: {each['too_short']:,}{not_at_all}")
     line(f"  leaked: {_rate(each['leaked'], each['items'])}")
     for kind, count in each["kinds"].items():
         line(f"    {kind}: {_rate(count, each['items'])}")
@@ -142,4 +145,4 @@ def _print_verdict(report: dict[str, Any]) -> None:
         return
     wrapped(f"{counted(True)}.{others}", "BLOCKED: ")
     if not report["clean"] and any(each["leaked"] for each in report["evals"]):
-        line("To write the training rows without the leaks, add: --write-clean FILE")
+        line("To write the training rows without the leaks, add: --write-clean FOLDER")

@@ -1,65 +1,68 @@
 """`evalcache leaks` from start to end. All that is quick to refuse is read before the scan."""
 
-import contextlib
-import os
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Sequence
 from typing import Any
 
+from evalcache.engine.report import plural
 from evalcache.errors import InputError
-from evalcache.leaks.inputs.blocks import Block
-from evalcache.leaks.inputs.draws import Draw, read_draws
-from evalcache.leaks.inputs.items import EvalSet, Items, find_sets, load_items
-from evalcache.leaks.inputs.shards import first_token
+from evalcache.leaks import workers
+from evalcache.leaks.inputs.decoding import Decoder
+from evalcache.leaks.inputs.draws import read_draws
+from evalcache.leaks.inputs.items import Items, find_sets, load_items
+from evalcache.leaks.inputs.parts import Reader
+from evalcache.leaks.inputs.shards import Shard
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.matching.scan import Scanner
-from evalcache.leaks.matching.training import Leak, Tally, Training
-from evalcache.leaks.matching.workers import Workers
+from evalcache.leaks.matching.training import Tally, Training
 from evalcache.leaks.options import Options
 from evalcache.leaks.paraphrase.judge import Paraphrases
 from evalcache.leaks.report import clean, findings
+from evalcache.leaks.report.mirror import Mirror
 from evalcache.leaks.report.scores import read_scores
+from evalcache.leaks.report.verdict import Verdict
 
 
 def check(options: Options) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     options.check()
     warnings: list[str] = []
-    training, sets = Training(options, warnings), find_sets(options.evals, warnings)
+    decoder = Decoder(options.tokenizer) if options.tokenizer else None
+    training, sets = Training(options, decoder, warnings), find_sets(options, decoder, warnings)
     eval_sources = [source for each in sets for source in each.sources]
     _check_sources(training.sources, eval_sources, options, warnings)
-    inputs = [*(s.path for s in training.sources + eval_sources), *options.draws, *options.scores]
-    target = options.write_clean and clean.check_target(
-        options.write_clean, training.sources, inputs
-    )
-    items = load_items(sets, options, warnings)
+    target = _target(options, training, eval_sources)
+    items = load_items(sets, options, decoder)
     draws, scores = read_draws(items, options, warnings), read_scores(items, options, warnings)
     paraphrases = Paraphrases(items, options.paraphrase_model) if options.paraphrase_model else None
+    reader = _reader(items, options, decoder)
+    scanner, tally = Scanner(items, options, reader), Tally()
+    _check_sets(items, scanner, options, warnings)
 
-    scanner = Scanner(items, options)
-    tally, written = Tally(scanner.near), None
-    with contextlib.ExitStack() as stack:
-        workers = Workers(scanner, options, stack)
-        for job, found in workers.scan(training.jobs(items, "scanning")):
-            tally.add(job.block.source, found)
-        tally.finish(training, options, warnings)
-        for item, leak in (
-            paraphrases.find(training.jobs(items, "embedding")) if paraphrases else ()
-        ):
-            tally.leaks.setdefault(("paraphrase", item), leak)
-        if target:
-            counts = Counter({"rows": 0, "removed": 0})
-            blocks = _without_leaks(workers, training, items, tally, paraphrases, counts)
-            clean.write_clean(target, blocks, options.bos)
-            written = {"file": target.path, **counts}
+    with (
+        workers.on_ray(scanner, options.ray)
+        if options.ray
+        else workers.on_cores(scanner, training.sources, options.jobs)
+    ) as started:
+        for source, found in workers.scan_all(scanner, training.sources, started):
+            tally.add(source, found)
+    tally.check(training, options, warnings)
+    if paraphrases:
+        paraphrases.find(reader, tally, removing=bool(target))
 
     leaks = findings.leaks_by_item(tally)
-    report = _Report(items, options, tally, leaks)
-    evals = [report.eval_set(each, [d for d in draws if d.pool is each]) for each in sets]
-    report.add(findings.family_findings(options))
+    verdict = Verdict(items, options, tally, leaks)
+    evals = [
+        verdict.eval_set(each, [draw for draw in draws if draw.pool is each])
+        | {
+            "too_short": len(scanner.too_short.intersection(each.items)),
+            "unchecked": len(scanner.unchecked.intersection(each.items)),
+        }
+        for each in sets
+    ]
+    verdict.add(findings.family_findings(options))
     used = set().union(*(file.used for file in tally.files.values())) - set(options.label_fields)
     return {
-        "passed": not any(finding["blocking"] for finding in report.findings),
+        "passed": not any(finding["blocking"] for finding in verdict.findings),
         "fail_on": options.blocking,
         "train": {
             "files": len(training.sources),
@@ -67,110 +70,99 @@ def check(options: Options) -> dict[str, Any]:
             "fields": sorted(used),
         },
         "evals": evals,
-        "draws": report.draws,
+        "draws": verdict.draws,
         "families": findings.model_families(options),
         "scores": [each.split(items, leaks.keys()) for each in scores],
-        "clean": written,
+        "clean": target and _write(target, reader, tally, items, options, warnings),
         "warnings": list(dict.fromkeys(warnings)),
-        "findings": report.findings,
+        "findings": verdict.findings,
     }
+
+
+def _reader(items: Items, options: Options, decoder: Decoder | None) -> Reader:
+    expected = [name for each in items.sets for name in each.fields]
+    # Room for an item's words, however they are spaced, wrapped and marked up.
+    longest = max((sum(map(len, [*each.posed, *each.answers])) for each in items.parts), default=0)
+    return Reader(options.train_fields, options.label_fields, expected, 8 * longest, decoder)
 
 
 def _check_sources(
     train: list[Source], evals: list[Source], options: Options, warnings: list[str]
 ) -> None:
-    shards = [source.path for source in train + evals if source.format == "tokens"]
-    texts = [source.path for source in train + evals if source.format != "tokens"]
-    if shards and texts:
+    shards = [source for source in train + evals if isinstance(source, Shard)]
+    texts = [s.path for s in train + evals if s.format != "tokens"] + list(options.eval_runs)
+    if shards and texts and not options.tokenizer:
         raise InputError(
-            f"{shards[0]} holds tokens and {texts[0]} text, which cannot be compared. "
-            "Give both sides as text, or as shards of one tokenizer."
+            f"{shards[0].path} holds tokens and {texts[0]} text, which cannot be compared as they "
+            "are. Add: --tokenizer NAME"
         )
-    if shards and (options.label_fields or options.paraphrase_model):
+    if shards and (options.label_fields or (options.paraphrase_model and not options.tokenizer)):
         raise InputError("Token shards have no fields and no text. Give the rows they came from.")
-    if shards:
-        _check_bos([train[0], evals[0]], options.bos)
-    trained_on = {os.path.realpath(source.path) for source in train}
-    for source in (source for source in evals if os.path.realpath(source.path) in trained_on):
+    if shards and not options.tokenizer:
+        _check_marker(shards[0], shards[len(train)])
+    trained_on = {source.location for source in train}
+    for source in (source for source in evals if source.location in trained_on):
         warnings.append(f"{source.path} is among the training files too.")
 
 
-def _check_bos(firsts: list[Source], bos: int) -> None:
+def _check_marker(train: Shard, evals: Shard) -> None:
     """With the wrong one, any two tokens between its strays would be a leaked document."""
-    [token, *others] = {first_token(source) for source in firsts}
-    if not others and token not in (bos, None):
-        raise InputError(
-            f"Both {firsts[0].path} and {firsts[1].path} begin with token {token}, not {bos}. "
-            f"If that begins each document, give: --bos {token}"
-        )
-
-
-def _without_leaks(
-    workers: Workers,
-    training: Training,
-    items: Items,
-    tally: Tally,
-    paraphrases: Paraphrases | None,
-    counts: Counter[str],
-) -> Iterator[tuple[Block, list[bool]]]:
-    """A second pass, as a list of all leaking rows would grow with the corpus."""
-    # A block waits for the next, which may end an item that began in its last lines.
-    waiting: list[tuple[Block, list[bool]]] = []
-
-    def released() -> Iterator[tuple[Block, list[bool]]]:
-        for block, kept in waiting:
-            counts.update(rows=sum(kept), removed=len(kept) - sum(kept))
-            yield block, kept
-
-    for job, found in workers.scan(training.jobs(items, "writing")):
-        gone = found.leaking | {hit.row for hit in found.near if tally.near_share(hit)}
-        gone |= paraphrases.rows_in(job) if paraphrases else set()
-        for row in (row for row in gone if row < 0):
-            waiting[0][1][row] = False
-        yield from released()
-        waiting = [(job.block, [row not in gone for row in range(found.rows)])]
-    yield from released()
-
-
-class _Report:
-    def __init__(
-        self, items: Items, options: Options, tally: Tally, leaks: dict[int, dict[str, Leak]]
-    ) -> None:
-        self._items = items
-        self._options = options
-        self._tally = tally
-        self._leaks = leaks
-        self._blocking = options.blocking
-        self.findings: list[findings.Finding] = []
-        self.draws: list[dict[str, Any]] = []
-
-    def add(self, found: Iterator[findings.Finding], gated: Collection[int] | None = None) -> None:
-        """`gated` holds the rows whose findings may block, if not all may."""
-        for finding in found:
-            counts = gated is None or finding.get("eval_row") in gated
-            self.findings.append(
-                finding | {"blocking": counts and finding["kind"] in self._blocking}
+    if not all(shard.marker is not None and shard.file.count for shard in (train, evals)):
+        return
+    ends = [{shard.file.token(place) for shard in (train, evals)} for place in (0, -1)]
+    for verb, (token, *others) in zip(("begin", "end"), ends, strict=True):
+        if not others and {train.marker} not in ends:
+            raise InputError(
+                f"Both {train.path} and {evals.path} {verb} with token {token}, not "
+                f"{train.marker}. If that {verb}s each document, give: --bos {token}"
             )
 
-    def eval_set(self, pool: EvalSet, draws: list[Draw]) -> dict[str, Any]:
-        """With draws, they are what is scored, and so what is gated."""
-        start, limit = pool.items.start, self._options.max_overlap
-        whole = self._measure(pool.items, {"eval": pool.name, "draw": None}, gated=not draws)
-        failing = [] if draws or whole["overlap"] <= limit else list(pool.items)
-        for draw in draws:
-            where = {"eval": pool.name, "draw": draw.name}
-            measured = self._measure(draw.items, where, gated=True)
-            self.draws.append({"name": draw.name, "eval": pool.name, **measured})
-            failing += draw.items if measured["overlap"] > limit else []
-        self.add(
-            findings.leak_findings(self._items, pool, self._leaks), {i - start for i in failing}
-        )
-        drawn = {item - start for draw in draws for item in draw.items}
-        self.add(findings.duplicates(self._items, pool), drawn or None)
-        ranges = findings.leaked_ranges(pool, self._leaks)
-        return {"name": pool.name, "fields": pool.fields, **whole, "ranges": ranges}
 
-    def _measure(self, members: Any, where: dict[str, Any], *, gated: bool) -> dict[str, Any]:
-        tags = findings.tag_table(self._items, members, self._tally, self._options.max_skew)
-        self.add(findings.tag_findings(tags, where), None if gated else ())
-        return findings.rates(members, self._leaks, self._blocking) | {"tags": tags}
+def _check_sets(items: Items, scanner: Scanner, options: Options, warnings: list[str]) -> None:
+    for pool in items.sets:
+        unchecked = len(scanner.unchecked.intersection(pool.items))
+        if unchecked == len(pool.items) and not options.shared_fields:
+            raise InputError(
+                f"{pool.name} has no rows with text of more than a word or two, so nothing could "
+                "be checked. If its items are in other fields, name those with: --eval-field A,B"
+            )
+        if unchecked:
+            rows = plural(unchecked, "row")
+            warnings.append(f"Not checked, for lack of text: {rows} of {pool.name}.")
+
+
+def _target(
+    options: Options, training: Training, evals: Sequence[Source]
+) -> Source | Mirror | None:
+    if not options.write_clean:
+        return None
+    if clean.is_folder(options.write_clean):
+        return Mirror.plan(options.write_clean, training)
+    inputs = [*(s.path for s in [*training.sources, *evals]), *options.draws, *options.scores]
+    return clean.check_target(options.write_clean, training.sources, inputs)
+
+
+def _write(
+    target: Source | Mirror,
+    reader: Reader,
+    tally: Tally,
+    items: Items,
+    options: Options,
+    warnings: list[str],
+) -> dict[str, Any]:
+    files = tally.files.values()
+    removed = sum(row < file.rows for file in files for row in file.removed)
+    written = {
+        "file": target.path,
+        "rows": sum(f.rows for f in files) - removed,
+        "removed": removed,
+    }
+    if spared := sum(len(file.spared - file.removed.keys()) for file in files):
+        warnings.append(
+            f"Kept, as they may only quote a part of an item: {plural(spared, 'row')}. To leave "
+            "out every row with a warning, add: --fail-on answer"
+        )
+    if isinstance(target, Mirror):
+        return written | {"list": target.write(reader, tally, items, options.jobs)}
+    clean.write_file(target, reader, tally.files)
+    return written

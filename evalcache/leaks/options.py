@@ -1,13 +1,14 @@
 """What the gate was asked to check."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from evalcache.errors import EvalcacheError
 
 # From the strongest evidence to the weakest. An item is reported under the first that fits.
-TEXT_KINDS = ("exact", "contained", "near", "paraphrase")
-LEAK_KINDS = ("exact", "contained", "shared_id", "shared_source", "near", "paraphrase")
+TEXT_KINDS = ("exact", "contained", "near", "paraphrase", "answer")
+LEAK_KINDS = ("exact", "contained", "shared_id", "shared_source", "near", "paraphrase", "answer")
 KINDS = (*LEAK_KINDS, "tag_skew", "same_family", "duplicate")
 BLOCKING = LEAK_KINDS[:4]
 
@@ -30,10 +31,14 @@ class Options:
     fail_on: Sequence[str] = ()
     max_overlap: float = 0
     max_skew: float = 2
-    bos: int = 1
+    bos: int | None = None
     write_clean: str | None = None
     jobs: int | None = None
     ray: str | None = None
+    tokenizer: str | None = None
+    exclude: Sequence[str] = ()
+    # More eval sets, by name: the records of a run, as `evalcache export` gives them.
+    eval_runs: Mapping[str, Iterable[dict[str, Any]]] = dataclasses.field(default_factory=dict)
 
     @property
     def shared_fields(self) -> dict[str, str]:

@@ -10,9 +10,15 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from evalcache.leaks.markup import unmarked
+
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.intp]
 
+# Shorter texts are stock phrases, and are not looked for inside longer ones.
+SHORTEST_WORDS, SHORTEST_TOKENS = 8, 16
+# A run of this many words is not shared by chance. Edited copies are found by shorter ones.
+LONG_WORDS, GRAM = 13, 5
 # Scripts that are written without spaces. Each of their characters is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _is_unspaced = re.compile(f"[{_UNSPACED}]").match
@@ -35,11 +41,11 @@ class _Folding(dict[int, str]):
         plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(code)).casefold())
         # Decomposed, ™ would join its word, and ≠ would leave a stray mark.
         is_symbol = unicodedata.category(chr(code))[0] in "PS"
-        self[code] = " " if is_symbol else "".join(map(_folded, plain))
+        self[code] = " " if is_symbol else "".join(map(_character, plain))
         return self[code]
 
 
-def _folded(character: str) -> str:
+def _character(character: str) -> str:
     category = unicodedata.category(character)
     if category == "Cf" or "\ufe00" <= character <= "\ufe0f":  # Invisible, as a soft hyphen is.
         return ""
@@ -62,7 +68,7 @@ class Symbols(NamedTuple):
         return self.values[self.bounds[number] : self.bounds[number + 1]].tobytes()
 
 
-def _fold(text: str) -> str:
+def folded(text: str) -> str:
     """Most text that is not ASCII has only a few quotes and dashes, and replacing is quickest."""
     others = text.encode(errors="surrogatepass").translate(None, _ASCII)
     distinct = set(others.decode(errors="surrogatepass"))
@@ -74,7 +80,7 @@ def _fold(text: str) -> str:
 
 
 def words_of(text: str) -> list[str]:
-    return _fold(text).encode().translate(_BYTES).decode().split()
+    return folded(unmarked(text)).encode().translate(_BYTES).decode().split()
 
 
 def length_in_words(text: str) -> float:
@@ -86,7 +92,8 @@ def length_in_words(text: str) -> float:
 
 
 def to_symbols(texts: Sequence[str]) -> Symbols:
-    encoded = [(text if text.isascii() else _fold(text)).encode() for text in texts]
+    plain = (unmarked(t) if "<" in t or "&" in t or "\\" in t else t for t in texts)
+    encoded = [(text if text.isascii() else folded(text)).encode() for text in plain]
     data = b" ".join([b"", *encoded, b" " * 8]).translate(_BYTES)
     in_word = np.frombuffer(data, np.uint8) != _SPACE
     edges = np.flatnonzero(in_word[1:] != in_word[:-1])
@@ -122,8 +129,22 @@ def combined(columns: Sequence[NDArray[np.integer]]) -> Hashes:
     return result
 
 
+def grams_of(values: Hashes, size: int) -> Hashes:
+    """A hash of that many words from each place on."""
+    count = max(len(values) - size + 1, 0)
+    return combined([values[step : step + count] for step in range(size)])
+
+
+def ranges(starts: Places, sizes: Places) -> Places:
+    """All the numbers of these ranges, end to end."""
+    ends = np.cumsum(sizes)
+    places: Places = np.repeat(starts - ends + sizes, sizes)
+    return places + np.arange(len(places))
+
+
 def excerpt(text: str, from_word: int = 0) -> str:
     """A short piece of a text, from about that word on."""
+    text = unmarked(text) if from_word else text
     found = next(itertools.islice(_WORD.finditer(text), from_word, None), None)
     start = found.start() if found and from_word else 0
     before, after = "... " * (start > 0), " ..." * (len(text) > start + _EXCERPT)

@@ -62,6 +62,8 @@ FORMS = {
         json.dumps({"prompt" if n else "question": x}) for n, x in enumerate(t)
     ),
     "pasted.csv": lambda t: f"```csv\n{table(t)}```\n",
+    "headless.csv": lambda t: table(t, header=False),
+    "titled-headless.csv": lambda t: "Export\n" + table(t, header=False, sep=";"),
     "a.tsv": lambda t: table(t, sep="\t"),
     "unquoted.tsv": lambda t: "text\tn\n" + "".join(f'"{x}\t1\n' for x in t),
     "a.parquet": lambda t: frame(t).to_parquet(),
@@ -125,18 +127,6 @@ def test_prose_is_read_in_any_field_however_late_it_comes():
     assert found(leaks(train, [*ITEMS, "Yes"])) == [("exact", 0, 300)]
 
 
-def test_an_eval_row_of_many_records_is_refused():
-    squad = {"data": [{"paragraphs": [{"context": TRAIN[0], "qas": [{"question": ITEMS[0]}]}]}]}
-    sides = [
-        "--train",
-        write_rows("t.jsonl", TRAIN),
-        "--eval",
-        write("dev.json", json.dumps(squad)),
-    ]
-    status, output = command("leaks", *sides)
-    assert (status, "several records in 'paragraphs'" in output) == (2, True)
-
-
 BAD = {
     "empty.jsonl": ("", "no rows"),
     "header.csv": ("text,n\n", "no rows"),
@@ -150,7 +140,6 @@ BAD = {
     "wide.txt": ("\n".join(TRAIN).encode("utf-16-le"), "not UTF-8"),
     "open-quote.csv": ('text,n\n"a,1\nb,2', "line 3"),
     "ragged.csv": ("text,n\na,1\nb,2\nc,d,3", "line 4"),
-    "headless.csv": (table(TRAIN, header=False), "no header"),
     "splits.json": (json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}), "train, test"),
     "sheet.xlsx": ("PK", "does not tell its format"),
 }

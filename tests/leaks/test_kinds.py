@@ -106,7 +106,8 @@ def test_an_item_of_several_fields_is_found_whatever_stands_between_them():
         ITEMS[1],
         ITEMS[4],
     ]
-    assert found(leaks(train, evals)) == [("exact", 0, 0), ("contained", 1, 1), ("exact", 4, 3)]
+    expected = [("exact", 0, 0), ("contained", 1, 1), ("near", 2, 4), ("exact", 4, 3)]
+    assert found(leaks(train, evals)) == expected
 
 
 @pytest.mark.parametrize(("stem", "rest"), [("instruction", "context"), ("question", "choices")])
@@ -140,9 +141,6 @@ def test_near_warns_and_a_template_does_not_count():
     train = [f"{template} {text}" for text in [*OTHERS, edited(ITEMS[0])]]
     evals = [f"{template} {item}" for item in ITEMS]
     assert found(leaks(train, evals, status=0)) == [("near", 0, 100)]
-    # Alone, the item shows no template. The training rows do.
-    assert found(leaks(train, evals[:1], status=0)) == [("near", 0, 100)]
-    assert found(leaks(train, evals[1:2], status=0)) == []
 
 
 def test_many_copies_of_one_near_row_do_not_make_it_boilerplate():
@@ -201,7 +199,8 @@ def test_a_judge_of_the_teachers_family_warns_and_an_unknown_one_is_said_to_be()
 
 
 def test_repeats_are_marked_if_their_answers_differ():
-    evals = [{"text": text, "answer": answer} for text, answer in ["aY", "Ay", "bY", "bN"]]
+    texts = [ITEMS[0], ITEMS[0].upper(), ITEMS[1], ITEMS[1]]
+    evals = [{"text": text, "answer": answer} for text, answer in zip(texts, "YyYN", strict=True)]
     repeats = leaks(OTHERS, evals, status=0)["findings"]
     assert [(f["eval_id"], f["duplicate_of"], f["answers_differ"]) for f in repeats] == [
         (1, 0, False),

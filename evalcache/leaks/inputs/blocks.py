@@ -3,9 +3,7 @@
 import codecs
 import dataclasses
 import json
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -14,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalcache.errors import InputError
-from evalcache.leaks.inputs import shards
 from evalcache.leaks.inputs.fields import CONTENT, Row, is_records, plain_name
-from evalcache.leaks.inputs.sources import Source, not_utf8, reading
+from evalcache.leaks.inputs.shards import Documents, Shard
+from evalcache.leaks.inputs.sources import Source
+from evalcache.leaks.inputs.storage import not_utf8, reading
 from evalcache.leaks.inputs.tables import read_table
 
 BLOCK_BYTES = 1 << 20
@@ -29,13 +28,20 @@ _decode_lines = msgspec.json.Decoder().decode_lines
 @dataclasses.dataclass(frozen=True)
 class Block:
     source: Source
-    # Lines of JSON or text as bytes, a list of rows, a table from parquet, or tokens.
+    # Lines of JSON or text as bytes, a list of rows, an Arrow table, or documents of tokens.
     data: Any
     # The bytes of the file that it stands for.
     size: int
     first_line: int = 1
     # In a text file, the end of the block before, as an item may run over several lines.
     overlap: bytes = b""
+    # What a JSON object holds beside its list of rows. It is searched, but counts as no row.
+    is_rest: bool = False
+
+    def count(self) -> int:
+        if isinstance(self.data, bytes):
+            return sum(map(bool, map(bytes.strip, self.data.splitlines())))
+        return len(self.data.bounds) - 1 if isinstance(self.data, Documents) else len(self.data)
 
     def rows(self) -> list[Row]:
         if isinstance(self.data, pa.Table):
@@ -92,26 +98,27 @@ def _parse(source: Source, data: bytes, first_line: int) -> Any:
 
 
 def read_blocks(
-    sources: Sequence[Source], expected: Collection[str] = (), *, bos: int = 1, overlap: int = 0
+    source: Source, expected: Collection[str] = (), overlap: int = 0
 ) -> Iterator[Block]:
     """`expected` names the fields that the user asked for."""
-    for source, tokens in shards.whole_documents([s for s in sources if s.format == "tokens"], bos):
-        yield Block(source, tokens, tokens.nbytes)
-    for source in sources:
-        if source.format in ("csv", "tsv"):
-            yield from _grouped(source, read_table(source, {*expected, *CONTENT, "id"}))
-        elif source.format == "parquet":
-            yield from _parquet(source)
-        elif source.format in ("json", "jsonl") and not _has_a_value_on_each_line(source):
-            yield from _json(source)
-        elif source.format != "tokens":
-            yield from _lines(source, overlap if source.format == "text" else 0)
+    if isinstance(source, Shard):
+        for documents in source.documents(BLOCK_BYTES):
+            yield Block(source, documents, documents.tokens.nbytes)
+    elif source.format in ("csv", "tsv"):
+        yield from _table(source, expected)
+    elif source.format in ("parquet", "arrow"):
+        yield from _columnar(source)
+    elif is_one_value(source):
+        yield from _json(source)
+    else:
+        yield from _lines(source, overlap if source.format == "text" else 0)
 
 
 def read_rows(source: Source, expected: Collection[str] = ()) -> list[Row]:
     if source.format == "tokens":
         raise InputError(f"{source.path} holds tokens, where rows are needed.")
-    return [row for block in read_blocks([source], expected) for row in block.rows()]
+    blocks = (block for block in read_blocks(source, expected) if not block.is_rest)
+    return [row for block in blocks for row in block.rows()]
 
 
 def _lines(source: Source, overlap: int) -> Iterator[Block]:
@@ -130,6 +137,10 @@ def _lines(source: Source, overlap: int) -> Iterator[Block]:
             before = data[-overlap:].decode(errors="ignore").encode() if overlap else b""
 
 
+def is_one_value(source: Source) -> bool:
+    return source.format in ("json", "jsonl") and not _has_a_value_on_each_line(source)
+
+
 def _has_a_value_on_each_line(source: Source) -> bool:
     """Either name is given to either layout."""
     with source.open() as (stream, _):
@@ -144,7 +155,8 @@ def _has_a_value_on_each_line(source: Source) -> bool:
     return True
 
 
-def _json(source: Source) -> Iterator[Block]:
+def read_value(source: Source) -> tuple[Any, int]:
+    """A file's one JSON value, and its size when unpacked."""
     with source.open() as (stream, _):
         data = stream.read(LARGEST_JSON + 1)
     if len(data) > LARGEST_JSON:
@@ -152,15 +164,25 @@ def _json(source: Source) -> Iterator[Block]:
             f"{source.path} is one JSON value of over {LARGEST_JSON >> 20} MB, which cannot be "
             "streamed. Convert it with: jq -c '.[]' FILE > FILE.jsonl"
         )
-    value = _parse(source, data, 1) if data.strip() else []
-    if isinstance(value, dict):
-        value = _rows_in(source, value)
-    rows = value if isinstance(value, list) else [value]
-    size = Path(source.path).stat().st_size
-    step = max(1, len(rows) * BLOCK_BYTES // max(len(data), 1))
+    return _parse(source, data, 1) if data.strip() else [], len(data)
+
+
+def read_json(source: Source) -> tuple[Any, list[Any], int]:
+    """Its value, the list of rows in that, and its size."""
+    value, size = read_value(source)
+    rows = _rows_in(source, value) if isinstance(value, dict) else value
+    return value, rows if isinstance(rows, list) else [rows], size
+
+
+def _json(source: Source) -> Iterator[Block]:
+    value, rows, size = read_json(source)
+    step = max(1, len(rows) * BLOCK_BYTES // max(size, 1))
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
-        yield Block(source, part, size * len(part) // len(rows))
+        yield Block(source, part, source.stamp.size * len(part) // len(rows))
+    if isinstance(value, dict) and any(member is rows for member in value.values()):
+        rest = {name: member for name, member in value.items() if member is not rows}
+        yield Block(source, [rest], 0, is_rest=True)
 
 
 def _rows_in(source: Source, wrapper: dict[str, Any]) -> list[Any]:
@@ -185,30 +207,54 @@ def _rows_in(source: Source, wrapper: dict[str, Any]) -> list[Any]:
     )
 
 
-def _grouped(source: Source, rows: Iterable[tuple[Row, int]]) -> Iterator[Block]:
+def _table(source: Source, expected: Collection[str]) -> Iterator[Block]:
     group, size, done, position = [], 0, 0, 0
-    for row, position in rows:
-        group.append(row)
-        size += sum(map(len, row.values())) + 16
-        if size >= BLOCK_BYTES:
+    for row, text, position in read_table(source, expected):
+        if row is not None:
+            group.append(row)
+        if (size := size + len(text)) >= BLOCK_BYTES and group:
             yield Block(source, group, position - done)
             group, size, done = [], 0, position
     if group:
         yield Block(source, group, position - done)
 
 
-def _parquet(source: Source) -> Iterator[Block]:
-    with reading(source.path), pa.OSFile(os.fsencode(source.path)) as file:
-        table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
-        count = table.metadata.num_rows
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        rows = count * BLOCK_BYTES // max(sum(group.total_byte_size for group in groups), 1)
-        # Repeated values are stored once, so only a batch that is read shows its real size.
-        batches = table.iter_batches(min(max(rows, 1), _PARQUET_ROWS), use_threads=False)
+def is_arrow_file(file: Any) -> bool:
+    """Else it is an Arrow stream, as `datasets` saves them."""
+    return bool(file.peek(6).startswith(b"ARROW1"))
+
+
+def _columnar(source: Source) -> Iterator[Block]:
+    with source.open() as (file, _):
+        batches, done = _parquet(file) if source.format == "parquet" else _arrow(file), 0
         for first in batches:
             group, size = [first], first.nbytes
             while size < BLOCK_BYTES and (batch := next(batches, None)) is not None:
                 group.append(batch)
                 size += batch.nbytes
-            data = pa.Table.from_batches(group)
-            yield Block(source, data, file.size() * len(data) // count)
+            position = max(done, file.tell())
+            yield Block(source, pa.Table.from_batches(group), position - done)
+            done = position
+
+
+def _parquet(file: Any) -> Iterator[Any]:
+    table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    size = max(sum(group.total_byte_size for group in groups), 1)
+    # Repeated values are stored once, so only a batch that is read shows its real size.
+    rows = min(max(table.metadata.num_rows * BLOCK_BYTES // size, 1), _PARQUET_ROWS)
+    yield from table.iter_batches(rows, use_threads=False)
+
+
+def _arrow(file: Any) -> Iterator[Any]:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if is_arrow_file(file):
+        reader = pa.ipc.open_file(file, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(file, options=options)
+    for batch in batches:
+        step = max(1, len(batch) * BLOCK_BYTES // max(batch.nbytes, 1))
+        # A slice would take its whole batch along to another process.
+        for start in range(0, len(batch), step):
+            yield batch.take(np.arange(start, min(start + step, len(batch))))

@@ -1,5 +1,6 @@
 """Lists of ids that were drawn from an eval set."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from evalcache.errors import InputError
 from evalcache.leaks.inputs import fields
 from evalcache.leaks.inputs.blocks import read_rows
 from evalcache.leaks.inputs.items import EvalSet, Items
-from evalcache.leaks.inputs.sources import Source, find_sources
+from evalcache.leaks.inputs.sources import Source, list_files
 from evalcache.leaks.options import Options
 
 
@@ -33,7 +34,7 @@ def read_draws(items: Items, options: Options, warnings: list[str]) -> list[Draw
     pools = [(pool, items_by_id(items, pool)) for pool in items.sets] if options.draws else []
     draws = []
     for path in options.draws:
-        if not (sources := find_sources(path, warnings, default="text")):
+        if not (sources := list_files(path, warnings, options.exclude, "text").sources):
             raise InputError(f"{path} holds no list of ids.")
         draws += [_draw(source, pools, options) for source in sources]
     return draws
@@ -67,7 +68,7 @@ def _draw(
 def _ids_in(source: Source, known: set[str], options: Options) -> list[str]:
     names = [*filter(None, [options.id_field]), "id", "eval_id"]
     is_table = source.format in ("csv", "tsv")
-    as_lines = Source(source.path, "text", source.codec)
+    as_lines = dataclasses.replace(source, format="text")
     if source.format == "text" or is_table:
         lines = [fields.label(row["text"]) for row in read_rows(as_lines)]
         listed = [name for line in lines for name in _split(line, known)]

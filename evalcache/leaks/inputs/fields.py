@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from evalcache.leaks.words import words_of
-
 Row = dict[str, Any]
 
 # An eval item is the first of these that its file has.
@@ -19,17 +17,21 @@ QUESTIONS = (
     "question", "prompt", "problem", "query", "messages", "conversations", "instruction", "input",
     "text", "content", "inputs", "sentence", "document",
 )  # fmt: skip
-# A training row is all of these that it has, in this order.
+# The usual names of a training row's texts, in the order in which they are said.
 CONTENT = (
     "context", "passage", *QUESTIONS, "output", "response", "completion", "solution", "answer",
     "chosen", "rejected",
 )  # fmt: skip
 ANSWERS = ("answer", "target", "label", "gold", "output", "response", "solution", "category")
 
+MODEL_ROLES = ("assistant", "gpt", "ai", "model")
+# Nested fields are followed this far.
+DEEPEST = 8
+
 _NESTED = ("[{", '["', "['", '{"', "{'")
 _USER = ("user", "human")
 _NOT_SAID = frozenset({"role", "from", "type", "name", "id", "tool_call_id", "image_url"})
-_WORDS_IN_PROSE = 3
+_SPACES_IN_PROSE = 2
 _LONGEST_LABEL = 12
 _MEMBER = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
@@ -57,17 +59,6 @@ def column(rows: Sequence[Row], name: str, present: Collection[str]) -> list[Any
     return None
 
 
-def longest(rows: Sequence[Row]) -> str | None:
-    """The field with the most words, unless that too looks like a label."""
-    sizes = {
-        name: [len(words_of(" ".join(texts_in(row[name])))) for row in rows if row.get(name)]
-        for name in sorted(names_in(rows))
-        if plain_name(name) != "id"
-    }
-    prose = [name for name, each in sizes.items() if sum(each) >= _WORDS_IN_PROSE * len(each) > 0]
-    return max(prose, key=lambda name: sum(sizes[name]), default=None)
-
-
 def texts_in(value: Any) -> list[str]:
     """Each text in a value. Of a chat message, what it says."""
     if type(value) is str and not may_be_nested(value):
@@ -85,30 +76,30 @@ def texts_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def prose_in(value: Any) -> list[str]:
-    """Its texts that are more than a label, a name or a URL."""
-    return [
-        text
-        for text in texts_in(value)
-        if text.count(" ") >= _WORDS_IN_PROSE or (len(text) > _LONGEST_LABEL and not text.isascii())
-    ]
+def is_prose(text: str) -> bool:
+    """More than a label, a name or a URL."""
+    return text.count(" ") >= _SPACES_IN_PROSE or (
+        len(text) > _LONGEST_LABEL and not text.isascii()
+    )
+
+
+def user_turns(value: Any) -> list[Any]:
+    return [turn for turn in value if role(turn) in _USER] if isinstance(value, list) else []
 
 
 def question_in(value: Any) -> list[str]:
     """The texts of an item. Of a chat, what the user says."""
     turns = parsed(value)
-    if isinstance(turns, list):
-        turns = [turn for turn in turns if _role(turn) in _USER] or turns
-    return list(filter(str.strip, texts_in(turns)))
+    return list(filter(str.strip, texts_in(user_turns(turns) or turns)))
 
 
 def is_records(value: Any) -> bool:
     """A list of objects that is not a chat."""
     is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-    return is_list and not _role(value[0])
+    return is_list and not role(value[0])
 
 
-def _role(turn: Any) -> str:
+def role(turn: Any) -> str:
     return plain_name(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
 
 
@@ -128,8 +119,8 @@ def plain_chats(values: Sequence[Any]) -> list[str] | None:
     messages = list(itertools.chain.from_iterable(values))
     if set(map(type, messages)) != {dict} or set(map(len, messages)) != {2}:
         return None
-    for role, text in (("role", "content"), ("from", "value")):
-        if names_in(messages) == {role, text}:
+    for who, text in (("role", "content"), ("from", "value")):
+        if names_in(messages) == {who, text}:
             texts = list(map(operator.itemgetter(text), messages))
             return texts if are_plain_texts(texts) else None
     return None
@@ -142,8 +133,16 @@ def parsed(value: Any) -> Any:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 found = parse(value)
                 members = found if isinstance(found, list) else [found]
-                if all(isinstance(member, str) or _role(member) for member in members):
+                if all(isinstance(member, str) or role(member) for member in members):
                     return found
+    return value
+
+
+def decoded(value: Any) -> Any:
+    """Parquet and CSV may hold a nested value as JSON."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
     return value
 
 

@@ -2,19 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from evalcache.engine.report import plural
 from evalcache.errors import InputError
-from evalcache.leaks.inputs import fields, shards
-from evalcache.leaks.inputs.blocks import read_rows
-from evalcache.leaks.inputs.questions import default_questions, no_such_field
-from evalcache.leaks.inputs.sources import KINDS, Source, find_sources
+from evalcache.leaks.inputs import fields, prompts, records
+from evalcache.leaks.inputs.blocks import read_blocks, read_rows
+from evalcache.leaks.inputs.decoding import Decoder
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.layout import Item, Layout, no_such_field, one_for_each_question
+from evalcache.leaks.inputs.shards import with_shards
+from evalcache.leaks.inputs.sources import KINDS, Source, list_files
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Symbols, excerpt, to_symbols
+from evalcache.leaks.words import Symbols, excerpt, ranges
 
 _TOKENS_SHOWN = 24
 
@@ -23,6 +26,8 @@ _TOKENS_SHOWN = 24
 class EvalSet:
     name: str
     sources: list[Source]
+    # Of a recorded run, which has no files.
+    records: Iterable[Row] = ()
     # Its items' numbers among those of all sets.
     items: range = range(0)
     fields: list[str] = dataclasses.field(default_factory=list)
@@ -30,27 +35,33 @@ class EvalSet:
 
 @dataclasses.dataclass
 class Items:
-    """The items of all eval sets, column by column."""
+    """The items of all eval sets, column by column. They are either `parts` or `tokens`."""
 
     sets: list[EvalSet]
-    symbols: Symbols = dataclasses.field(init=False)
+    parts: list[Item] = dataclasses.field(default_factory=list)
+    tokens: Symbols | None = None
     ids: list[Any] = dataclasses.field(default_factory=list)
-    texts: list[str] = dataclasses.field(default_factory=list)
-    # The fields, turns or list members that each text is joined from.
-    pieces: list[list[str]] = dataclasses.field(default_factory=list)
     answers: list[Any] = dataclasses.field(default_factory=list)
     tags: list[list[str]] = dataclasses.field(default_factory=list)
     # By the kind of finding: each item's values in --id-field or --source-field.
     labels: dict[str, list[list[str]]] = dataclasses.field(default_factory=dict)
 
-    @property
-    def are_tokens(self) -> bool:
-        return self.sets[0].sources[0].format == "tokens"
-
     def shown(self, item: int) -> str:
-        if not self.are_tokens:
-            return excerpt(self.texts[item])
-        return show_tokens(np.frombuffer(self.symbols.text(item), shards.TOKEN))
+        if self.tokens:
+            return show_tokens(np.frombuffer(self.tokens.text(item), self.tokens.values.dtype))
+        parts = self.parts[item]
+        return excerpt(
+            "\n".join([*parts.question, *itertools.chain(*parts.contexts), *parts.options])
+        )
+
+    def naming(self, pool: EvalSet) -> dict[int, Sequence[str]]:
+        """The texts that tell each item from the others of its set: its question, if that does."""
+        parts = {item: self.parts[item] for item in pool.items if self.parts}
+        counts = Counter(tuple(each.question) for each in parts.values())
+        return {
+            item: each.question if counts[tuple(each.question)] == 1 else each.posed
+            for item, each in parts.items()
+        }
 
 
 def show_tokens(tokens: Any) -> str:
@@ -58,14 +69,14 @@ def show_tokens(tokens: Any) -> str:
     return " ".join(map(str, tokens[:_TOKENS_SHOWN].tolist())) + more
 
 
-def find_sets(paths: Sequence[str], warnings: list[str]) -> list[EvalSet]:
+def find_sets(options: Options, decoder: Decoder | None, warnings: list[str]) -> list[EvalSet]:
     """Each path is a set, but the shards that a shell has expanded from one pattern are one."""
     sets: list[EvalSet] = []
-    for path in dict.fromkeys(paths):
-        sources = find_sources(path, warnings)
-        if not sources and "_bytes_" in path:
-            continue
-        if not sources:
+    for path in dict.fromkeys(options.evals):
+        listing = list_files(path, warnings, options.exclude)
+        if not (sources := listing.sources):
+            if listing.is_one_file:
+                continue
             raise InputError(f"{path} holds no file with rows. Give {KINDS}.")
         series = {source.series for source in sources + (sets[-1].sources if sets else [])}
         if sets and sources[0].format == "tokens" and len(series) == 1:
@@ -73,73 +84,106 @@ def find_sets(paths: Sequence[str], warnings: list[str]) -> list[EvalSet]:
             sets[-1].name = series.pop().replace("#", "*")
         else:
             sets.append(EvalSet(path, sources))
+    for each in sets:
+        each.sources = with_shards(each.sources, options.bos, decoder.special if decoder else None)
+    sets += [EvalSet(name, [], asked) for name, asked in options.eval_runs.items()]
     if not sets:
-        raise InputError(f"{paths[0]} holds no tokens. Name the shards beside it.")
+        raise InputError(f"No file after --eval holds rows or tokens. Give {KINDS}.")
     return sets
 
 
-def load_items(sets: list[EvalSet], options: Options, warnings: list[str]) -> Items:
-    items, runs = Items(sets), []
+def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -> Items:
+    items, tokens, sizes = Items(sets), [], []
     for each in sets:
         start = len(items.ids)
-        if items.are_tokens:
-            for _, tokens in shards.whole_documents(each.sources, options.bos):
-                runs.append(tokens)
-                done = len(items.ids) - start
-                items.ids += range(done, done + len(shards.documents(tokens, options.bos)[0]))
-        else:
-            for source in each.sources:
-                _add_rows(items, each, source, start, options)
+        for source in each.sources:
+            if source.format != "tokens":
+                rows = read_rows(source, [*options.eval_fields, *options.label_fields])
+                _add(items, each, source.path, start, options, *_items_in(source, rows, options))
+                continue
+            for number, block in enumerate(read_blocks(source)):
+                if decoder:
+                    if not number:
+                        decoder.check(block.data, source.path)
+                    items.parts += map(Item, decoder.texts(block.data, source.path))
+                else:
+                    starts, lengths = block.data.own()
+                    tokens.append(block.data.tokens[ranges(starts, lengths)])
+                    sizes.append(lengths)
+                items.ids += range(len(items.ids) - start, len(items.ids) - start + block.count())
+        _add(items, each, each.name, start, options, records.asked_in(each.records), ["query"])
         each.items = range(start, len(items.ids))
-    items.symbols = shards.to_symbols(runs, options.bos) if runs else to_symbols(items.texts)
-    for each in sets:
-        blank = int((np.diff(items.symbols.bounds)[each.items] == 0).sum()) if each.items else 0
-        if blank == len(each.items):
+        if not each.items:
             raise InputError(f"{each.name} has no rows with text, so nothing could be checked.")
-        if blank:
-            warnings.append(
-                f"Not checked, for lack of text: {plural(blank, 'row')} of {each.name}."
-            )
+    if tokens:
+        values = np.concatenate(tokens)
+        # The highest value stays free, for training tokens that do not fit.
+        dtype = (
+            np.uint16 if 0 <= values.min(initial=0) <= values.max(initial=0) < 65535 else np.uint32
+        )
+        items.tokens = Symbols(values.astype(dtype), np.cumsum(np.concatenate([[0], *sizes])))
     return items
 
 
-def _add_rows(items: Items, into: EvalSet, source: Source, start: int, options: Options) -> None:
-    rows = read_rows(source, [*options.eval_fields, *options.label_fields])
+def _items_in(
+    source: Source, rows: list[Row], options: Options
+) -> tuple[list[tuple[Row, Item]], list[str]]:
+    """Each item with its row, and the fields that pose the questions."""
     if not rows:
+        return [], []
+    if options.eval_fields and source.format != "text":
+        names = list(options.eval_fields)
+        if not all(fields.column(rows, name, fields.names_in(rows)) for name in names):
+            rows = records.logged_docs(rows) or one_for_each_question(rows)
+        columns = [_required(rows, name, source.path) for name in names]
+        asked = [
+            list(itertools.chain(*map(fields.question_in, cells)))
+            for cells in zip(*columns, strict=True)
+        ]
+        return list(zip(rows, prompts.unframed(list(map(Item, asked))), strict=True)), names
+    if records.are_records(rows := records.as_records(rows)):
+        return records.asked_in(rows), ["query"]
+    rows = one_for_each_question(records.logged_docs(rows) or rows)
+    layout = Layout(rows, options.label_fields, options.answer_field, source.path)
+    return list(zip(rows, prompts.unframed(list(layout.items())), strict=True)), list(layout.posing)
+
+
+def _required(rows: list[Row], name: str, path: str) -> list[Any]:
+    present = fields.names_in(rows)
+    values = fields.column(rows, name, present) or []
+    if not any(map(fields.label, values)):
+        raise no_such_field(path, name, present)
+    return values
+
+
+def _add(
+    items: Items,
+    into: EvalSet,
+    path: str,
+    start: int,
+    options: Options,
+    found: list[tuple[Row, Item]],
+    names: list[str],
+) -> None:
+    if not (rows := [row for row, _ in found]):
         return
     present = fields.names_in(rows)
 
     def optional(*names: str) -> list[Any]:
-        found = (fields.column(rows, name, present) for name in names)
-        return next(filter(None, found), [None] * len(rows))
+        columns = (fields.column(rows, name, present) for name in names)
+        return next(filter(None, columns), [None] * len(rows))
 
-    def required(name: str) -> list[Any]:
-        values = optional(name)
-        if not any(map(fields.label, values)):
-            raise no_such_field(source, name, present)
-        return values
-
-    if options.eval_fields and source.format != "text":
-        columns = {name: required(name) for name in options.eval_fields}
-        questions = [
-            {name: fields.question_in(values[number]) for name, values in columns.items()}
-            for number in range(len(rows))
-        ]
-    else:
-        questions = default_questions(source, rows)
-    into.fields = list(dict.fromkeys(itertools.chain(into.fields, *questions)))
-    pieces = [list(itertools.chain(*question.values())) for question in questions]
-    items.pieces += pieces
-    items.texts += map("\n".join, pieces)
+    into.fields = list(dict.fromkeys(into.fields + names))
+    items.parts += (item for _, item in found)
     numbered = enumerate(optional("id"), len(items.ids) - start)
+    items.answers += [None] * (len(items.ids) - len(items.answers))
     items.ids += [_as_id(given) if fields.label(given) else number for number, given in numbered]
-    items.answers += (
-        required(options.answer_field) if options.answer_field else optional(*fields.ANSWERS)
-    )
+    named = options.answer_field
+    items.answers += _required(rows, named, path) if named else optional(*fields.ANSWERS)
     if options.tag_field:
-        items.tags += map(fields.tags_in, required(options.tag_field))
+        items.tags += map(fields.tags_in, _required(rows, options.tag_field, path))
     for kind, name in options.shared_fields.items():
-        items.labels.setdefault(kind, []).extend(map(fields.labels_in, required(name)))
+        items.labels.setdefault(kind, []).extend(map(fields.labels_in, _required(rows, name, path)))
 
 
 def _as_id(given: Any) -> Any:

@@ -1,45 +1,55 @@
-"""Finds the files behind a path, a folder or a glob, and opens them."""
+"""Finds the files behind a path, a folder or a glob. One that cannot be read is an error."""
 
 import contextlib
 import dataclasses
-import glob
-import io
+import fnmatch
+import mimetypes
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-
+from evalcache.engine.report import plural
 from evalcache.errors import InputError
+from evalcache.leaks.inputs import storage
+from evalcache.leaks.inputs.storage import Stamp
 
 _FORMATS = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv",
-    ".parquet": "parquet", ".txt": "text", ".text": "text", ".md": "text", ".bin": "tokens",
+    ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow", ".txt": "text", ".text": "text",
+    ".md": "text", ".html": "text", ".htm": "text", ".bin": "tokens", ".npy": "tokens",
 }  # fmt: skip
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-# What lies beside the rows in a data set's folder.
-_NOT_DATA = re.compile(
-    r"\..*|_[a-z_]+|(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json|state\.json",
-    re.IGNORECASE,
+_ABOUT_THE_DATA = re.compile(
+    r"_[a-z_]+|(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
-KINDS = "JSONL, JSON, CSV, TSV, parquet, .txt or .bin; all but parquet and .bin also as .gz or .zst"
+# The list of removed rows in a folder of clean data. It is hidden, so that nothing trains on it.
+REMOVED = ".removed.jsonl"
+KINDS = (
+    "JSONL, JSON, CSV, TSV or text, plain or as .gz, .zst, .xz or .bz2; parquet or Arrow; "
+    "or token shards as .bin or .npy"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     path: str
     format: str
-    codec: str | None
+    codec: str | None = None
+    location: str = dataclasses.field(default="", compare=False)
+    stamp: Stamp = dataclasses.field(default=Stamp(), compare=False)
 
     @staticmethod
     def of(path: str) -> "Source | None":
-        name = Path(path.lower())
-        codec = _CODECS.get(name.suffix)
-        kind = _FORMATS.get(Path(name.stem).suffix if codec else name.suffix)
-        is_known = kind and not (codec and kind in ("parquet", "tokens"))
+        """None if the name tells no format."""
+        name = PurePath(path.lower())
+        codec = storage.CODECS.get(name.suffix)
+        kind = _FORMATS.get(PurePath(name.stem).suffix if codec else name.suffix)
+        is_known = kind and not (codec and kind in ("parquet", "arrow", "tokens"))
         return Source(path, kind, codec) if kind and is_known else None
+
+    def found(self, stamp: Stamp) -> "Source":
+        return dataclasses.replace(self, location=storage.located(self.path), stamp=stamp)
 
     @property
     def series(self) -> str:
@@ -47,66 +57,100 @@ class Source:
         return re.sub(r"\d+(?=\D*$)", "#", self.path)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[io.BufferedReader, Any]]:
+    def open(self) -> Iterator[tuple[Any, Any]]:
         """Its content, and the file beneath, which tells how far reading has come."""
-        with reading(self.path), pa.OSFile(os.fsencode(self.path)) as file:
-            stream = pa.CompressedInputStream(file, self.codec) if self.codec else file
-            yield io.BufferedReader(stream), file
+        with (
+            storage.reading(self.path),
+            storage.open_file(self.location or self.path, self.stamp) as file,
+            storage.through(self.codec, file, "rb") as stream,
+        ):
+            yield stream, file
 
 
-@contextlib.contextmanager
-def reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise not_utf8(path) from error
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
+class Listing(NamedTuple):
+    # The folder that the files' names are taken to start from.
+    root: str
+    sources: list[Source]
+    # Files that describe the data, such as a README or a saved data set's state.
+    notes: list[Source]
+    is_one_file: bool
 
 
-def not_utf8(path: str) -> InputError:
-    return InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-def find_sources(given: str, warnings: list[str], default: str = "") -> list[Source]:
-    """`default` is the format of a file that is named itself, if its name tells none."""
+def list_files(
+    given: str,
+    warnings: list[str],
+    exclude: Sequence[str] = (),
+    default: str = "",
+    formats: Mapping[str, str] | None = None,
+) -> Listing:
+    """`formats` adds endings, and `default` is for a file that is named itself and has none."""
     path = os.path.expanduser(given)  # noqa: PTH111
-    if Path(path).is_file() and not _holds_no_tokens(path):
-        if Source.of(path) or default:
-            return [Source.of(path) or Source(path, default, None)]
-        raise InputError(f"The name of {given} does not tell its format. Give {KINDS}.")
-    if Path(path).exists() and not (Path(path).is_dir() or Path(path).is_file()):
-        raise InputError(f"{given} is not a file or a folder. Save it as a file first.")
-    matches = [path] if Path(path).exists() else glob.glob(path, recursive=True)  # noqa: PTH207
-    if not matches:
+    stamp = storage.stamp_of(path)
+    files = {path: stamp} if stamp else storage.files_in(path)
+    if not files and not Path(path).is_dir():
         raise InputError(f"There is no file {given}. Check the path.")
-    files = {file for match in matches for file in _files_in(match)}
-    files = {file for file in files if not _holds_no_tokens(file)}
-    found = {file: Source.of(file) for file in sorted(files, key=natural_order)}
-    if skipped := [file for file, source in found.items() if not source]:
-        warnings.append(
-            f"Files of unknown format were not read: {len(skipped):,}, such as {skipped[0]}."
+    root = path.rpartition("/")[0] or "." if stamp else storage.folder_before_wildcards(path)
+    listing = Listing(root, [], [], bool(stamp))
+    media: list[str] = []
+    hidden: list[str] = []
+    unknown: list[str] = []
+    for file in sorted(files, key=natural_order):
+        name, source = PurePath(file).name, Source.of(file)
+        if kind := (formats or {}).get(PurePath(file).suffix.lower()):
+            source = Source(file, kind)
+        if _is_excluded(file, exclude) or _serves_another(file):
+            continue
+        if name.startswith(".") and not stamp:
+            hidden += [file] * bool(source and name != REMOVED)
+        elif not (own := files[file]):
+            raise InputError(f"Cannot read {file}: it is a link to nothing.")
+        elif _is_note(file) and not (stamp and source and source.format == "text"):
+            listing.notes.append(Source(file, "note").found(own))
+        elif source or (stamp and default):
+            listing.sources.append((source or Source(file, default)).found(own))
+        else:
+            (media if _is_media(name) and not stamp else unknown).append(file)
+    if unknown:
+        others = f", nor do those of {plural(len(unknown) - 1, 'more file')}" * bool(unknown[1:])
+        raise InputError(
+            f"The name of {unknown[0]} does not tell its format{others}. Give {KINDS}. "
+            "To leave files unchecked, add: --exclude GLOB"
         )
-    return [source for source in found.values() if source]
+    for what, left in (("images, sound or video", media), ("hidden files", hidden)):
+        if left:
+            warnings.append(f"Not read, as {what}: {plural(len(left), 'file')}, such as {left[0]}.")
+    return listing
 
 
-def _files_in(path: str) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    if not Path(path).is_dir():
-        yield from [] if _NOT_DATA.fullmatch(Path(path).name) else [path]
-        return
-    seen = set()
-    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
-        is_new = (real := Path(folder).resolve()) not in seen
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
-        yield from (str(Path(folder, n)) for n in names if is_new and not _NOT_DATA.fullmatch(n))
+def _is_excluded(file: str, patterns: Sequence[str]) -> bool:
+    """A pattern may match the file or any folder above it, by its name or its path."""
+    return any(
+        fnmatch.fnmatchcase(f"/{PurePath(file)}/", f"*/{str(PurePath(pattern)).lstrip('/')}/*")
+        for pattern in patterns
+    )
 
 
-def _holds_no_tokens(path: str) -> bool:
-    return Path(path).match("*_bytes_*.bin")
+def _serves_another(file: str) -> bool:
+    """A shard's index or byte counts, or what `datasets` caches beside a saved set."""
+    name = PurePath(file)
+    if name.suffix == ".idx":
+        return bool(storage.stamp_of(file.removesuffix(".idx") + ".bin"))
+    return name.match("*_bytes_*.bin") or (name.match("cache-*.arrow") and _is_in_saved_set(file))
+
+
+def _is_note(file: str) -> bool:
+    name = PurePath(file).name
+    is_state = name == "state.json" and _is_in_saved_set(file)
+    return is_state or bool(_ABOUT_THE_DATA.fullmatch(name))
+
+
+def _is_in_saved_set(file: str) -> bool:
+    return bool(storage.stamp_of(file.removesuffix(PurePath(file).name) + "dataset_info.json"))
+
+
+def _is_media(name: str) -> bool:
+    kind = mimetypes.guess_type(name)[0] or ""
+    return kind.startswith(("image/", "audio/", "video/"))
 
 
 def natural_order(path: str) -> list[Any]:

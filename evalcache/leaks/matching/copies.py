@@ -1,24 +1,14 @@
 """Finds eval items that stand whole in the training data."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from evalcache.leaks.matching.lookup import Lookup
-from evalcache.leaks.words import (
-    Hashes,
-    Places,
-    Symbols,
-    combined,
-    length_in_words,
-    mixed,
-    to_symbols,
-)
+from evalcache.leaks.words import Hashes, Places, Symbols, combined, mixed
 
-# Shorter items are stock phrases, and are not looked for inside longer texts.
-SHORTEST_WORDS, SHORTEST_TOKENS = 8, 16
 _ANCHORS_TRIED = 6
 
 
@@ -29,9 +19,8 @@ class Copies:
     it can lie against the blocks, and no copy is missed though most text is never compared.
     """
 
-    def __init__(self, items: Symbols, shortest: int, lengths: Any = None) -> None:
-        """`lengths` are what the items count as against `shortest`, if not their sizes."""
-        self._block = shortest // 2
+    def __init__(self, items: Symbols, shortest: int) -> None:
+        self._block = max(shortest // 2, 1)
         self._items: dict[bytes, list[int]] = defaultdict(list)
         starts, sizes = items.bounds[:-1], np.diff(items.bounds)
         for number in np.flatnonzero(sizes).tolist():
@@ -40,18 +29,9 @@ class Copies:
         self._outlines = Lookup(
             np.unique(_outline(items.values, starts[distinct], sizes[distinct]))
         )
-        long = distinct[(sizes if lengths is None else lengths)[distinct] >= shortest]
+        long = distinct[sizes[distinct] >= shortest]
         anchors, self._offsets, self._sizes = self._choose_anchors(items, starts[long], sizes[long])
         self._anchors = Lookup(anchors)
-
-    @staticmethod
-    def of_texts(texts: Sequence[str]) -> "Copies":
-        symbols = to_symbols(texts)
-        lengths = np.diff(symbols.bounds).astype(float)
-        for number, text in enumerate(texts):
-            if not text.isascii():
-                lengths[number] = length_in_words(text)
-        return Copies(symbols, SHORTEST_WORDS, lengths)
 
     def equal(self, values: Any, starts: Places, sizes: Places) -> Iterator[tuple[int, list[int]]]:
         """The number of each of these stretches that is an item, with the items that it is."""
@@ -69,7 +49,7 @@ class Copies:
         at, anchor = self._anchors.find(_hash_blocks(blocks))
         starts, sizes = at * self._block - self._offsets[anchor], self._sizes[anchor]
         fits = (starts >= 0) & (starts + sizes <= len(values))
-        starts, sizes = np.unique(np.stack([starts[fits], sizes[fits]]), axis=1)
+        starts, sizes = np.divmod(np.unique(starts[fits] << 32 | sizes[fits]), 1 << 32)
         for number, items in self.equal(values, starts, sizes):
             yield int(starts[number]), int(starts[number] + sizes[number]), items
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from evalcache.leaks.words import Hashes, Places
+from evalcache.leaks.words import Hashes, Places, ranges
 
 _SLOTS_FOR_KEY = 6
 _LARGEST_FILTER_BITS = 28
@@ -40,10 +40,3 @@ class Lookup:
     def _bit(self, hashes: Hashes) -> NDArray[np.uint8]:
         place = (hashes >> (self._shift - np.uint64(3))).astype(np.uint8) & np.uint8(7)
         return np.uint8(1) << place
-
-
-def ranges(starts: Places, sizes: Places) -> Places:
-    """All the numbers of these ranges, end to end."""
-    ends = np.cumsum(sizes)
-    places: Places = np.repeat(starts - ends + sizes, sizes)
-    return places + np.arange(len(places))

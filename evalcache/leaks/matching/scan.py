@@ -1,115 +1,78 @@
-"""Checks one block of training data against the eval items. Any process can do that."""
+"""Checks training data against the eval items. Any process can do that."""
 
-import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
-from evalcache.leaks.inputs import fields, shards
+from evalcache.leaks.inputs import fields, storage
 from evalcache.leaks.inputs.blocks import Block
-from evalcache.leaks.inputs.fields import Row
 from evalcache.leaks.inputs.items import Items, show_tokens
-from evalcache.leaks.matching.copies import SHORTEST_TOKENS, Copies
+from evalcache.leaks.inputs.parts import Parts, Reader
+from evalcache.leaks.inputs.sources import Source
+from evalcache.leaks.matching.copies import Copies
+from evalcache.leaks.matching.found import Cause, Found, Leak
 from evalcache.leaks.matching.near import Near
 from evalcache.leaks.matching.pieces import Pieces
+from evalcache.leaks.matching.targets import Targets
+from evalcache.leaks.matching.texts import Texts
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Hashes, Places, Symbols, excerpt, to_symbols
+from evalcache.leaks.words import GRAM, SHORTEST_TOKENS
+
+_STUB_TOKENS = 3
 
 
-class Job(NamedTuple):
-    block: Block
-    # The fields that hold a row's text, where it has them.
-    fields: Sequence[str]
-    # If set, any other field is read too where it holds prose, except these.
-    prose_except: Collection[str] | None = None
+class _Notes:
+    """The leaks of one block. Its first rows may belong to the block before."""
 
+    def __init__(self, found: Found, file: str, earlier: int, removing: Collection[str]) -> None:
+        self._found, self._file, self._earlier, self._removing = found, file, earlier, removing
+        self.rows: dict[Cause, set[int]] = defaultdict(set)
 
-@dataclasses.dataclass
-class Hit:
-    """The first row that leaks an item in one way."""
-
-    row: int
-    evidence: str
-    rows: int = 1
-
-
-class NearHit(NamedTuple):
-    item: int
-    row: int
-    grams: Places
-    evidence: str
-
-
-@dataclasses.dataclass
-class Found:
-    rows: int = 0
-    blank_rows: int = 0
-    # The fields that the rows have, and those that were read and had a value.
-    present: set[str] = dataclasses.field(default_factory=set)
-    used: set[str] = dataclasses.field(default_factory=set)
-    hits: dict[tuple[str, int], Hit] = dataclasses.field(default_factory=dict)
-    leaking: set[int] = dataclasses.field(default_factory=set)
-    near: list[NearHit] = dataclasses.field(default_factory=list)
-    marks: tuple[Places, Hashes] | None = None
-    tags: Counter[str] = dataclasses.field(default_factory=Counter)
-    tagged_rows: int = 0
-    noted: set[tuple[int, int, str]] = dataclasses.field(default_factory=set)
-
-    def note(self, kind: str, items: list[int], row: int, evidence: Callable[..., str]) -> None:
-        """`evidence` makes the text, which only an item's first row needs."""
-        self.leaking.add(row)
-        for item in items:
-            hit = self.hits.get((kind, item))
-            if hit is None:
-                self.hits[kind, item] = Hit(row, evidence())
-            elif (item, row, kind) not in self.noted:
-                hit.rows += 1
-                if row < hit.row:
-                    hit.row, hit.evidence = row, evidence()
-            self.noted.add((item, row, kind))
-
-
-class Parts(NamedTuple):
-    """The texts of some rows: their fields, or the messages of a chat."""
-
-    texts: list[str]
-    # Row n has texts[bounds[n] : bounds[n + 1]].
-    bounds: Places
-    used: set[str]
-
-
-def parts_of(rows: list[Row], job: Job, present: set[str]) -> Parts:
-    found = {name: fields.column(rows, name, present) for name in job.fields}
-    if job.prose_except is not None:
-        skipped = {*job.fields, *job.prose_except}
-        for name in sorted(name for name in present if fields.plain_name(name) not in skipped):
-            values = [row.get(name) for row in rows]
-            if not set(map(type, values)) <= {int, float, bool, type(None)}:
-                found[fields.plain_name(name)] = list(map(fields.prose_in, values))
-    columns = {name: values for name, values in found.items() if values and any(values)}
-    cells = list(itertools.chain.from_iterable(zip(*columns.values(), strict=True)))
-    if fields.are_plain_texts(cells):
-        return Parts(cells, np.arange(len(rows) + 1) * len(columns), set(columns))
-    if len(columns) == 1 and (said := fields.plain_chats(cells)):
-        return Parts(said, np.cumsum([0, *map(len, cells)]), set(columns))
-    texts = [fields.texts_in(row) for row in zip(*columns.values(), strict=True)]
-    used = {name for name, values in columns.items() if any(map(fields.texts_in, values))}
-    return Parts(list(itertools.chain(*texts)), np.cumsum([0, *map(len, texts)]), used)
+    def note(
+        self,
+        cause: Cause,
+        rows: Collection[int],
+        evidence: Callable[[], str],
+        similarity: float | None = None,
+        is_a_copy: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """The functions are costly, and only some rows need them."""
+        if max(rows) < self._earlier:
+            return
+        self.rows[cause].add(min(rows))
+        row, leaks = min(rows) - self._earlier, self._found.leaks
+        known = leaks.get(cause)
+        if not known or (similarity or 0, -row) > (known.similarity or 0, -known.row):
+            known = Leak(self._file, row, evidence(), None, similarity)
+        leaks[cause] = known if similarity else known._replace(rows=len(self.rows[cause]))
+        if self._removing and (cause[0] in self._removing or is_a_copy()):
+            for number in rows:
+                self._found.remove(number - self._earlier, cause)
+        elif self._removing:
+            self._found.spared.update(number - self._earlier for number in rows)
 
 
 class Scanner:
-    def __init__(self, items: Items, options: Options) -> None:
-        self._options = options
-        if items.are_tokens:
-            self._copies = Copies(items.symbols, SHORTEST_TOKENS)
+    def __init__(self, items: Items, options: Options, reader: Reader) -> None:
+        self.reader = reader
+        self._shared_fields, self._tag_field = options.shared_fields, options.tag_field
+        # What blocks must go, so that the clean data passes.
+        self._removing = {"exact", *options.blocking} if options.write_clean else set()
+        self._tokens = None
+        if items.tokens:
+            self._tokens = Copies(items.tokens, SHORTEST_TOKENS), items.tokens.values.dtype
+            sizes = np.diff(items.tokens.bounds)
+            self.too_short = set(np.flatnonzero(sizes < SHORTEST_TOKENS).tolist())
+            self.unchecked = set(np.flatnonzero(sizes < _STUB_TOKENS).tolist())
         else:
-            self._copies = Copies.of_texts(items.texts)
-            self._pieces = Pieces(items.pieces, [each.items for each in items.sets])
-        sets = np.repeat(np.arange(len(items.sets)), [len(each.items) for each in items.sets])
-        self.near = None if items.are_tokens else Near(items.symbols, sets)
+            targets = Targets(items)
+            self._pieces = Pieces(targets)
+            self._near = Near(targets, [each.items for each in items.sets])
+            self.too_short, self.unchecked = targets.too_short, targets.unchecked
         self._labelled: dict[str, dict[str, list[int]]] = {}
         for kind, labels in items.labels.items():
             self._labelled[kind] = defaultdict(list)
@@ -117,112 +80,83 @@ class Scanner:
                 for label in own:
                     self._labelled[kind][label].append(item)
 
-    def scan(self, job: Job) -> Found:
-        found = self._scan_tokens(job.block.data) if self.near is None else self._scan_rows(job)
-        found.noted.clear()
+    def scan_file(self, source: Source) -> Found | None:
+        """None if this machine does not see the file that was listed."""
+        if not storage.is_seen(source.location, source.stamp):
+            return None
+        found = Found()
+        for block in self.reader.blocks(source):
+            found.extend(self.scan(block))
         return found
 
-    def _scan_tokens(self, tokens: Any) -> Found:
-        starts, sizes = shards.documents(tokens, self._options.bos)
+    def scan(self, block: Block) -> Found:
+        if self._tokens:
+            return self._scan_tokens(block, *self._tokens)
+        parts = self.reader.parts(block)
+        texts, found = Texts(parts), Found()
+        notes = _Notes(found, block.source.path, parts.earlier, self._removing)
+        if not block.is_rest:
+            sizes = np.diff(texts.rows[parts.earlier :])
+            found.rows, found.blank_rows = len(sizes), int((sizes == 0).sum())
+            found.present, found.used = set(parts.present), set(parts.used)
+            self._scan_labels(parts, found, notes)
+        self._scan_copies(texts, notes)
+        self._scan_near(texts, notes)
+        return found
+
+    def _scan_copies(self, texts: Texts, notes: _Notes) -> None:
+        for item, kind, spans, is_a_copy in self._pieces.find(texts):
+            rows = {
+                row for a, b in spans for row in range(texts.row_of(a), texts.row_of(b - 1) + 1)
+            }
+            evidence = functools.partial(texts.excerpt, min(spans)[0])
+            similarity = 1.0 if kind == "near" else None
+            notes.note((kind, item), rows, evidence, similarity, functools.partial(bool, is_a_copy))
+
+    def _scan_near(self, texts: Texts, notes: _Notes) -> None:
+        for found in self._near.candidates(texts):
+            item, start = found.view.item, int(found.places[0])
+            copies = [notes.rows.get((kind, item), ()) for kind in ("exact", "contained")]
+            if any(copies) and not self._removing:
+                continue
+            is_known = not texts.flows and any(texts.row_of(start) in rows for rows in copies)
+            if not is_known and self._near.is_near(found, texts):
+                words = (found.places[:, None] + np.arange(GRAM)).ravel()
+                notes.note(
+                    (found.view.kind, item),
+                    set((texts.rows.searchsorted(words, "right") - 1).tolist()),
+                    functools.partial(texts.excerpt, start),
+                    max(round(found.share, 3), 0.001),
+                    functools.partial(self._near.is_a_copy, found, texts),
+                )
+
+    def _scan_tokens(self, block: Block, copies: Copies, dtype: Any) -> Found:
+        tokens, (starts, sizes) = block.data.tokens, block.data.own()
+        if tokens.dtype != dtype:
+            tokens = np.minimum(tokens.astype(np.uint32), np.iinfo(dtype).max).astype(dtype)
         found = Found(len(starts))
-        for row, items in self._copies.equal(tokens, starts, sizes):
-            found.note(
-                "exact",
-                items,
-                row,
-                lambda row=row: show_tokens(tokens[starts[row] :][: sizes[row]]),
-            )
-        for start, end, items in self._copies.within(tokens):
-            row = int(starts.searchsorted(start, "right")) - 1
-            if end - start < sizes[row]:
-                found.note("contained", items, row, lambda s=start, e=end: show_tokens(tokens[s:e]))
+        notes = _Notes(found, block.source.path, 0, self._removing)
+        whole = copies.equal(tokens, starts, sizes)
+        spans = [(int(starts[row]), int(starts[row] + sizes[row]), items) for row, items in whole]
+        for start, end, items in [*spans, *copies.within(tokens)]:
+            first, last = (block.data.bounds.searchsorted([start, end - 1], "right") - 1).tolist()
+            kind = "exact" if (start, end - start) == (starts[first], sizes[first]) else "contained"
+            for item in (item for item in items if item not in self.unchecked):
+                evidence = functools.partial(show_tokens, tokens[start:end])
+                notes.note((kind, item), range(first, last + 1), evidence)
         return found
 
-    def _scan_rows(self, job: Job) -> Found:
-        block = job.block
-        if block.source.format == "text":
-            earlier, lines = block.lines(block.overlap), block.lines()
-            found = Found(len(lines), present={"text"})
-            parts = Parts(earlier + lines, np.arange(len(earlier) + len(lines) + 1), {"text"})
-            self._search(_Texts(parts, found, len(earlier), flows=True))
-            return found
-        rows = block.rows()
-        found = Found(len(rows), present=fields.names_in(rows))
-        parts = parts_of(rows, job, found.present)
-        self._search(_Texts(parts, found, 0, flows=False))
-        self._scan_labels(rows, found)
-        return found
+    def _scan_labels(self, parts: Parts, found: Found, notes: _Notes) -> None:
+        def values(name: str) -> list[Any]:
+            return fields.column(parts.rows, name, found.present) or []
 
-    def _search(self, texts: "_Texts") -> None:
-        texts.search(self._copies, self._pieces, self.near)
-
-    def _scan_labels(self, rows: list[Row], found: Found) -> None:
-        for kind, name in self._options.shared_fields.items():
-            labels = list(map(fields.labels_in, fields.column(rows, name, found.present) or ()))
+        for kind, name in self._shared_fields.items():
+            labels = list(map(fields.labels_in, values(name)))
             found.used |= {name} if any(labels) else set()
             for row, label in ((row, label) for row, own in enumerate(labels) for label in own):
-                if items := self._labelled[kind].get(label):
-                    found.note(kind, items, row, lambda n=name, v=label: f"{n} is {v}")
-        if name := self._options.tag_field or "":
-            tags = list(
-                filter(None, map(fields.tags_in, fields.column(rows, name, found.present) or ()))
-            )
+                for item in self._labelled[kind].get(label, ()):
+                    notes.note((kind, item), [row], functools.partial(str, f"{name} is {label}"))
+        if self._tag_field:
+            tags = list(filter(None, map(fields.tags_in, values(self._tag_field))))
             found.tags, found.tagged_rows = Counter(itertools.chain(*tags)), len(tags)
-            found.used |= {name} if tags else set()
-
-
-class _Texts:
-    """The first `skipped` rows belong to the block before. If it `flows`, rows are lines."""
-
-    def __init__(self, parts: Parts, found: Found, skipped: int, *, flows: bool) -> None:
-        self._texts = parts.texts
-        self._found = found
-        self._skipped = skipped
-        self._flows = flows
-        self._values, self._parts = to_symbols(parts.texts)
-        self._rows = self._parts[parts.bounds]
-        found.used |= parts.used
-        found.blank_rows = int((np.diff(self._rows[skipped:]) == 0).sum())
-
-    def search(self, copies: Copies, pieces: Pieces, near: Near | None) -> None:
-        whole = self._find_equal(copies, self._parts)
-        if len(self._rows) != len(self._parts):
-            whole |= self._find_equal(copies, self._rows)
-        for start, end, items in copies.within(self._values):
-            first, last = self._row_at(start), self._row_at(end - 1)
-            if (start, end) not in whole and last >= 0 and (first == last or self._flows):
-                self._found.note("contained", items, first, lambda s=start: self._excerpt(s))
-                self._found.leaking.update(range(first, last + 1))
-        for item, start, is_exact in pieces.find(Symbols(self._values, self._parts), self._rows):
-            if (row := self._row_at(start)) >= 0:
-                kind = "exact" if is_exact else "contained"
-                self._found.note(kind, [item], row, lambda s=start: self._excerpt(s))
-        if near:
-            self._find_near(near)
-
-    def _find_equal(self, copies: Copies, bounds: Places) -> set[tuple[int, int]]:
-        spans = set()
-        for number, items in copies.equal(self._values, bounds[:-1], np.diff(bounds)):
-            start, end = bounds[number : number + 2].tolist()
-            spans.add((start, end))
-            if (row := self._row_at(start)) >= 0:
-                self._found.note("exact", items, row, lambda s=start: self._excerpt(s))
-        return spans
-
-    def _find_near(self, near: Near) -> None:
-        found = self._found
-        candidates, postings, marks = near.scan(Symbols(self._values, self._parts), self._rows)
-        found.marks = postings, marks
-        for item, number, word, grams in candidates:
-            row = number - self._skipped
-            if row >= 0 and not any(
-                (item, row, kind) in found.noted for kind in ("exact", "contained")
-            ):
-                found.near.append(NearHit(item, row, grams, self._excerpt(word)))
-
-    def _row_at(self, word: int) -> int:
-        return int(self._rows.searchsorted(word, "right")) - 1 - self._skipped
-
-    def _excerpt(self, word: int) -> str:
-        part = int(self._parts.searchsorted(word, "right")) - 1
-        return excerpt(self._texts[part], int(word - self._parts[part]))
+            found.used |= {self._tag_field} if tags else set()

@@ -1,17 +1,19 @@
 """Tells a rewording of an eval item from a text that merely has the same topic."""
 
+import itertools
 import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evalcache.leaks.inputs.items import Items
-from evalcache.leaks.matching.scan import Job
-from evalcache.leaks.matching.training import Leak
+from evalcache.leaks.inputs.parts import Reader
+from evalcache.leaks.matching.found import Leak
+from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.paraphrase import neighbours
 from evalcache.leaks.paraphrase.neighbours import Nearby, Neighbours, Passage, View
 from evalcache.leaks.words import excerpt, words_of
@@ -52,31 +54,36 @@ class Paraphrases:
 
     def __init__(self, items: Items, model: str) -> None:
         self._embed = neighbours.load_model(model)
-        self._sets = [neighbours.views_of(items.texts, each.items) for each in items.sets]
-        self._reworded: set[str] = set()
-        self._window = 0
+        named = (texts for each in items.sets for texts in items.naming(each).values())
+        # A question that follows a context says little without it.
+        texts = [
+            "\n".join(dict.fromkeys(itertools.chain(*item.contexts, own)))
+            for item, own in zip(items.parts, named, strict=True)
+        ]
+        self._sets = [neighbours.views_of(texts, each.items) for each in items.sets]
 
-    def rows_in(self, job: Job) -> set[int]:
-        """The rows of a block that hold a text which `find` has judged a paraphrase."""
-        found = neighbours.passages([job], self._window) if self._reworded else ()
-        return {passage.place[1] for passage in found if passage.text in self._reworded}
-
-    def find(self, jobs: Iterable[Job]) -> Iterator[tuple[int, Leak]]:
-        """Every pair that is judged a paraphrase, an item's likeliest first."""
+    def find(self, reader: Reader, tally: Tally, *, removing: bool) -> None:
+        """Adds each item's likeliest paraphrase to the tally, and the rows that hold any."""
         if not (views := [view for each in self._sets for view in each]):
             return
-        found = Neighbours(views, self._embed)
-        self._window = neighbours.window_size(views)
-        found.read(neighbours.passages(jobs, self._window))
+        found, window = Neighbours(views, self._embed), neighbours.window_size(views)
+        found.read(neighbours.passages(reader, tally.files, window, "embedding"))
+        reworded: dict[str, int] = {}
         start = 0
         for each in self._sets:
             own = slice(start, start := start + len(each))
             judged = pairs(each, found.vectors[own], found.nearest[own])
             likely = [pair for pair in judged if pair.likelihood() > THRESHOLD]
-            for pair in sorted(likely, key=Pair.likelihood, reverse=True):
-                self._reworded.add(pair.passage.text)
-                evidence = excerpt(pair.passage.text)
-                yield pair.item, Leak(*pair.passage.place, evidence, None, round(pair.cosine, 3))
+            for item, (text, place), cosine, _ in sorted(likely, key=Pair.likelihood, reverse=True):
+                reworded.setdefault(text, item)
+                leak = Leak(*place, excerpt(text), None, round(cosine, 3))
+                tally.leaks.setdefault(("paraphrase", item), leak)
+        if removing and reworded:
+            files = {source.path: file for source, file in tally.files.items()}
+            for text, (path, row) in neighbours.passages(reader, tally.files, window, "sorting"):
+                # The model takes a text that an item only quotes for a rewording too.
+                if text in reworded and row not in files[path].spared:
+                    files[path].remove(row, ("paraphrase", reworded[text]))
 
 
 def pairs(views: Sequence[View], vectors: Any, nearest: Sequence[list[Nearby]]) -> Iterator[Pair]:

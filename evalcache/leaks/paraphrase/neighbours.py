@@ -1,16 +1,18 @@
 """The training texts that lie nearest to each eval item in an embedding model's space."""
 
+import dataclasses
 import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalcache.engine.progress import byte_progress
 from evalcache.errors import EvalcacheError
-from evalcache.leaks.inputs import fields
-from evalcache.leaks.matching.scan import Job, parts_of
+from evalcache.leaks.inputs.parts import Reader
+from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.words import words_of
 
 KEPT = 8
@@ -104,18 +106,26 @@ def window_size(views: Sequence[View]) -> int:
     return int(min(max(usual, _SHORTEST_WINDOW), _LONGEST_WINDOW))
 
 
-def passages(jobs: Iterable[Job], window: int) -> Iterator[Passage]:
+def passages(
+    reader: Reader, sources: Collection[Source], window: int, doing: str
+) -> Iterator[Passage]:
     """Each field or message of each row, and if it is long, also its windows."""
-    path, done = "", 0
-    for job in jobs:
-        path, done = job.block.source.path, done if job.block.source.path == path else 0
-        rows = job.block.rows()
-        parts = parts_of(rows, job, fields.names_in(rows))
-        owners = np.repeat(np.arange(len(rows)), np.diff(parts.bounds))
-        for text, row in zip(parts.texts, owners.tolist(), strict=True):
-            if len(words_of(text[:200])) >= _FEWEST_WORDS:
-                yield from (Passage(each, (path, done + row)) for each in windows(text, window))
-        done += len(rows)
+    with byte_progress(doing, sum(source.stamp.size for source in sources)) as advance:
+        for source in sources:
+            done = 0
+            for block in reader.blocks(source):
+                parts = reader.parts(dataclasses.replace(block, overlap=b""))
+                rows = done + np.repeat(np.arange(len(parts.bounds) - 1), np.diff(parts.bounds))
+                for text, row in zip(parts.texts, rows.tolist(), strict=True):
+                    if len(words_of(text[:200])) >= _FEWEST_WORDS and not _is_one_word(text):
+                        yield from (Passage(t, (source.path, row)) for t in windows(text, window))
+                done += len(parts.bounds) - 1
+                advance(block.size)
+
+
+def _is_one_word(text: str) -> bool:
+    """As a URL or an id is."""
+    return text.isascii() and not text.split(maxsplit=1)[1:]
 
 
 def windows(text: str, size: int) -> Iterator[str]:

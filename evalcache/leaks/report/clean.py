@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,86 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evalcache.engine.progress import tracked
 from evalcache.errors import EvalcacheError
-from evalcache.leaks.inputs import shards
-from evalcache.leaks.inputs.blocks import Block
+from evalcache.leaks.inputs import storage, token_files
+from evalcache.leaks.inputs.blocks import Block, is_arrow_file, read_blocks
+from evalcache.leaks.inputs.parts import Reader
+from evalcache.leaks.inputs.shards import Shard
 from evalcache.leaks.inputs.sources import Source
+from evalcache.leaks.inputs.tables import UNNAMED
+from evalcache.leaks.matching.found import Found
 from evalcache.store.export import whole_or_nothing
 
 # Each block, with a flag for each row that stays.
 Kept = Iterable[tuple[Block, list[bool]]]
 
 
+def is_folder(path: str) -> bool:
+    if storage.is_remote(path):
+        raise EvalcacheError("--write-clean writes to this machine. Name a local file or folder.")
+    return path.endswith(("/", os.sep)) or Path(path).is_dir() or not Path(path).suffix
+
+
 def check_target(path: str, train: Sequence[Source], inputs: Collection[str]) -> Source:
     target = Source.of(path)
-    kinds = {"csv" if source.format == "tsv" else source.format for source in train}
-    allowed = (
-        {"tokens"} if "tokens" in kinds else {"jsonl", "json", *(() if len(kinds) > 1 else kinds)}
-    )
-    if not target or ("csv" if target.format == "tsv" else target.format) not in allowed:
-        ending = ".bin" if "tokens" in kinds else ".jsonl, or like all the training files"
+    kinds = set(map(_kind, train))
+    shards = [source for source in train if isinstance(source, Shard)]
+    allowed = (set() if kinds - {min(kinds)} else kinds) | (set() if shards else {"jsonl", "json"})
+    shapes = {(shard.file.dtype, shard.file.width, shard.file.index) for shard in shards}
+    if (
+        not target
+        or _kind(target) not in allowed
+        or len(shapes) > 1
+        or any(s.file.index for s in shards)
+    ):
+        ending = (
+            "like all the training files" if shards else "in .jsonl, or like all the training files"
+        )
         raise EvalcacheError(
-            f"Cannot write these rows to {path}. Name a file that ends in {ending}."
+            f"Cannot write these rows to {path}. Name a folder, with a slash at its end, or a "
+            f"file that ends {ending}."
         )
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise EvalcacheError(f"{path} is an input. Name a new file for --write-clean.")
     return target
 
 
-def write_clean(target: Source, blocks: Kept, bos: int) -> None:
-    with whole_or_nothing(Path(target.path)) as temporary, contextlib.ExitStack() as stack:
-        file = stack.enter_context(temporary.open("wb"))
-        if target.codec:
-            file = stack.enter_context(pa.CompressedOutputStream(file, target.codec))
-        if target.format == "tokens":
-            _write_tokens(file, blocks, bos)
-        elif target.format == "parquet":
-            _write_parquet(file, blocks)
+def _kind(source: Source) -> str:
+    if source.format == "tokens":
+        return Path(source.path).suffix.lower()
+    return "csv" if source.format == "tsv" else source.format
+
+
+def check_unchanged(source: Source) -> None:
+    if storage.stamp_of(source.location) != source.stamp:
+        raise EvalcacheError(
+            f"{source.path} has changed since it was checked. Run the command again."
+        )
+
+
+def kept_rows(reader: Reader, files: Mapping[Source, Found]) -> Kept:
+    for source, found in files.items():
+        done = 0
+        for block in read_blocks(source, reader.names):
+            if not block.is_rest:
+                rows = range(done, done := done + block.count())
+                yield block, [row not in found.removed for row in rows]
+        check_unchanged(source)
+
+
+def write_file(target: Source, reader: Reader, files: Mapping[Source, Found]) -> None:
+    each = tracked(files.items(), len(files))
+    blocks = (block for source, found in each for block in kept_rows(reader, {source: found}))
+    with (
+        whole_or_nothing(Path(target.path)) as temporary,
+        temporary.open("wb") as packed,
+        storage.through(target.codec, packed, "wb") as file,
+    ):
+        if isinstance(first := next(iter(files)), Shard):
+            write_tokens(file, first, blocks)
+        elif target.format in ("parquet", "arrow"):
+            write_columns(file, target.format, blocks)
         elif target.format in ("csv", "tsv"):
             _write_table(file, blocks, "\t" if target.format == "tsv" else ",")
         elif target.format == "json":
@@ -59,10 +104,10 @@ def write_clean(target: Source, blocks: Kept, bos: int) -> None:
             for line in _json_lines(blocks):
                 file.write(line + b"\n")
         else:
-            _write_text(file, blocks)
+            write_lines(file, blocks)
 
 
-def _write_text(file: Any, blocks: Kept) -> None:
+def write_lines(file: Any, blocks: Kept) -> None:
     for block, kept in blocks:
         flags = iter(kept)
         # Blank lines are no rows, but they part paragraphs and documents.
@@ -75,12 +120,14 @@ def _json_lines(blocks: Kept) -> Iterator[bytes]:
         if isinstance(block.data, bytes) and block.source.format != "text":
             yield from itertools.compress(filter(bytes.strip, block.data.splitlines()), kept)
         else:
-            for row in itertools.compress(block.rows(), kept):
-                text = json.dumps(row, ensure_ascii=False, default=_as_json)
-                yield text.encode(errors="backslashreplace")
+            yield from map(as_json, itertools.compress(block.rows(), kept))
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, default=_as_text).encode(errors="backslashreplace")
+
+
+def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
         raise EvalcacheError("The training rows hold binary data. Write them to a .parquet file.")
     return str(value)
@@ -97,38 +144,40 @@ def _write_table(file: Any, blocks: Kept, separator: str) -> None:
     columns: dict[str, str] = {}
     for block, kept in blocks:
         if not columns:
-            write(columns := dict.fromkeys(max(block.data, key=len), ""))
+            columns = dict.fromkeys(max(block.data, key=len), "")
+            if f"{UNNAMED}1" not in columns:
+                write(columns)
         for row in itertools.compress(block.data, kept):
             if not row.keys() <= columns.keys():
                 raise _other_columns(block)
             write((columns | row).values())
 
 
-def _write_parquet(file: Any, blocks: Kept) -> None:
+def write_columns(file: Any, kind: str, blocks: Kept) -> None:
     with contextlib.ExitStack() as stack:
-        writer = None
+        writer = schema = None
         for block, kept in blocks:
-            writer = writer or stack.enter_context(pq.ParquetWriter(file, block.data.schema))
-            if not block.data.schema.equals(writer.schema):
+            if not writer:
+                schema = block.data.schema
+                writer = stack.enter_context(_column_writer(kind, block.source)(file, schema))
+            if not block.data.schema.equals(schema):
                 raise _other_columns(block)
             writer.write_table(block.data.filter(kept))
 
 
+def _column_writer(kind: str, like: Source) -> Any:
+    if kind == "parquet":
+        return pq.ParquetWriter
+    with like.open() as (file, _):
+        return pa.ipc.new_file if is_arrow_file(file) else pa.ipc.new_stream
+
+
 def _other_columns(block: Block) -> EvalcacheError:
     return EvalcacheError(
-        f"{block.source.path} has other columns than the files before it. Write to a .jsonl file."
+        f"{block.source.path} has other columns than the files before it. Write to a folder."
     )
 
 
-def _write_tokens(file: Any, blocks: Kept, bos: int) -> None:
-    file.write(shards.header(0))
-    count = 0
-    for block, kept in blocks:
-        starts, sizes = shards.documents(block.data, bos)
-        tokens = block.data[np.repeat(kept, sizes + (starts > 0))]
-        count += len(tokens)
-        if count >= 2**31:
-            raise EvalcacheError("One shard cannot hold so many tokens. Clean a few at a time.")
-        file.write(tokens.tobytes())
-    file.seek(0)
-    file.write(shards.header(count))
+def write_tokens(file: Any, like: Shard, blocks: Kept) -> None:
+    runs = (b.data.tokens[np.repeat(kept, np.diff(b.data.bounds))] for b, kept in blocks)
+    token_files.write_tokens(file, like.file, runs)

@@ -8,9 +8,12 @@ from typing import Any
 
 from evalcache.leaks.inputs import fields
 from evalcache.leaks.inputs.items import EvalSet, Items
-from evalcache.leaks.matching.training import Leak, Tally
+from evalcache.leaks.matching.found import Leak
+from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
 from evalcache.leaks.report.families import families_of
+from evalcache.leaks.signs import agree, signs_of
+from evalcache.leaks.words import to_symbols
 
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3
@@ -49,11 +52,22 @@ def leak_findings(
 
 
 def duplicates(items: Items, pool: EvalSet) -> Iterator[Finding]:
-    firsts: dict[bytes, int] = {}
+    texts = {item: "\n".join(items.parts[item].posed) for item in pool.items if items.parts}
+    symbols, start = (
+        (items.tokens, 0) if items.tokens else (to_symbols([*texts.values()]), pool.items.start)
+    )
+    # The items with the same words that repeat no other. Their operators differ.
+    originals: dict[bytes, dict[int, list[int] | None]] = defaultdict(dict)
     for item in pool.items:
-        text = items.symbols.text(item)
-        if text and (first := firsts.setdefault(text, item)) != item:
-            answers = [fields.label(items.answers[n]) for n in (first, item) if items.answers]
+        if not (words := symbols.text(item - start)):
+            continue
+        alike = originals[words]
+        if not alike:
+            alike[item] = None
+        elif (first := _repeated(item, alike, texts)) is not None:
+            answers = [
+                fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
+            ]
             differ = all(answers) and len({answer.casefold() for answer in answers}) > 1
             how = f", with the answer {answers[1]!r} for {answers[0]!r}" if differ else ""
             yield _about("duplicate", items, pool, item) | {
@@ -63,6 +77,18 @@ def duplicates(items: Items, pool: EvalSet) -> Iterator[Finding]:
                 "answers_differ": differ,
                 "evidence": f"repeats {items.ids[first]}{how}",
             }
+
+
+def _repeated(
+    item: int, originals: dict[int, list[int] | None], texts: dict[int, str]
+) -> int | None:
+    signs = signs_of(texts.get(item, ""))
+    for other, known in originals.items():
+        originals[other] = known = signs_of(texts.get(other, "")) if known is None else known
+        if agree(signs, known) and agree(known, signs):
+            return other
+    originals[item] = signs
+    return None
 
 
 def rates(

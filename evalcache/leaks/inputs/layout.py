@@ -1,0 +1,320 @@
+"""What each field of an eval file is to its item: question, context, option or answer.
+
+The values decide wherever they can. A name only settles what they leave open, and a layout with
+no sign of which text is the question has every long text checked as one.
+"""
+
+import dataclasses
+import itertools
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from evalcache.errors import InputError
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.words import SHORTEST_WORDS, length_in_words
+
+_ASKING = {"question", "questions", "prompt", "problem", "query", "instruction"}
+_ANSWERING = {
+    *fields.ANSWERS, "answers", "solutions", "targets", "outputs", "responses", "completion",
+    "explanation", "rationale", "reference", "references", "chosen", "rejected",
+}  # fmt: skip
+_CHOOSING = {"choice", "choices", "option", "options"}
+_SETTING = {"context", "passage", "input"}
+_PROSE_WORDS, _CONTEXT_WORDS = 3, 6
+_MOST_REPEATS, _STEM_WORDS = 3, 16
+_SAMPLE = 200
+# What follows these in a name stands for the earlier turns of a chat, and for its replies.
+_EARLIER, _REPLIES = "\0context", "\0answer"
+
+Cells = dict[str, list[str]]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Item:
+    """An item's texts. A group holds those of one field."""
+
+    question: Sequence[str] = ()
+    contexts: Sequence[Sequence[str]] = ()
+    options: Sequence[str] = ()
+    answers: Sequence[str] = ()
+    # Its other texts, and whether any of them may be the real question.
+    others: Sequence[Sequence[str]] = ()
+    is_unsure: bool = False
+    # The question with the instructions that the whole set has around it.
+    framed: str = ""
+
+    @property
+    def posed(self) -> list[str]:
+        return [*itertools.chain(*self.contexts), *self.question, *self.options]
+
+
+class _Column(NamedTuple):
+    name: str
+    # The mean length of its values, and the shares that are distinct, lists and questions.
+    words: float
+    distinct: float
+    lists: float
+    asks: float
+
+    @property
+    def terms(self) -> list[str]:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)
+        return re.findall("[a-z]+", spaced.lower())
+
+    @property
+    def is_answer(self) -> bool:
+        return not _ANSWERING.isdisjoint(self.terms)
+
+    @property
+    def is_telling(self) -> bool:
+        return self.words >= _PROSE_WORDS and self.distinct > 0.5
+
+
+def one_for_each_question(rows: list[Row]) -> list[Row]:
+    """Questions that are listed under a passage get a row each, with a copy of the passage."""
+    for _ in range(fields.DEEPEST):
+        sample = [dict(_leaves(row)) for row in rows[:: len(rows) // _SAMPLE + 1]]
+        if not (name := _list_of_questions(sample)):
+            break
+        rows = [inner for row in rows for inner in _spread(dict(_leaves(row)), name)]
+    return rows
+
+
+def _list_of_questions(rows: list[Row]) -> str | None:
+    if any(
+        _is_question(name, value) for row in rows for name, value in row.items() if name[-1:] != "s"
+    ):
+        return None
+    for row in rows:
+        for name, value in row.items():
+            if isinstance(value, list) and (
+                _last(name) == "questions" or (fields.is_records(value) and _asks(value))
+            ):
+                return name
+    return None
+
+
+def _last(name: str) -> str:
+    return fields.plain_name(name.rpartition(".")[2])
+
+
+def _is_question(name: str, value: Any) -> bool:
+    return isinstance(value, str) and _last(name) in _ASKING - {"instruction", "prompt"}
+
+
+def _asks(records: list[Any]) -> bool:
+    return any(
+        _asks(value)
+        if fields.is_records(value)
+        else _last(name) in _ASKING or (isinstance(value, str) and value.rstrip().endswith("?"))
+        for record in records
+        if isinstance(record, dict)
+        for name, value in _leaves(record)
+    )
+
+
+def _spread(row: Row, name: str) -> Iterator[Row]:
+    members = row.get(name)
+    if not isinstance(members, list):
+        yield row
+        return
+    # A list as long as that of the questions has a member for each.
+    beside = {k: v for k, v in row.items() if isinstance(v, list) and len(v) == len(members)}
+    outer = {k: v for k, v in row.items() if k not in beside and k != "id"}
+    for number, member in enumerate(members):
+        own = member if isinstance(member, dict) else {"question": member}
+        shared = outer | {key: values[number] for key, values in beside.items() if key != name}
+        yield {f"outer.{key}" if key in own else key: value for key, value in shared.items()} | own
+
+
+def _leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, raw in row.items():
+        value = fields.parsed(raw)
+        if (
+            isinstance(value, dict)
+            and not fields.role(value)
+            and prefix.count(".") < fields.DEEPEST
+        ):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _cells(row: Row) -> Cells:
+    cells: Cells = {}
+    for name, value in _leaves(row):
+        if isinstance(value, str):
+            cells[name] = [value] if value.strip() else []
+        elif said := fields.user_turns(value):
+            replies = [turn for turn in value if fields.role(turn) in fields.MODEL_ROLES]
+            cells[name + _EARLIER], cells[name] = (
+                fields.texts_in(said[:-1]),
+                fields.texts_in(said[-1]),
+            )
+            cells[name + _REPLIES] = fields.texts_in(replies)
+        elif fields.is_records(value):
+            for inner, texts in (
+                pair for each in value if isinstance(each, dict) for pair in _cells(each).items()
+            ):
+                cells.setdefault(f"{name}.{inner}", []).extend(texts)
+        elif not isinstance(value, bytes):
+            cells[name] = list(filter(str.strip, fields.texts_in(value)))
+    return cells
+
+
+def _describe(name: str, values: list[list[str]]) -> _Column:
+    sample = values[:: len(values) // _SAMPLE + 1]
+    texts = [text for value in sample for text in value]
+    return _Column(
+        name,
+        words=statistics.fmean(map(_prose_length, texts)),
+        distinct=len(set(map(tuple, values))) / len(values),
+        lists=statistics.fmean(len(value) > 1 for value in sample),
+        asks=statistics.fmean(text.rstrip()[-1:] in ("?", "\uff1f") for text in texts),
+    )
+
+
+def _prose_length(text: str) -> float:
+    """An id, a URL or a block of base64 is one word."""
+    start = text[:2000]
+    return len(start.split()) if start.isascii() else length_in_words(start)
+
+
+class Layout:
+    def __init__(
+        self, rows: list[Row], labels: Sequence[str], answer: str | None, path: str
+    ) -> None:
+        """`labels` and `answer` are fields that the user has named as such."""
+        self._cells = list(map(_cells, rows))
+        values = defaultdict(list)
+        for cells in self._cells:
+            for name, texts in cells.items():
+                if texts:
+                    values[name].append(texts)
+        skipped = {"id", *map(fields.plain_name, labels)}
+        columns = [
+            _describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped
+        ]
+        answers = [c for c in columns if c.is_answer or _last(c.name) == fields.plain_name(answer)]
+        questions, self._is_unsure = _questions([c for c in columns if c not in answers])
+        if not questions:
+            raise no_text(path, fields.names_in(rows))
+        self._questions = [column.name for column in questions]
+        self._roles = dict(_roles(columns, questions[0], answers))
+        self.posing: dict[str, None] = {}
+
+    def items(self) -> Iterator[Item]:
+        """Afterwards, `posing` has the fields that posed a question."""
+        firsts = [next((n for n in self._questions if cells.get(n)), "") for cells in self._cells]
+        stems = [tuple(cells.get(n, ())) for cells, n in zip(self._cells, firsts, strict=True)]
+        counts = Counter(stems)
+        for cells, first, stem in zip(self._cells, firsts, stems, strict=True):
+            own = {name: self._roles[name] for name in cells if cells[name] and name in self._roles}
+            if own and _last(first) == "instruction":  # It is incomplete without its input.
+                own |= {name: "question" for name in own if _last(name) in _SETTING}
+            if counts[stem] > 1 and _is_template(stem, counts[stem], len(stems)):
+                own |= {name: "context" for name, role in own.items() if role == "other"}
+            own.pop(first, None)
+            groups = defaultdict(list)
+            for name, role in [(first, "question"), *own.items()] if first else ():
+                groups[role].append(cells[name])
+                if role != "answer" and (role != "other" or self._is_unsure):
+                    self.posing[name.partition("\0")[0]] = None
+            yield Item(
+                _joined(groups["question"]),
+                groups["context"],
+                _joined(groups["option"]),
+                _joined(groups["answer"]),
+                groups["other"],
+                self._is_unsure,
+            )
+
+
+def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
+    """A long question that recurs in some rows is one item with several samples."""
+    return count > total / 2 or (
+        count > _MOST_REPEATS and _prose_length(" ".join(stem)) < _STEM_WORDS
+    )
+
+
+def _joined(groups: list[list[str]]) -> list[str]:
+    return list(itertools.chain(*groups))
+
+
+def _questions(columns: list[_Column]) -> tuple[list[_Column], bool]:
+    """A row's question is the first of these that it has. Also, whether that is a guess."""
+    columns = [column for column in columns if not column.name.endswith(_EARLIER)]
+    single = [c for c in columns if c.lists < 0.5 or "." not in c.name]
+    named = [c for name in fields.QUESTIONS for c in single if _last(c.name) == name]
+    named.sort(key=lambda column: ("." in column.name, column.words < 1.5))
+    telling = [c for c in columns if c.is_telling and _CHOOSING.isdisjoint(c.terms)]
+    hinted = sorted((c for c in telling if _ASKING & set(c.terms)), key=lambda c: -c.words)
+    if named and (_last(named[0].name) in (*_ASKING, "messages") or not hinted):
+        return named, named[0].words < _PROSE_WORDS or "." in named[0].name
+    if hinted:
+        return hinted + named, hinted[0].words < _CONTEXT_WORDS
+    if asking := [column for column in telling if column.asks > 0.5]:
+        return asking, False
+    prose = telling or [column for column in columns if column.words >= _PROSE_WORDS]
+    alike = _alike(columns)
+    apart = [c for c in prose if c not in alike and c.lists < 0.5]
+    long = [column for column in apart if column.words >= SHORTEST_WORDS]
+    return list(dict.fromkeys(long + apart + prose)), True
+
+
+def _alike(columns: list[_Column]) -> list[_Column]:
+    """Those whose names differ only in a last letter or number, as `sol1` and `sol2` do."""
+    stems = defaultdict(list)
+    for column in columns:
+        stems[re.sub(r"\d+$|.$", "", column.name.strip())].append(column)
+    return [column for group in stems.values() if group[1:] for column in group]
+
+
+def _roles(
+    columns: list[_Column], question: _Column, answers: list[_Column]
+) -> Iterator[tuple[str, str]]:
+    rest = [column for column in columns if column is not question]
+    alike = _alike([column for column in rest if not _is_label(column)])
+    for column in rest:
+        is_before = columns.index(column) < columns.index(question)
+        is_listed = column.lists >= 0.5 and not (is_before or column.is_answer)
+        if _is_label(column) and _last(column.name) not in _CHOOSING:
+            continue
+        if _last(column.name) in _SETTING or column.name.endswith(_EARLIER):
+            yield column.name, "context"
+        elif column in alike or _CHOOSING & set(column.terms) or is_listed:
+            yield column.name, "option"
+        elif column in answers:
+            yield column.name, "answer"
+        elif is_before and column.words >= max(_CONTEXT_WORDS, question.words / 2):
+            yield column.name, "context"
+        elif column.words >= _PROSE_WORDS or column.distinct > 0.5 >= question.distinct:
+            yield column.name, "other"
+    yield question.name, "other"
+
+
+def _is_label(column: _Column) -> bool:
+    """A few short values that recur, such as a subject or the letter of the right option."""
+    return (
+        column.words < _PROSE_WORDS
+        and column.distinct < 0.05
+        and _last(column.name) not in _SETTING
+    )
+
+
+def no_such_field(path: str, name: str, present: set[str]) -> InputError:
+    return InputError(f"No row of {path} has a value in {name!r}. {_listing(present)}")
+
+
+def no_text(path: str, present: set[str]) -> InputError:
+    return InputError(
+        f"No field of {path} looks like its text. {_listing(present)} Name one with: --field NAME"
+    )
+
+
+def _listing(present: set[str]) -> str:
+    return f"Its fields are: {', '.join(sorted(filter(None, present))[:20]) or 'none'}."

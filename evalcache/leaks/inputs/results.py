@@ -1,0 +1,182 @@
+"""Per-sample scores: lighteval's details, lm-eval's samples, Inspect's logs, or a table."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from evalcache.engine.report import plural
+from evalcache.errors import InputError
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.blocks import is_one_value, read_rows, read_value
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.sources import Source, list_files
+
+if sys.version_info >= (3, 14):
+    import zipfile
+else:
+    from backports.zstd import zipfile
+
+_ID_FIELDS = ("id", "eval_id", "doc_id", "sample_id")
+_NOT_METRICS = {
+    "",
+    "row",
+    "index",
+    "idx",
+    "epoch",
+    "seed",
+    "unnamed:_0",
+    *_ID_FIELDS,
+    *fields.ANSWERS,
+}
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_INSPECT_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_NUMERIC = re.compile(r"[-+]?\d[\d.,' \u00a0\u202f]*%?")
+
+
+class Result(NamedTuple):
+    # A harness gives the row's id and texts. A table gives its id, its text or both.
+    id: str
+    texts: list[str]
+    metrics: dict[str, float]
+
+
+class Columns(NamedTuple):
+    """The fields of a table that the user has named."""
+
+    ids: Sequence[str] = ()
+    texts: Sequence[str] = ()
+    labels: Sequence[str] = ()
+
+
+def read_results(
+    path: str, warnings: list[str], named: Columns | None = None, exclude: Sequence[str] = ()
+) -> dict[str, list[Result]]:
+    """The scored samples in each file behind a path, once for each repeat.
+
+    A harness's summary of a run, which lies beside its samples, is passed over.
+    """
+    found = {}
+    for source in list_files(path, warnings, exclude, formats={".eval": "inspect"}).sources:
+        if (results := _read(source, named or Columns(), warnings)) is None:
+            continue
+        if not (scored := [result for result in results if result.metrics]):
+            raise InputError(
+                f"{source.path} has no rows with a score. Give each a column of numbers."
+            )
+        if unscored := len(results) - len(scored):
+            warnings.append(
+                f"Left out, for lack of a score: {plural(unscored, 'row')} of {source.path}."
+            )
+        found[source.path] = scored
+    if not found:
+        raise InputError(f"{path} holds no scores of single samples. Let the harness log those.")
+    return found
+
+
+def _read(source: Source, named: Columns, warnings: list[str]) -> list[Result] | None:
+    if source.format == "inspect":
+        return list(map(_of_inspect, _zipped_samples(source)))
+    value = read_value(source)[0] if is_one_value(source) else None
+    if isinstance(value, dict) and value.keys() >= {"eval", "status"}:
+        return list(map(_of_inspect, value.get("samples") or ()))
+    if isinstance(value, dict) and value.keys() >= {"results", "versions"}:
+        return None
+    rows = read_rows(source, [*named.ids, *_ID_FIELDS, "score"])
+    present = fields.names_in(rows)
+    if present >= {"doc", "doc_id", "metrics"}:
+        several = len({row.get("filter") for row in rows}) > 1
+        return [_of_lm_eval(row, f",{row.get('filter')}" * several) for row in rows]
+    if present >= {"doc", "metric"}:
+        return list(map(_of_lighteval, rows))
+    return list(_of_table(source.path, rows, named, warnings))
+
+
+def _of_lm_eval(row: Row, suffix: str) -> Result:
+    values = {f"{name}{suffix}": row.get(name) for name in row["metrics"]}
+    return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values))
+
+
+def _of_lighteval(row: Row) -> Result:
+    asked = {name: row["doc"].get(name) for name in ("query", "original_query")}
+    return Result(fields.label(row["doc"].get("id")), _texts(asked), _numbers(row["metric"]))
+
+
+def _zipped_samples(source: Source) -> Iterator[Row]:
+    with source.open() as (file, _):
+        try:
+            with zipfile.ZipFile(file) as log:
+                for name in dict.fromkeys(log.namelist()):
+                    if re.fullmatch(r"samples/.+\.json", name):
+                        yield json.loads(log.read(name))
+        except (zipfile.BadZipFile, ValueError) as error:
+            raise InputError(f"{source.path} is not a whole Inspect log: {error}.") from error
+
+
+def _of_inspect(sample: Row) -> Result:
+    values: dict[str, Any] = {}
+    for scorer, score in (sample.get("scores") or {}).items():
+        value = score.get("value")
+        several = {f"{scorer}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {}
+        values |= several or {scorer: value}
+    grades = {name: _INSPECT_GRADES.get(str(value), value) for name, value in values.items()}
+    asked = {name: sample.get(name) for name in ("input", "choices")}
+    return Result(fields.label(sample.get("id")), _texts(asked), _numbers(grades))
+
+
+def _of_table(path: str, rows: list[Row], named: Columns, warnings: list[str]) -> Iterator[Result]:
+    present = fields.names_in(rows)
+
+    def first_of(names: Sequence[str]) -> list[Any] | None:
+        return next(filter(None, (fields.column(rows, name, present) for name in names)), None)
+
+    ids, texts = first_of([*named.ids, *_ID_FIELDS]), first_of(named.texts or fields.QUESTIONS)
+    if rows and not (ids or texts):
+        raise InputError(f"{path} does not say which item each row scores. Add an `id`.")
+    skipped = _NOT_METRICS | set(map(fields.plain_name, [*named.labels, *fields.QUESTIONS]))
+    names = sorted(name for name in present if fields.plain_name(name) not in skipped)
+    metrics = [name for name in names if _is_metric(path, name, rows, warnings)]
+    for n, row in enumerate(rows):
+        values = _numbers({fields.plain_name(name): row.get(name) for name in metrics})
+        yield Result(
+            fields.label(ids and ids[n]), fields.question_in(texts[n]) if texts else [], values
+        )
+
+
+def _is_metric(path: str, name: str, rows: list[Row], warnings: list[str]) -> bool:
+    """A column with any number in it is never passed over in silence."""
+    cells = list(filter(None, (fields.label(row.get(name)) for row in rows)))
+    odd = [cell for cell in cells if _number(cell) is None]
+    words = [cell for cell in odd if not _NUMERIC.fullmatch(cell)]
+    if odd and 2 * len(words) < len(cells):
+        raise InputError(
+            f"{path} has {odd[0]!r} in {name!r}. Make it a plain number such as 1200 or 1.2, or "
+            "leave it empty."
+        )
+    if 0 < len(words) < len(cells):
+        warnings.append(f"Not taken for a score, as it has {words[0][:40]!r}: {name!r} in {path}.")
+    return not odd
+
+
+def _texts(doc: Any) -> list[str]:
+    values = doc.values() if isinstance(doc, dict) else ()
+    return [text for value in values for text in fields.question_in(value)]
+
+
+def _numbers(values: Any) -> dict[str, float]:
+    numbers = {name: _number(value) for name, value in dict(values or {}).items()}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def _number(value: Any) -> float | None:
+    text = str(value).strip().lower()
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        return None
+    try:
+        number = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
+    except ValueError:
+        return _TRUTHS.get(text)
+    return number if math.isfinite(number) else None

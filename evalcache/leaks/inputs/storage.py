@@ -1,0 +1,210 @@
+"""Files on this machine and objects in S3, plain or compressed."""
+
+import bz2
+import contextlib
+import fnmatch
+import functools
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import stat
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from evalcache.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
+_DAMAGE = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError, zipfile.BadZipFile)
+_REQUEST_BYTES = 4 << 20
+
+
+class Stamp(NamedTuple):
+    """Tells whether another machine, or a later pass, sees the same file."""
+
+    size: int = 0
+    version: str = ""
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def located(path: str) -> str:
+    """The name that it has for any process, wherever that was started."""
+    return path if is_remote(path) else os.path.realpath(path)
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise not_utf8(path) from error
+    except (OSError, pa.ArrowException, *_DAMAGE) as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot read {path}: {cause}.") from error
+
+
+def not_utf8(path: str) -> InputError:
+    return InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """None if there is no such file."""
+    if is_remote(path):
+        return _objects(path, most=1).get(path)
+    with reading(path):
+        try:
+            status = Path(path).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a file or a folder. Save it as a file first.")
+    return Stamp(status.st_size, str(status.st_mtime_ns))
+
+
+def is_seen(location: str, stamp: Stamp) -> bool:
+    try:
+        return stamp_of(location) == stamp
+    except InputError:
+        return False
+
+
+def folder_before_wildcards(path: str) -> str:
+    fixed = re.split(r"[*?[]", path)[0]
+    return path if fixed == path or Path(path).is_dir() else fixed.rpartition("/")[0] or "."
+
+
+def files_in(path: str) -> dict[str, Stamp | None]:
+    """All below a folder, or below what a glob matches, but not in hidden folders."""
+    if is_remote(path):
+        prefix = re.split(r"[*?[]", path)[0]
+        patterns = {path, path.replace("**/", "")}
+        patterns |= {f"{pattern.rstrip('/')}/*" for pattern in patterns}
+        return {
+            name: stamp
+            for name, stamp in _objects(prefix).items()
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+            and "/." not in "/" + name[len(prefix) :].rpartition("/")[0]
+        }
+    matches = [path] if Path(path).exists() else glob.glob(path, recursive=True)  # noqa: PTH207
+    return {file: stamp_of(file) for match in matches for file in _walk(match)}
+
+
+def _walk(path: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    if not Path(path).is_dir():
+        yield path
+        return
+    seen = set()
+    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
+        is_new = (real := Path(folder).resolve()) not in seen
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
+        yield from (str(Path(folder, name)) for name in names if is_new)
+
+
+def open_file(location: str, stamp: Stamp) -> io.BufferedReader:
+    if is_remote(location):
+        return io.BufferedReader(_Object(location, stamp), _REQUEST_BYTES)
+    return Path(location).open("rb")
+
+
+def through(codec: str | None, file: Any, mode: str) -> Any:
+    """Unpacks what is read from the file, or packs what is written to it."""
+    if codec == "zstd":
+        options = _LONGEST_WINDOW if mode == "rb" else None
+        return zstd.open(file, mode, options=options)  # type: ignore[call-overload]
+    if codec == "gzip":
+        return gzip.GzipFile("", mode, compresslevel=6, fileobj=file, mtime=0)
+    if codec:
+        return (lzma.open if codec == "xz" else bz2.open)(file, mode)
+    return contextlib.nullcontext(file)
+
+
+@functools.lru_cache(maxsize=1)
+def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
+    """A forked worker must not share its parent's connections."""
+    import boto3
+
+    return boto3.session.Session().client("s3")
+
+
+@contextlib.contextmanager
+def _s3(path: str) -> Iterator[tuple[Any, str, str]]:
+    bucket, _, key = path.removeprefix("s3://").partition("/")
+    if "@" in bucket or ":" in bucket:
+        raise InputError("An s3:// path takes no credentials. Set them as for the AWS CLI.")
+    try:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        variables = tuple(pair for pair in os.environ.items() if pair[0].startswith("AWS_"))
+        yield _client(os.getpid(), variables), bucket, key
+    except ImportError as error:
+        raise InputError(f"{path} needs the extra `s3`. Run: pip install boto3") from error
+    except (BotoCoreError, ClientError, ValueError) as error:
+        code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        raise InputError(
+            f"Cannot read {path}: {code or type(error).__name__}. Check the bucket, "
+            "AWS_ENDPOINT_URL and your credentials."
+        ) from error
+
+
+def _objects(prefix: str, most: int | None = None) -> dict[str, Stamp]:
+    with _s3(prefix) as (client, bucket, key):
+        pages = client.get_paginator("list_objects_v2").paginate(
+            Bucket=bucket, Prefix=key, PaginationConfig={"MaxItems": most}
+        )
+        return {
+            f"s3://{bucket}/{each['Key']}": Stamp(each["Size"], each["ETag"])
+            for page in pages
+            for each in page.get("Contents", ())
+            if not each["Key"].endswith("/")
+        }
+
+
+class _Object(io.RawIOBase):
+    """An object as a seekable file. A read fails if it has been replaced since it was listed."""
+
+    def __init__(self, path: str, stamp: Stamp) -> None:
+        self._path, self._stamp, self._position = path, stamp, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._stamp.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._stamp.size)
+        if end <= self._position:
+            return 0
+        with _s3(self._path) as (client, bucket, key):
+            part = {"Range": f"bytes={self._position}-{end - 1}", "IfMatch": self._stamp.version}
+            data = client.get_object(Bucket=bucket, Key=key, **part)["Body"].read()
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

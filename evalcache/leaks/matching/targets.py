@@ -1,0 +1,352 @@
+"""What a training row must hold to leak an item, worked out from the other items of its set.
+
+A question is enough by itself if it is long and particular to its item. If it is short, or a stem
+that could stand in any exam, it needs so much of the item's other text that chance is ruled out.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evalcache.leaks.inputs.items import Items
+from evalcache.leaks.inputs.layout import Item
+from evalcache.leaks.signs import signs_of
+from evalcache.leaks.words import (
+    GRAM,
+    LONG_WORDS,
+    SHORTEST_WORDS,
+    Symbols,
+    grams_of,
+    length_in_words,
+    ranges,
+    to_symbols,
+    words_of,
+)
+
+# A text of more items than this is their template.
+MOST_HOLDERS = 3
+# A stub, such as "A." or "Thank you", has fewer words and operators, and fewer letters.
+_STUB_WORDS, _STUB_LETTERS = 3, 12
+_LONGEST_STEM = 24
+# A question's own words are in no phrase of this length that another question has.
+_PHRASE = 3
+_OWN_WORDS, _OWN_WORDS_AFTER_CONTEXT = 2, 7
+_LONGEST_WHOLE_VIEW = 400
+# Of what does not pose the question, only so much is looked for. It may be whole web pages.
+_MOST_ANSWERS, _ANSWER_CHARACTERS = 32, 8000
+_MOST_WAYS_AT_ONE_TEXT = 50
+
+Group = tuple[int, ...]
+
+
+class Way(NamedTuple):
+    """A row holds a copy if it has all `needed` pieces, and `optional` ones that weigh `lack`."""
+
+    item: int
+    needed: Group
+    # Any such row has one of these. Only they are searched for.
+    anchors: Group
+    optional: tuple[tuple[int, float], ...] = ()
+    lack: float = 0
+    # It is so short that it counts only as whole fields, messages or rows.
+    is_short: bool = False
+    # It is only a part of what makes the item, and only warns.
+    is_part: bool = False
+    # These must stand close by too, but may have a word changed.
+    edited: Group = ()
+
+
+class View(NamedTuple):
+    """Some of an item's pieces, of which a row may hold most."""
+
+    item: int
+    pieces: Group
+    kind: str = "near"
+    is_question: bool = False
+
+
+class _Pieces(NamedTuple):
+    """An item, with each text as its number."""
+
+    question: Group
+    contexts: Sequence[Group] = ()
+    options: Group = ()
+    answers: Group = ()
+    others: Sequence[Group] = ()
+    framed: Group = ()
+
+    @property
+    def posed(self) -> Group:
+        return (*itertools.chain(*self.contexts), *self.question, *self.options)
+
+
+class Targets:
+    def __init__(self, items: Items) -> None:
+        numbers: dict[str, int] = {}
+        numbered = [_numbered(item, numbers) for item in items.parts]
+        self.texts = list(numbers)
+        self.symbols = to_symbols(self.texts)
+        self.words = list(map(self.symbols.text, range(len(self.texts))))
+        self.lengths = [
+            len(words) // 8 if text.isascii() else length_in_words(text)
+            for text, words in zip(self.texts, self.words, strict=True)
+        ]
+        self.ways: list[Way] = []
+        self.views: list[View] = []
+        # For each item: what asks, how many words pose it, and the first item with those words.
+        self.asking: list[Group] = []
+        self.sizes: list[int] = []
+        self.originals: list[int] = []
+        self.too_short: set[int] = set()
+        self.unchecked: set[int] = set()
+        for pool in items.sets:
+            members = {item: self._filled(numbered[item]) for item in pool.items}
+            _Planner(self, members).plan({n for n in pool.items if items.parts[n].is_unsure})
+
+    def _filled(self, item: _Pieces) -> _Pieces:
+        return (
+            item
+            if len(item.question) == 1 and self.words[item.question[0]] and not any(item[1:])
+            else _Pieces(
+                self._with_words(item.question),
+                list(filter(None, map(self._with_words, item.contexts))),
+                self._with_words(item.options),
+                self._with_words(item.answers),
+                list(filter(None, map(self._with_words, item.others))),
+                self._with_words(item.framed),
+            )
+        )
+
+    def _with_words(self, group: Group) -> Group:
+        return tuple(piece for piece in group if self.words[piece])
+
+    def length(self, group: Iterable[int]) -> float:
+        """Where two pieces meet counts as a word, as a label usually stands there."""
+        return sum(self.lengths[piece] + 1 for piece in group) - 1
+
+
+def _numbered(item: Item, numbers: dict[str, int]) -> _Pieces:
+    def group(texts: Sequence[str]) -> Group:
+        return tuple([numbers.setdefault(text, len(numbers)) for text in texts]) if texts else ()
+
+    def start_of(texts: Sequence[str]) -> Group:
+        return group([text[:_ANSWER_CHARACTERS] for text in texts[:_MOST_ANSWERS]])
+
+    return _Pieces(
+        group(item.question),
+        list(map(group, item.contexts)),
+        group(item.options),
+        start_of(item.answers),
+        list(map(start_of, item.others)),
+        group([item.framed] if item.framed else ()),
+    )
+
+
+class _Planner:
+    """Plans one eval set, so that one set changes nothing for another."""
+
+    def __init__(self, targets: Targets, members: dict[int, _Pieces]) -> None:
+        self._targets, self._members, self._words = targets, members, targets.words
+        firsts: dict[tuple[bytes, ...], int] = {}
+        for item, pieces in members.items():
+            posed = tuple([self._words[piece] for piece in pieces.posed])
+            targets.originals.append(firsts.setdefault(posed, item))
+            targets.sizes.append(sum(map(len, posed)) // 8)
+        # Repeats of one item do not make it a template.
+        distinct = [members[item] for item in firsts.values()]
+        self._many = max(MOST_HOLDERS, len(distinct) / 10)
+        self._holders = Counter(
+            words
+            for each in distinct
+            for words in {
+                self._words[p] for p in itertools.chain(each.posed, each.answers, *each.others)
+            }
+        )
+        self._sets_of_options = Counter(
+            self._key(each.options) for each in distinct if each.options
+        )
+        asked = [each.question for each in distinct if each.contexts or each.options]
+        self._own = self._own_words(itertools.chain(*asked))
+        after_context = [each.question for each in distinct if each.contexts]
+        stems = sum(self._is_stock(question) for question in after_context)
+        self._has_stems = stems > max(len(after_context) / 3, MOST_HOLDERS)
+
+    def _own_words(self, pieces: Iterable[int]) -> dict[bytes, float]:
+        values, bounds = self._targets.symbols
+        distinct = np.array(list({self._words[piece]: piece for piece in pieces}.values()), np.intp)
+        sizes = np.diff(bounds)[distinct]
+        own = Symbols(values[ranges(bounds[distinct], sizes)], np.cumsum([0, *sizes]))
+        counts = np.maximum(sizes - _PHRASE + 1, 0)
+        places, owners = ranges(own.bounds[:-1], counts), np.repeat(np.arange(len(sizes)), counts)
+        _, first, group = np.unique(
+            grams_of(own.values, _PHRASE)[places], return_index=True, return_inverse=True
+        )
+        shared = places[np.bincount(group, owners != owners[first][group])[group] > 0]
+        is_own = np.ones(len(own.values), bool)
+        for step in range(_PHRASE):
+            is_own[shared + step] = False
+        totals = np.diff(np.concatenate([[0], np.cumsum(is_own)])[own.bounds]) / np.maximum(
+            sizes, 1
+        )
+        return {
+            self._words[piece]: share * self._targets.lengths[piece]
+            for piece, share in zip(distinct.tolist(), totals.tolist(), strict=True)
+        }
+
+    def _held_by(self, piece: int) -> int:
+        return self._holders[self._words[piece]]
+
+    def _own_length(self, group: Group) -> float:
+        return round(sum(self._own.get(self._words[p], self._targets.lengths[p]) for p in group), 3)
+
+    def _is_stock(self, question: Group) -> bool:
+        holders = min(map(self._held_by, question), default=0)
+        if self._targets.length(question) > _LONGEST_STEM:
+            return holders > MOST_HOLDERS
+        return holders > 1 or self._own_length(question) < _OWN_WORDS
+
+    def _is_particular(self, group: Group) -> bool:
+        own = [piece for piece in group if self._held_by(piece) <= 1]
+        return sum(self._targets.lengths[piece] for piece in own) >= SHORTEST_WORDS
+
+    def plan(self, unsure: set[int]) -> None:
+        targets = self._targets
+        for item, pieces in self._members.items():
+            question = self._without_template(pieces.question)
+            if pieces.contexts or pieces.options or targets.length(question) < SHORTEST_WORDS:
+                ways, leads = self._with_more(item, pieces, question)
+            else:
+                ways, leads = [self._all_of(item, question)], [question]
+            if item in unsure:
+                doubted = list(filter(self._is_particular, pieces.others))
+                ways += [self._all_of(item, group) for group in doubted]
+                leads += doubted
+            if pieces.framed and ways:
+                ways.append(self._all_of(item, pieces.framed))
+            if all(way.is_short or way.optional or way.is_part for way in ways):
+                targets.too_short.add(item)
+            if not ways:
+                targets.unchecked.add(item)
+            targets.ways += ways
+            targets.views += self._views(item, pieces, leads)
+            targets.asking.append(leads[0] if leads else question)
+
+    def _without_template(self, question: Group) -> Group:
+        if not question[1:]:
+            return question
+        own = tuple(piece for piece in question if self._held_by(piece) <= MOST_HOLDERS)
+        return own if self._targets.length(own) >= SHORTEST_WORDS else question
+
+    def _with_more(
+        self, item: int, pieces: _Pieces, question: Group
+    ) -> tuple[list[Way], list[Group]]:
+        """The ways to an item with more than a long question, and the groups that are enough."""
+        length = self._targets.length(question)
+        contexts = sorted(filter(self._is_particular, pieces.contexts), key=self._targets.length)[
+            ::-1
+        ]
+        given = [*contexts, *filter(self._is_particular, [pieces.options])]
+        is_stock = self._is_stock(question) or bool(
+            contexts and self._has_stems and length <= _LONGEST_STEM
+        )
+        is_unique = min(map(self._held_by, question), default=0) == 1
+        own = 0 if is_stock else self._own_length(question)
+        is_generic = contexts and length <= _LONGEST_STEM and own < _OWN_WORDS_AFTER_CONTEXT
+        is_enough = not (is_stock or is_generic) or (is_unique and not given)
+        if length >= SHORTEST_WORDS and is_enough:
+            return [self._all_of(item, question), *self._by_options(item, pieces)], [question]
+        leads = given if is_stock or not question else []
+        ways = [self._all_of(item, group) for group in leads]
+        if not self._is_stub(pieces.posed):
+            ways.append(self._all_of(item, pieces.posed))
+        if question:
+            ways += self._with_enough(item, pieces, question, max(own, _OWN_WORDS * is_unique))
+        if (
+            is_unique
+            and ways
+            and question != pieces.posed
+            and not self._is_stub(question)
+            and (own or not contexts)
+        ):
+            ways.append(self._all_of(item, question)._replace(is_part=True))
+        return [*ways, *self._by_options(item, pieces)], leads
+
+    def _by_options(self, item: int, pieces: _Pieces) -> Iterator[Way]:
+        """Short options have no n-grams, and an edit may break all those of a short question."""
+        length, options = self._targets.length, pieces.options
+        is_short = _OWN_WORDS <= length(pieces.question) < LONG_WORDS and not pieces.contexts
+        if is_short and options[2:] and length(pieces.posed) > SHORTEST_WORDS:
+            anchor = min(options, key=lambda p: (self._held_by(p), -len(self._targets.texts[p])))
+            if (
+                self._held_by(anchor) <= _MOST_WAYS_AT_ONE_TEXT
+                and self._sets_of_options[self._key(options)] == 1
+            ):
+                yield Way(item, options, (anchor,), is_part=True, edited=pieces.question)
+
+    def _key(self, group: Group) -> frozenset[bytes]:
+        return frozenset(self._words[piece] for piece in group)
+
+    def _is_stub(self, group: Group) -> bool:
+        if self._targets.length(group) >= SHORTEST_WORDS:
+            return False
+        text = " ".join(self._targets.texts[piece] for piece in group)
+        words = words_of(text)
+        is_few = len(words) + sum(map(bool, signs_of(text))) < _STUB_WORDS
+        return is_few and sum(map(len, words)) < _STUB_LETTERS
+
+    def _all_of(self, item: int, group: Group) -> Way:
+        lengths = self._targets.lengths
+        if not group[1:]:
+            return Way(item, group, group, is_short=lengths[group[0]] < SHORTEST_WORDS)
+        anchor = max(group, key=lambda p: (self._held_by(p) <= _MOST_WAYS_AT_ONE_TEXT, lengths[p]))
+        return Way(item, group, (anchor,), is_short=self._targets.length(group) < SHORTEST_WORDS)
+
+    def _with_enough(
+        self, item: int, pieces: _Pieces, question: Group, own: float
+    ) -> Iterator[Way]:
+        """The question with any of the rest, such as only the right option."""
+        lengths, weights = self._targets.lengths, {}
+        said = b"".join(self._words[piece] for piece in question)
+        rest = itertools.chain(pieces.posed, *pieces.others, pieces.answers if own else ())
+        for piece in {self._words[p]: p for p in rest if self._words[p] not in said}.values():
+            holders = self._held_by(piece)
+            counts = holders <= 1 or (
+                lengths[piece] >= LONG_WORDS and (own or holders <= self._many)
+            )
+            weights[piece] = lengths[piece] + 1 if counts else 1
+        # The question alone was not enough, so something must be added.
+        lack = max(SHORTEST_WORDS - own, _OWN_WORDS + 1)
+        heaviest, left = [], sum(weights.values())
+        for piece in sorted(weights, key=weights.__getitem__, reverse=True):
+            if left >= lack:
+                heaviest.append(piece)
+                left -= weights[piece]
+        if heaviest:
+            [anchor] = self._all_of(item, question).anchors
+            is_common = self._held_by(anchor) > _MOST_WAYS_AT_ONE_TEXT
+            is_poor = is_common or lengths[anchor] < min(lengths[piece] for piece in heaviest)
+            yield Way(
+                item,
+                question,
+                tuple(heaviest) if is_poor else (anchor,),
+                tuple(weights.items()),
+                lack,
+            )
+
+    def _views(self, item: int, pieces: _Pieces, leads: list[Group]) -> Iterator[View]:
+        yield from (View(item, group, is_question=True) for group in leads)
+        if leads == [pieces.question] and not (pieces.question[1:] or any(pieces[1:5])):
+            return
+        length, posed = self._targets.length, pieces.posed
+        whole = tuple(piece for piece in posed if len(self._words[piece]) >= 8 * GRAM)
+        if whole and whole not in leads and (length(whole) <= _LONGEST_WHOLE_VIEW or not leads):
+            yield View(item, whole, is_question=True)
+        apart = [*pieces.contexts, *((piece,) for piece in pieces.question)]
+        answers = [(piece,) for piece in (*pieces.options, *pieces.answers)] + [*pieces.others]
+        for kind, groups in (("near", apart), ("answer", answers)):
+            for group in groups:
+                if length(group) >= LONG_WORDS and group not in (*leads, whole):
+                    yield View(item, group, kind)

@@ -1,0 +1,86 @@
+"""The words of one block of training data, and where each stands."""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from evalcache.leaks.inputs.parts import Parts
+from evalcache.leaks.signs import signs_of
+from evalcache.leaks.words import excerpt, to_symbols
+
+
+class Texts:
+    """Places count words. If it `flows`, its rows are lines, and a copy may run across them."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._source = parts
+        self._texts = parts.texts
+        self.flows = parts.flows
+        # Where each field or message starts, and each row.
+        self.values, self.parts = to_symbols(parts.texts)
+        self.rows = self.parts[parts.bounds]
+        self._signs: dict[int, list[int]] = {}
+        self._whole: dict[int, dict[bytes, list[int]]] = {}
+
+    @functools.cached_property
+    def _data(self) -> bytes:
+        return self.values.tobytes()
+
+    @functools.cached_property
+    def _parts(self) -> list[int]:
+        return list(self.parts.tolist())
+
+    @functools.cached_property
+    def _rows(self) -> list[int]:
+        return list(self.rows.tolist())
+
+    def row_of(self, place: int) -> int:
+        return bisect.bisect(self._rows, place) - 1
+
+    def around(self, start: int, end: int, reach: int) -> tuple[int, int]:
+        row = self.row_of(start)
+        low, high = (0, len(self.values)) if self.flows else self._rows[row : row + 2]
+        return max(low, start - reach), min(high, end + reach)
+
+    def is_whole(self, start: int, end: int) -> bool:
+        for bounds in (self._parts, self._rows):
+            after = bisect.bisect(bounds, start)
+            if bounds[after - 1] == start and bounds[after] == end:
+                return True
+        return False
+
+    def is_label(self, place: int) -> bool:
+        part = bisect.bisect(self._parts, place) - 1
+        return self._source.is_label(self.row_of(place), self._texts[part])
+
+    def places_of(self, words: bytes, low: int, high: int) -> Iterator[int]:
+        at = 8 * low - 1
+        while (at := self._data.find(words, at + 1, 8 * high)) >= 0:
+            yield at // 8
+
+    def parts_that_are(self, words: bytes, beside: int) -> list[int]:
+        """The starts of those in the same row."""
+        if (row := self.row_of(beside)) not in self._whole:
+            self._whole[row] = defaultdict(list)
+            first, last = (bisect.bisect_left(self._parts, at) for at in self._rows[row : row + 2])
+            for start, end in zip(
+                self._parts[first:last], self._parts[first + 1 : last + 1], strict=True
+            ):
+                self._whole[row][self._data[8 * start : 8 * end]].append(start)
+        return self._whole[row].get(words, [])
+
+    def signs(self, start: int, end: int) -> list[int]:
+        found: list[int] = []
+        while start < end:
+            part = bisect.bisect(self._parts, start) - 1
+            first, last = self._parts[part : part + 2]
+            if part not in self._signs:
+                self._signs[part] = signs_of(self._texts[part]) or [0] * (last - first)
+            found += self._signs[part][start - first : end - first]
+            start = last
+        return found
+
+    def excerpt(self, place: int) -> str:
+        part = bisect.bisect(self._parts, place) - 1
+        return excerpt(self._texts[part], place - self._parts[part])
