@@ -52,7 +52,7 @@ def check(options: Options) -> dict[str, Any]:
     leaks = findings.leaks_by_item(tally)
     verdict = Verdict(items, options, tally, leaks)
     evals = [
-        verdict.eval_set(each, [draw for draw in draws if draw.pool is each])
+        verdict.eval_set(each, [draw for draw in draws if draw.pool is each], scanner.originals)
         | {
             "too_short": len(scanner.too_short.intersection(each.items)),
             "unchecked": len(scanner.unchecked.intersection(each.items)),
@@ -82,7 +82,7 @@ def check(options: Options) -> dict[str, Any]:
 def _reader(items: Items, options: Options, decoder: Decoder | None) -> Reader:
     expected = [name for each in items.sets for name in each.fields]
     # Room for an item's words, however they are spaced, wrapped and marked up.
-    longest = max((sum(map(len, [*each.posed, *each.answers])) for each in items.parts), default=0)
+    longest = max((sum(map(len, each.posed)) for each in items.parts), default=0)
     return Reader(options.train_fields, options.label_fields, expected, 8 * longest, decoder)
 
 

@@ -21,11 +21,12 @@ SHORTEST_WORDS, SHORTEST_TOKENS = 8, 16
 LONG_WORDS, GRAM = 13, 5
 # Scripts that are written without spaces. Each of their characters is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
-_is_unspaced = re.compile(f"[{_UNSPACED}]").match
+has_unspaced = re.compile(f"[{_UNSPACED}]").search
 _is_han = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]").match
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _ASCII = bytes(range(128))
 _FEW_CHARACTERS = 24
+_FOLDED_AT_ONCE = 2000
 _SPACE = ord(" ")
 _BYTES = bytes(
     byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
@@ -51,10 +52,10 @@ def _character(character: str) -> str:
         return ""
     if category[0] not in "LMN":
         return " "
-    return f" {character} " if _is_unspaced(character) else character
+    return f" {character} " if has_unspaced(character) else character
 
 
-_FOLDING = _Folding()
+_FOLDING = _Folding({code: chr(code) for code in range(128)})
 
 
 class Symbols(NamedTuple):
@@ -63,6 +64,10 @@ class Symbols(NamedTuple):
     values: NDArray[np.unsignedinteger]
     # Text n is values[bounds[n] : bounds[n + 1]].
     bounds: Places
+
+    def texts(self) -> list[bytes]:
+        data, bounds = self.values.tobytes(), (self.bounds * self.values.itemsize).tolist()
+        return [data[start:end] for start, end in itertools.pairwise(bounds)]
 
     def text(self, number: int) -> bytes:
         return self.values[self.bounds[number] : self.bounds[number + 1]].tobytes()
@@ -86,14 +91,23 @@ def words_of(text: str) -> list[str]:
 def length_in_words(text: str) -> float:
     """Where each character is a word to us, it takes more of them to say as much."""
     words = words_of(text)
-    if text.isascii():
+    if not has_unspaced(text):
         return len(words)
-    return sum(0.7 if _is_han(w) else 0.35 if _is_unspaced(w) else 1 for w in words)
+    return sum(0.7 if _is_han(w) else 0.35 if has_unspaced(w) else 1 for w in words)
+
+
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    plain = [unmarked(t) if "<" in t or "&" in t or "\\" in t else t for t in texts]
+    others = [text.replace("\0", " ") for text in itertools.filterfalse(str.isascii, plain)]
+    # A call costs more than a short text does, so those are folded together.
+    step = max(1, _FOLDED_AT_ONCE * len(others) // (sum(map(len, others)) + 1))
+    groups = ("\0".join(others[start : start + step]) for start in range(0, len(others), step))
+    done = itertools.chain.from_iterable(folded(group).encode().split(b"\0") for group in groups)
+    return [text.encode() if text.isascii() else next(done) for text in plain]
 
 
 def to_symbols(texts: Sequence[str]) -> Symbols:
-    plain = (unmarked(t) if "<" in t or "&" in t or "\\" in t else t for t in texts)
-    encoded = [(text if text.isascii() else folded(text)).encode() for text in plain]
+    encoded = _encoded(texts)
     data = b" ".join([b"", *encoded, b" " * 8]).translate(_BYTES)
     in_word = np.frombuffer(data, np.uint8) != _SPACE
     edges = np.flatnonzero(in_word[1:] != in_word[:-1])

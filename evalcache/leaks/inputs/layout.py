@@ -5,6 +5,7 @@ no sign of which text is the question has every long text checked as one.
 """
 
 import dataclasses
+import functools
 import itertools
 import re
 import statistics
@@ -26,6 +27,7 @@ _CHOOSING = {"choice", "choices", "option", "options"}
 _SETTING = {"context", "passage", "input"}
 _PROSE_WORDS, _CONTEXT_WORDS = 3, 6
 _MOST_REPEATS, _STEM_WORDS = 3, 16
+_ROLES = ("question", "context", "option", "answer", "other")
 _SAMPLE = 200
 # What follows these in a name stands for the earlier turns of a chat, and for its replies.
 _EARLIER, _REPLIES = "\0context", "\0answer"
@@ -209,29 +211,39 @@ class Layout:
 
     def items(self) -> Iterator[Item]:
         """Afterwards, `posing` has the fields that posed a question."""
-        firsts = [next((n for n in self._questions if cells.get(n)), "") for cells in self._cells]
+        firsts = [next(filter(cells.get, self._questions), "") for cells in self._cells]
         stems = [tuple(cells.get(n, ())) for cells, n in zip(self._cells, firsts, strict=True)]
-        counts = Counter(stems)
+        counts, known = Counter(stems), functools.cache(self._fields_by_role)
         for cells, first, stem in zip(self._cells, firsts, stems, strict=True):
-            own = {name: self._roles[name] for name in cells if cells[name] and name in self._roles}
-            if own and _last(first) == "instruction":  # It is incomplete without its input.
-                own |= {name: "question" for name in own if _last(name) in _SETTING}
-            if counts[stem] > 1 and _is_template(stem, counts[stem], len(stems)):
-                own |= {name: "context" for name, role in own.items() if role == "other"}
-            own.pop(first, None)
-            groups = defaultdict(list)
-            for name, role in [(first, "question"), *own.items()] if first else ():
-                groups[role].append(cells[name])
-                if role != "answer" and (role != "other" or self._is_unsure):
-                    self.posing[name.partition("\0")[0]] = None
+            if not stem:
+                yield Item()
+                continue
+            is_template = counts[stem] > 1 and _is_template(stem, counts[stem], len(stems))
+            question, contexts, options, answers, others = (
+                names and tuple([cells[name] for name in names])
+                for names in known(tuple(filter(cells.get, cells)), first, is_template)
+            )
             yield Item(
-                _joined(groups["question"]),
-                groups["context"],
-                _joined(groups["option"]),
-                _joined(groups["answer"]),
-                groups["other"],
+                _joined(question),
+                contexts,
+                _joined(options),
+                _joined(answers),
+                others,
                 self._is_unsure,
             )
+
+    def _fields_by_role(self, filled: tuple[str, ...], first: str, is_template: bool) -> list[Any]:
+        own = {first: "question"} | {
+            n: self._roles[n] for n in filled if n in self._roles and n != first
+        }
+        if _last(first) == "instruction":  # It is incomplete without its input.
+            own |= {name: "question" for name in own if _last(name) in _SETTING}
+        if is_template:
+            own |= {name: "context" for name, role in own.items() if role == "other"}
+        for name, role in own.items():
+            if role != "answer" and (role != "other" or self._is_unsure):
+                self.posing[name.partition("\0")[0]] = None
+        return [tuple(name for name in own if own[name] == role) for role in _ROLES]
 
 
 def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
@@ -241,8 +253,8 @@ def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
     )
 
 
-def _joined(groups: list[list[str]]) -> list[str]:
-    return list(itertools.chain(*groups))
+def _joined(groups: Sequence[list[str]]) -> tuple[str, ...]:
+    return tuple(itertools.chain(*groups))
 
 
 def _questions(columns: list[_Column]) -> tuple[list[_Column], bool]:

@@ -23,8 +23,9 @@ class Copies:
         self._block = max(shortest // 2, 1)
         self._items: dict[bytes, list[int]] = defaultdict(list)
         starts, sizes = items.bounds[:-1], np.diff(items.bounds)
-        for number in np.flatnonzero(sizes).tolist():
-            self._items[items.text(number)].append(number)
+        for number, text in enumerate(items.texts()):
+            if text:
+                self._items[text].append(number)
         distinct = np.array([numbers[0] for numbers in self._items.values()], np.intp)
         self._outlines = Lookup(
             np.unique(_outline(items.values, starts[distinct], sizes[distinct]))

@@ -21,8 +21,8 @@ _MOST_SHARE = 0.1
 # Scattered edits break most n-grams. A row with this share of the words in whole ones is aligned.
 _ALIGNED_SHARE = 0.25
 _LONGEST_ALIGNED = 1000
-# With a smaller share of distinctive n-grams, a text fills in a template, and its siblings look
-# like edits of it.
+# With a smaller share of distinctive n-grams, a text or its set fills in a template, and its
+# siblings look like edits of it.
 _OWN_SHARE = 2 / 3
 # In running text, n-grams further apart than this are of two copies.
 _WIDEST_GAP = 40
@@ -55,18 +55,19 @@ class Near:
         grams = grams_of(values, GRAM)[ranges(bounds[pieces], counts)]
         items = np.array([view.item for view in views], np.intp)[owners]
         originals = np.array(targets.originals)[items]
-        keep = np.zeros(len(grams), bool)
+        keep, is_own = np.zeros((2, len(grams)), bool)
         for members in sets:
             own = slice(*items.searchsorted([members.start, members.stop]))
             count = len(set(targets.originals[members.start : members.stop]))
             most = max(1, min(MOST_HOLDERS, _MOST_SHARE * count))
             keep[own] = _distinctive(grams[own], owners[own], originals[own], most)
+            is_own[own] = keep[own].sum() >= _OWN_SHARE * len(keep[own])
         self._owners, self._places = owners[keep], ranges(np.cumsum(sizes) - sizes, counts)[keep]
         self._bounds = self._owners.searchsorted(np.arange(len(views) + 1))
         covered = np.cumsum(np.append(0, _covered(self._places, self._owners)))
         self._words = np.diff(covered[self._bounds])
         totals = np.bincount(owners, minlength=len(views))
-        self._is_own = np.diff(self._bounds) >= _OWN_SHARE * totals
+        self._is_own = np.bincount(owners, keep & is_own, len(views)) >= _OWN_SHARE * totals
         self._is_question = np.array([view.is_question for view in views], bool)
         self._starts = (np.cumsum(sizes) - sizes)[np.cumsum(lengths) - lengths]
         self._aligned: dict[int, tuple[list[int], set[int], int]] = {}

@@ -68,11 +68,18 @@ class Scanner:
             sizes = np.diff(items.tokens.bounds)
             self.too_short = set(np.flatnonzero(sizes < SHORTEST_TOKENS).tolist())
             self.unchecked = set(np.flatnonzero(sizes < _STUB_TOKENS).tolist())
+            self.originals, spelled = [], items.tokens.texts()
+            for each in items.sets:
+                firsts: dict[bytes, int] = {}
+                self.originals += [
+                    firsts.setdefault(spelled[n], n) if sizes[n] else n for n in each.items
+                ]
         else:
             targets = Targets(items)
             self._pieces = Pieces(targets)
             self._near = Near(targets, [each.items for each in items.sets])
             self.too_short, self.unchecked = targets.too_short, targets.unchecked
+            self.originals = targets.originals
         self._labelled: dict[str, dict[str, list[int]]] = {}
         for kind, labels in items.labels.items():
             self._labelled[kind] = defaultdict(list)

@@ -20,6 +20,7 @@ from evalcache.leaks.words import (
     SHORTEST_WORDS,
     Symbols,
     grams_of,
+    has_unspaced,
     length_in_words,
     ranges,
     to_symbols,
@@ -89,11 +90,13 @@ class Targets:
         numbered = [_numbered(item, numbers) for item in items.parts]
         self.texts = list(numbers)
         self.symbols = to_symbols(self.texts)
-        self.words = list(map(self.symbols.text, range(len(self.texts))))
+        self.words = self.symbols.texts()
         self.lengths = [
-            len(words) // 8 if text.isascii() else length_in_words(text)
+            length_in_words(text) if not text.isascii() and has_unspaced(text) else len(words) // 8
             for text, words in zip(self.texts, self.words, strict=True)
         ]
+        if not all(self.words):
+            numbered = list(map(self._filled, numbered))
         self.ways: list[Way] = []
         self.views: list[View] = []
         # For each item: what asks, how many words pose it, and the first item with those words.
@@ -103,21 +106,17 @@ class Targets:
         self.too_short: set[int] = set()
         self.unchecked: set[int] = set()
         for pool in items.sets:
-            members = {item: self._filled(numbered[item]) for item in pool.items}
+            members = {item: numbered[item] for item in pool.items}
             _Planner(self, members).plan({n for n in pool.items if items.parts[n].is_unsure})
 
     def _filled(self, item: _Pieces) -> _Pieces:
-        return (
-            item
-            if len(item.question) == 1 and self.words[item.question[0]] and not any(item[1:])
-            else _Pieces(
-                self._with_words(item.question),
-                list(filter(None, map(self._with_words, item.contexts))),
-                self._with_words(item.options),
-                self._with_words(item.answers),
-                list(filter(None, map(self._with_words, item.others))),
-                self._with_words(item.framed),
-            )
+        return _Pieces(
+            self._with_words(item.question),
+            tuple(filter(None, map(self._with_words, item.contexts))),
+            self._with_words(item.options),
+            self._with_words(item.answers),
+            tuple(filter(None, map(self._with_words, item.others))),
+            self._with_words(item.framed),
         )
 
     def _with_words(self, group: Group) -> Group:
@@ -133,14 +132,14 @@ def _numbered(item: Item, numbers: dict[str, int]) -> _Pieces:
         return tuple([numbers.setdefault(text, len(numbers)) for text in texts]) if texts else ()
 
     def start_of(texts: Sequence[str]) -> Group:
-        return group([text[:_ANSWER_CHARACTERS] for text in texts[:_MOST_ANSWERS]])
+        return group(texts and [text[:_ANSWER_CHARACTERS] for text in texts[:_MOST_ANSWERS]])
 
     return _Pieces(
         group(item.question),
-        list(map(group, item.contexts)),
+        tuple(map(group, item.contexts)),
         group(item.options),
         start_of(item.answers),
-        list(map(start_of, item.others)),
+        tuple(map(start_of, item.others)),
         group([item.framed] if item.framed else ()),
     )
 
@@ -153,7 +152,7 @@ class _Planner:
         firsts: dict[tuple[bytes, ...], int] = {}
         for item, pieces in members.items():
             posed = tuple([self._words[piece] for piece in pieces.posed])
-            targets.originals.append(firsts.setdefault(posed, item))
+            targets.originals.append(firsts.setdefault(posed, item) if posed else item)
             targets.sizes.append(sum(map(len, posed)) // 8)
         # Repeats of one item do not make it a template.
         distinct = [members[item] for item in firsts.values()]

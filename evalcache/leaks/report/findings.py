@@ -1,5 +1,6 @@
 """Turns what the scan found into findings, rates and tables."""
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -13,7 +14,6 @@ from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
 from evalcache.leaks.report.families import families_of
 from evalcache.leaks.signs import agree, signs_of
-from evalcache.leaks.words import to_symbols
 
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3
@@ -51,20 +51,19 @@ def leak_findings(
             }
 
 
-def duplicates(items: Items, pool: EvalSet) -> Iterator[Finding]:
-    texts = {item: "\n".join(items.parts[item].posed) for item in pool.items if items.parts}
-    symbols, start = (
-        (items.tokens, 0) if items.tokens else (to_symbols([*texts.values()]), pool.items.start)
+def duplicates(items: Items, pool: EvalSet, originals: Sequence[int]) -> Iterator[Finding]:
+    """`originals` has, for each item, the first with the same words."""
+    signs = functools.cache(
+        lambda n: signs_of("\n".join(items.parts[n].posed)) if items.parts else []
     )
-    # The items with the same words that repeat no other. Their operators differ.
-    originals: dict[bytes, dict[int, list[int] | None]] = defaultdict(dict)
-    for item in pool.items:
-        if not (words := symbols.text(item - start)):
-            continue
-        alike = originals[words]
-        if not alike:
-            alike[item] = None
-        elif (first := _repeated(item, alike, texts)) is not None:
+    # Later items with the same words, but other operators.
+    variants: dict[int, list[int]] = defaultdict(list)
+    for item in (item for item in pool.items if originals[item] != item):
+        earlier = [originals[item], *variants[originals[item]]]
+        same = (n for n in earlier if agree(signs(n), signs(item)) and agree(signs(item), signs(n)))
+        if (first := next(same, None)) is None:
+            variants[originals[item]].append(item)
+        else:
             answers = [
                 fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
             ]
@@ -77,18 +76,6 @@ def duplicates(items: Items, pool: EvalSet) -> Iterator[Finding]:
                 "answers_differ": differ,
                 "evidence": f"repeats {items.ids[first]}{how}",
             }
-
-
-def _repeated(
-    item: int, originals: dict[int, list[int] | None], texts: dict[int, str]
-) -> int | None:
-    signs = signs_of(texts.get(item, ""))
-    for other, known in originals.items():
-        originals[other] = known = signs_of(texts.get(other, "")) if known is None else known
-        if agree(signs, known) and agree(known, signs):
-            return other
-    originals[item] = signs
-    return None
 
 
 def rates(

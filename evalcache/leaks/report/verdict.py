@@ -31,7 +31,7 @@ class Verdict:
                 finding | {"blocking": counts and finding["kind"] in self._blocking}
             )
 
-    def eval_set(self, pool: EvalSet, draws: list[Draw]) -> dict[str, Any]:
+    def eval_set(self, pool: EvalSet, draws: list[Draw], originals: list[int]) -> dict[str, Any]:
         """With draws, they are what is scored, and so what is gated."""
         start, limit = pool.items.start, self._options.max_overlap
         whole = self._measure(pool.items, {"eval": pool.name, "draw": None}, gated=not draws)
@@ -45,7 +45,7 @@ class Verdict:
             findings.leak_findings(self._items, pool, self._leaks), {i - start for i in failing}
         )
         drawn = {item - start for draw in draws for item in draw.items}
-        self.add(findings.duplicates(self._items, pool), drawn or None)
+        self.add(findings.duplicates(self._items, pool, originals), drawn or None)
         ranges = findings.leaked_ranges(pool, self._leaks)
         return {"name": pool.name, "fields": pool.fields, **whole, "ranges": ranges}
 
