@@ -1,7 +1,10 @@
 """Any format gives the same findings, and what cannot be checked is never a pass."""
 
+import bz2
 import gzip
+import html
 import json
+import lzma
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,13 @@ def jsonl(texts):
 
 def table(texts, **options):
     return frame(texts).to_csv(index=False, **options)
+
+
+def arrow(texts, new):
+    rows, sink = pa.Table.from_pandas(frame(texts)), pa.BufferOutputStream()
+    with new(sink, rows.schema) as writer:
+        writer.write_table(rows, 2)
+    return sink.getvalue().to_pybytes()
 
 
 def chat(text):
@@ -67,6 +77,11 @@ FORMS = {
     "a.tsv": lambda t: table(t, sep="\t"),
     "unquoted.tsv": lambda t: "text\tn\n" + "".join(f'"{x}\t1\n' for x in t),
     "a.parquet": lambda t: frame(t).to_parquet(),
+    "stream.arrow": lambda t: arrow(t, pa.ipc.new_stream),
+    "a.feather": lambda t: arrow(t, pa.ipc.new_file),
+    "a.csv.xz": lambda t: lzma.compress(table(t).encode()),
+    "a.json.bz2": lambda t: bz2.compress(json.dumps(t).encode()),
+    "a.html": lambda t: "\n".join(f"<p>{html.escape(x)}</p>" for x in t),
     "a.txt": "\n\n".join,
     "chat.csv": lambda t: pd.DataFrame(
         {"messages": [[{"role": "user", "content": x}] for x in t]}
@@ -75,7 +90,7 @@ FORMS = {
 
 
 def write(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return name
 
@@ -96,7 +111,7 @@ def test_a_folder_is_read_in_depth_and_says_what_it_left_out():
         ("data/a.csv", 3),
         ("data/more/licensed.jsonl", 0),
     ]
-    assert "picture.png" in report["warnings"][0]
+    assert "picture.png" in report["warnings"][0] and ".hidden.jsonl" in report["warnings"][1]
     assert leaks("data/**/*.jsonl", ITEMS)["train"]["rows"] == 1
 
 

@@ -78,6 +78,23 @@ def test_a_table_of_scores_is_split_into_clean_and_leaked_and_by_tag(cells):
     assert "1 row of scores.csv" in report["warnings"][0]
 
 
+def test_a_column_or_a_row_without_scores_is_named():
+    path = write("scores.csv", "id,ok,judge\nq0,1,1\nq1,0,failed\nq2,1,failed\nq3,,failed")
+    [column, row] = leaks(TRAIN, EVALS, "--scores", path)["warnings"]
+    assert "'failed': 'judge'" in column and "1 row of scores.csv" in row
+
+
+@pytest.mark.parametrize("form", ["eval", "json"])
+def test_inspect_logs_are_matched_by_their_text(api_server, form):
+    from tests.support.inspect_runs import chat_api, run, task
+    from tests.support.openai_server import prompt_of
+
+    api_server.answer = lambda body: prompt_of(body).upper() if prompt_of(body) == ITEMS[1] else "?"
+    run(chat_api(api_server.url), task(ITEMS[::-1]), log_format=form, epochs=2)
+    report = leaks(TRAIN, EVALS, "--scores", "logs")
+    assert split(report, "exact") == [(1 / 6, 12), (0, 8), (0.5, 4)]
+
+
 def test_a_tables_text_outweighs_ids_that_count_from_one():
     rows = [{"id": n + 1, "question": text, "ok": n in (1, 4)} for n, text in enumerate(ITEMS)]
     report = leaks(TRAIN, ITEMS, "--scores", write_rows("scores.jsonl", rows))
@@ -111,7 +128,7 @@ def test_lm_eval_samples_are_matched_by_their_text(api_server):
     samples = results.pop("samples")
     tracker.save_results_aggregated(results)
     tracker.save_results_samples("generate_until", samples["generate_until"])
-    report = leaks(TRAIN, EVALS, "--scores", "out/*/samples_*")
+    report = leaks(TRAIN, EVALS, "--scores", "out")
     assert split(report, "exact_match") == [(1 / 6, 6), (0, 4), (0.5, 2)]
 
 
@@ -121,6 +138,8 @@ def test_lm_eval_samples_are_matched_by_their_text(api_server):
         ("score\n1", "Add an `id`"),
         ("id,score\nz,1", "No row of"),
         ("id,s\nq0,1\nq1,0\nq2,x", "'x'"),
+        ('id,ok,points\nq0,1,"1,200"\nq1,0,"1,350"', "'1,200'"),
+        ("id;ok;points\nq0;1;1.200,5\nq1;0;7", "'1.200,5'"),
     ],
 )
 def test_scores_that_cannot_be_used_are_an_error(content, cause):

@@ -1,5 +1,6 @@
 """CSV and TSV as people and spreadsheets save them."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -50,6 +51,8 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
     if separator == "\t" and not _quotes_balance(source, options):
         options["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting at all.
     with source.open() as (stream, file):
+        if stream.peek(3).startswith(codecs.BOM_UTF8):  # Excel needs it in a copy.
+            yield Record(None, "\ufeff", 0)
         lines, copies = itertools.tee(_as_text(stream))
         reader, done = csv.reader(lines, skipinitialspace=is_spaced, **options), 0
         try:

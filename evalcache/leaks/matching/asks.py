@@ -10,8 +10,10 @@ import numpy as np
 from evalcache.leaks.matching.targets import Targets
 from evalcache.leaks.words import LONG_WORDS, SHORTEST_WORDS, to_symbols
 
-_QUOTATION = re.compile(
+# Quotations, and blocks between tags or fences.
+_INSERTED = re.compile(
     r'"[^"]{20,}"|\u201c[^\u201d]{20,}\u201d|(?<!\w)[\'\u2018].{20,}?[\'\u2019](?!\w)'
+    r"|(?s:\[(\w+)\].*?\[/\1\]|```.*?```)"
 )
 _SENTENCE_END = re.compile(r"(?<=[.?!:;\]])\s+|(?<=[.?!]\$)\s+|(?<=[\u3002\uff1f])|\n")
 _LETTERS_IN_PROSE = 2 / 3
@@ -52,7 +54,7 @@ class Asks:
     def _of(self, item: int) -> _Sentences:
         if item not in self._known:
             text = "\n".join(self._targets.texts[piece] for piece in self._targets.asking[item])
-            found = _sentences(_QUOTATION.sub(" ", text))
+            found = _sentences(_INSERTED.sub(" ", text))
             self._known[item] = found if found.asking else _sentences(text)
         return self._known[item]
 
@@ -76,5 +78,5 @@ def _sentences(text: str) -> _Sentences:
 
 def _is_prose(sentence: str) -> bool:
     letters = sum(map(str.isalpha, sentence)) + sentence.count(" ")
-    is_statement = sentence.endswith(";") or letters < _LETTERS_IN_PROSE * len(sentence)
-    return sentence.endswith("?") or not is_statement
+    is_code = sentence.endswith(";") or sentence.startswith(("//", "/*"))
+    return not is_code and (sentence.endswith("?") or letters >= _LETTERS_IN_PROSE * len(sentence))

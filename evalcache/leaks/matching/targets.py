@@ -169,9 +169,7 @@ class _Planner:
         )
         asked = [each.question for each in distinct if each.contexts or each.options]
         self._own = self._own_words(itertools.chain(*asked))
-        after_context = [each.question for each in distinct if each.contexts]
-        stems = sum(self._is_stock(question) for question in after_context)
-        self._has_stems = stems > max(len(after_context) / 3, MOST_HOLDERS)
+        self._has_stems = sum(map(self._is_stock, asked)) > max(len(asked) / 3, MOST_HOLDERS)
 
     def _own_words(self, pieces: Iterable[int]) -> dict[bytes, float]:
         values, bounds = self._targets.symbols
@@ -268,7 +266,7 @@ class _Planner:
             and ways
             and question != pieces.posed
             and not self._is_stub(question)
-            and (own or not contexts)
+            and (own or not (contexts or self._has_stems))
         ):
             ways.append(self._all_of(item, question)._replace(is_part=True))
         return [*ways, *self._by_options(item, pieces)], leads

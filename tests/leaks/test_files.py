@@ -1,0 +1,122 @@
+"""Every file is read, or the command says why not."""
+
+import bz2
+import gzip
+import json
+import lzma
+from pathlib import Path
+
+import datasets
+import pytest
+
+from evalcache.leaks import workers
+from evalcache.leaks.inputs import storage
+from evalcache.leaks.inputs.storage import zstd
+from tests.leaks.test_inputs import EXPECTED, FORMS, ITEMS, TRAIN, jsonl, write
+from tests.support.corpora import found, leaks, sentences, write_rows
+from tests.support.stores import command
+
+
+def refusal(train, *options):
+    status, output = command(
+        "leaks", "--train", train, "--eval", write_rows("e.jsonl", ITEMS), *options
+    )
+    assert status == 2, output
+    return output
+
+
+def test_a_saved_data_set_is_read_on_either_side_and_can_be_cleaned():
+    write("data/clean.jsonl", jsonl(TRAIN[:3]))
+    splits = {"a": datasets.Dataset.from_dict({"text": TRAIN, "n": range(5)})}
+    datasets.DatasetDict(splits).save_to_disk("data/saved", num_shards={"a": 2})
+    datasets.load_from_disk("data/saved").shuffle(0)  # This leaves a file of row numbers behind.
+    assert list(Path("data/saved/a").glob("cache-*.arrow"))
+    report = leaks("data", ITEMS, "--write-clean", "out")
+    assert (report["train"]["rows"], report["evals"][0]["blocking"], report["warnings"]) == (
+        8,
+        2,
+        [],
+    )
+    assert datasets.load_from_disk("out/saved")["a"].to_dict() == {
+        "text": TRAIN[:3],
+        "n": [0, 1, 2],
+    }
+    assert leaks(TRAIN, "data/saved")["evals"][0]["kinds"] == {"exact": 5}
+
+
+@pytest.mark.parametrize("name", ["rows.xlsx", "rows.jsonl.zip", "rows", "alone.idx", "model.bin"])
+def test_a_file_that_cannot_be_read_stops_the_gate_until_it_is_excluded(name):
+    write("data/clean.jsonl", jsonl(TRAIN[:3]))
+    write(f"data/old/{name}", "PK")
+    output = refusal("data", "--fail-on", "none")
+    assert name in output and "--exclude" in output
+    for pattern in (name, "old", "data/old/", "./data/old/*", f"*{name[-3:]}"):
+        assert (
+            leaks("data", ITEMS, "--exclude", "nothing", pattern, status=0)["train"]["files"] == 1
+        )
+
+
+def test_a_link_to_nothing_and_a_folder_with_all_excluded_are_errors():
+    write("data/clean.jsonl", jsonl(TRAIN[:3]))
+    assert "no rows" in refusal("data", "--exclude", "*.jsonl")
+    Path("data/gone.jsonl").symlink_to("nowhere")
+    assert "gone.jsonl" in refusal("data")
+
+
+def test_a_state_file_is_data_outside_a_saved_set():
+    write("data/state.json", json.dumps(TRAIN))
+    assert found(leaks("data", ITEMS)) == EXPECTED
+
+
+def test_what_stands_beside_the_rows_of_a_json_file_is_searched_too():
+    write("a.json", json.dumps({"rows": [{"text": TRAIN[0]}], "more": {"held": [ITEMS[2]]}}))
+    report = leaks("a.json", ITEMS, "--write-clean", "out")
+    assert (found(report), report["train"]["rows"]) == ([("exact", 2, 1)], 1)
+    assert json.loads(Path("out/a.json").read_text()) == [{"text": TRAIN[0]}]
+
+
+def test_zstd_with_a_long_window():
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    packed = packer.compress(jsonl(TRAIN)) + packer.flush()
+    with pytest.raises(zstd.ZstdError, match="memory"):
+        zstd.decompress(packed)
+    assert found(leaks(write("long.jsonl.zst", packed), ITEMS)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("ending", "codec"), [("gz", gzip), ("xz", lzma), ("bz2", bz2), ("zst", zstd)]
+)
+def test_a_compressed_file_is_read_to_its_last_part_and_a_cut_one_is_refused(ending, codec):
+    first, last = codec.compress(jsonl(TRAIN[:3])), codec.compress(jsonl(TRAIN[3:]))
+    assert found(leaks(write(f"a.jsonl.{ending}", first + last), ITEMS)) == EXPECTED
+    assert "Cannot read" in refusal(write(f"cut.txt.{ending}", first + last[:-20]))
+    assert "Cannot read" in refusal(write(f"plain.txt.{ending}", jsonl(TRAIN)))
+
+
+def test_a_cut_arrow_file_is_refused():
+    for name in ("stream.arrow", "a.feather"):
+        assert "Cannot read" in refusal(write(name, FORMS[name](TRAIN)[:-100]))
+
+
+def test_s3_is_read_like_a_folder(s3_server, s3_store, scratch, monkeypatch):
+    monkeypatch.setattr(storage, "_REQUEST_BYTES", 10_000)
+    monkeypatch.setattr(workers, "_BYTES_IN_PROCESS", 0)
+
+    def put(name, data):
+        key = f"{scratch.name}/{name}"
+        s3_server.client.put_object(Bucket=s3_server.bucket, Key=key, Body=data)
+
+    filler = jsonl(sentences(400, seed=3))
+    put("data/a.jsonl", filler + jsonl(TRAIN))
+    put("data/deep/b.parquet", FORMS["a.parquet"](ITEMS[5:]))
+    put("data/README.md", ITEMS[0])
+    put("data-old/c.jsonl", jsonl(ITEMS[:1]))
+    put("eval.jsonl.gz", gzip.compress(jsonl(ITEMS)))
+    evals = f"{s3_store}/eval.jsonl.gz"
+    expected = [("exact", 1, 403), ("contained", 4, 404), ("exact", 5, 0)]
+    assert found(leaks(f"{s3_store}/data", evals, "--jobs", 2, "--write-clean", "out")) == expected
+    assert Path("out/a.jsonl").read_bytes() == filler + jsonl(TRAIN[:3])
+    assert found(leaks(f"{s3_store}/data/**/*.parquet", evals)) == expected[2:]
+    assert "There is no file" in refusal(f"{s3_store}/dat")
+    assert "NoSuchBucket" in refusal("s3://no-such-bucket/data")
+    assert "hunter2" not in refusal(s3_store.replace("//", "//me:hunter2@"))
