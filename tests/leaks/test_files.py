@@ -6,6 +6,7 @@ import json
 import lzma
 from pathlib import Path
 
+import boto3
 import datasets
 import pytest
 
@@ -13,7 +14,7 @@ from evalcache.leaks import workers
 from evalcache.leaks.inputs import storage
 from evalcache.leaks.inputs.storage import zstd
 from tests.leaks.test_inputs import EXPECTED, FORMS, ITEMS, TRAIN, jsonl, write
-from tests.support.corpora import found, leaks, sentences, write_rows
+from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
 from tests.support.stores import command
 
 
@@ -63,6 +64,13 @@ def test_a_link_to_nothing_and_a_folder_with_all_excluded_are_errors():
     assert "gone.jsonl" in refusal("data")
 
 
+def test_a_shard_counts_bytes_only_beside_the_shard_that_it_counts_for():
+    documents = token_documents(5)
+    write_shards("val", documents)
+    write_shards("raw_bytes", documents)
+    assert leaks("raw_*", "val_*")["evals"][0]["blocking"] == 5
+
+
 def test_a_state_file_is_data_outside_a_saved_set():
     write("data/state.json", json.dumps(TRAIN))
     assert found(leaks("data", ITEMS)) == EXPECTED
@@ -102,9 +110,13 @@ def test_s3_is_read_like_a_folder(s3_server, s3_store, scratch, monkeypatch):
     monkeypatch.setattr(storage, "_REQUEST_BYTES", 10_000)
     monkeypatch.setattr(workers, "_BYTES_IN_PROCESS", 0)
 
+    # With the usual patience, as a new server takes seconds to make room.
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy-secret"}
+    endpoint = s3_server.variables["AWS_ENDPOINT_URL"]
+    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+
     def put(name, data):
-        key = f"{scratch.name}/{name}"
-        s3_server.client.put_object(Bucket=s3_server.bucket, Key=key, Body=data)
+        client.put_object(Bucket=s3_server.bucket, Key=f"{scratch.name}/{name}", Body=data)
 
     filler = jsonl(sentences(400, seed=3))
     put("data/a.jsonl", filler + jsonl(TRAIN))

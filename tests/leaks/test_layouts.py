@@ -128,6 +128,29 @@ def test_lists_beside_a_list_of_questions_are_spread_with_it():
     assert found(leaks([exam(STUFF[3].short, STUFF[3].words)], evals)) == [("contained", 3, 0)]
 
 
+def test_examples_beside_a_question_are_not_the_items():
+    evals = [
+        {"prompt": item, "shots": [{"question": text} for text in OTHERS[3 * n : 3 * n + 3]]}
+        for n, item in enumerate(ITEMS)
+    ]
+    assert copies(ITEMS, evals) == 30
+    assert copies(OTHERS, evals) == 0
+
+
+def test_the_worked_examples_of_a_problem_are_its_own():
+    evals = [
+        f"{item}\nOutput: 1\n\nInput: {OTHERS[n]}\nOutput: {n}" for n, item in enumerate(ITEMS)
+    ]
+    assert [text[:20] for text in ITEMS] == [
+        f["eval_text"][:20] for f in leaks(evals, evals)["findings"]
+    ]
+
+
+def test_an_item_without_a_question_is_its_options():
+    evals = [{"question": s.short * bool(s.number), "choices": s.phrases} for s in STUFF]
+    assert found(leaks([exam("", STUFF[0].phrases)], evals)) == [("contained", 0, 0)]
+
+
 def test_the_examples_in_a_chat_are_not_its_question():
     def chat(number):
         said = [OTHERS[2 * number], "4", OTHERS[2 * number + 1], "5", ITEMS[number]]

@@ -13,7 +13,8 @@ from evalcache.leaks.inputs import fields, prompts, records
 from evalcache.leaks.inputs.blocks import read_blocks, read_rows
 from evalcache.leaks.inputs.decoding import Decoder
 from evalcache.leaks.inputs.fields import Row
-from evalcache.leaks.inputs.layout import Item, Layout, no_such_field, one_for_each_question
+from evalcache.leaks.inputs.layout import Item, Layout, no_such_field
+from evalcache.leaks.inputs.nesting import one_for_each_question
 from evalcache.leaks.inputs.shards import with_shards
 from evalcache.leaks.inputs.sources import KINDS, Source, list_files
 from evalcache.leaks.options import Options

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from evalcache.errors import InputError
 from evalcache.leaks.inputs import fields
 from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.nesting import ASKING, last_name, leaves
 from evalcache.leaks.words import SHORTEST_WORDS, length_in_words
 
-_ASKING = {"question", "questions", "prompt", "problem", "query", "instruction"}
 _ANSWERING = {
     *fields.ANSWERS, "answers", "solutions", "targets", "outputs", "responses", "completion",
     "explanation", "rationale", "reference", "references", "chosen", "rejected",
@@ -69,86 +69,16 @@ class _Column(NamedTuple):
 
     @property
     def is_answer(self) -> bool:
-        return not _ANSWERING.isdisjoint(self.terms)
+        return ASKING.isdisjoint(self.terms) and not _ANSWERING.isdisjoint(self.terms)
 
     @property
     def is_telling(self) -> bool:
         return self.words >= _PROSE_WORDS and self.distinct > 0.5
 
 
-def one_for_each_question(rows: list[Row]) -> list[Row]:
-    """Questions that are listed under a passage get a row each, with a copy of the passage."""
-    for _ in range(fields.DEEPEST):
-        sample = [dict(_leaves(row)) for row in rows[:: len(rows) // _SAMPLE + 1]]
-        if not (name := _list_of_questions(sample)):
-            break
-        rows = [inner for row in rows for inner in _spread(dict(_leaves(row)), name)]
-    return rows
-
-
-def _list_of_questions(rows: list[Row]) -> str | None:
-    if any(
-        _is_question(name, value) for row in rows for name, value in row.items() if name[-1:] != "s"
-    ):
-        return None
-    for row in rows:
-        for name, value in row.items():
-            if isinstance(value, list) and (
-                _last(name) == "questions" or (fields.is_records(value) and _asks(value))
-            ):
-                return name
-    return None
-
-
-def _last(name: str) -> str:
-    return fields.plain_name(name.rpartition(".")[2])
-
-
-def _is_question(name: str, value: Any) -> bool:
-    return isinstance(value, str) and _last(name) in _ASKING - {"instruction", "prompt"}
-
-
-def _asks(records: list[Any]) -> bool:
-    return any(
-        _asks(value)
-        if fields.is_records(value)
-        else _last(name) in _ASKING or (isinstance(value, str) and value.rstrip().endswith("?"))
-        for record in records
-        if isinstance(record, dict)
-        for name, value in _leaves(record)
-    )
-
-
-def _spread(row: Row, name: str) -> Iterator[Row]:
-    members = row.get(name)
-    if not isinstance(members, list):
-        yield row
-        return
-    # A list as long as that of the questions has a member for each.
-    beside = {k: v for k, v in row.items() if isinstance(v, list) and len(v) == len(members)}
-    outer = {k: v for k, v in row.items() if k not in beside and k != "id"}
-    for number, member in enumerate(members):
-        own = member if isinstance(member, dict) else {"question": member}
-        shared = outer | {key: values[number] for key, values in beside.items() if key != name}
-        yield {f"outer.{key}" if key in own else key: value for key, value in shared.items()} | own
-
-
-def _leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, raw in row.items():
-        value = fields.parsed(raw)
-        if (
-            isinstance(value, dict)
-            and not fields.role(value)
-            and prefix.count(".") < fields.DEEPEST
-        ):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
 def _cells(row: Row) -> Cells:
     cells: Cells = {}
-    for name, value in _leaves(row):
+    for name, value in leaves(row):
         if isinstance(value, str):
             cells[name] = [value] if value.strip() else []
         elif said := fields.user_turns(value):
@@ -201,8 +131,12 @@ class Layout:
         columns = [
             _describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped
         ]
-        answers = [c for c in columns if c.is_answer or _last(c.name) == fields.plain_name(answer)]
+        answers = [
+            c for c in columns if c.is_answer or last_name(c.name) == fields.plain_name(answer)
+        ]
         questions, self._is_unsure = _questions([c for c in columns if c not in answers])
+        if not questions:
+            questions = [column for column in answers if column.words >= _PROSE_WORDS]
         if not questions:
             raise no_text(path, fields.names_in(rows))
         self._questions = [column.name for column in questions]
@@ -215,10 +149,7 @@ class Layout:
         stems = [tuple(cells.get(n, ())) for cells, n in zip(self._cells, firsts, strict=True)]
         counts, known = Counter(stems), functools.cache(self._fields_by_role)
         for cells, first, stem in zip(self._cells, firsts, stems, strict=True):
-            if not stem:
-                yield Item()
-                continue
-            is_template = counts[stem] > 1 and _is_template(stem, counts[stem], len(stems))
+            is_template = not stem or _is_template(stem, counts[stem], len(stems))
             question, contexts, options, answers, others = (
                 names and tuple([cells[name] for name in names])
                 for names in known(tuple(filter(cells.get, cells)), first, is_template)
@@ -233,11 +164,11 @@ class Layout:
             )
 
     def _fields_by_role(self, filled: tuple[str, ...], first: str, is_template: bool) -> list[Any]:
-        own = {first: "question"} | {
+        own = dict.fromkeys(filter(None, [first]), "question") | {
             n: self._roles[n] for n in filled if n in self._roles and n != first
         }
-        if _last(first) == "instruction":  # It is incomplete without its input.
-            own |= {name: "question" for name in own if _last(name) in _SETTING}
+        if last_name(first) == "instruction":  # It is incomplete without its input.
+            own |= {name: "question" for name in own if last_name(name) in _SETTING}
         if is_template:
             own |= {name: "context" for name, role in own.items() if role == "other"}
         for name, role in own.items():
@@ -248,7 +179,7 @@ class Layout:
 
 def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
     """A long question that recurs in some rows is one item with several samples."""
-    return count > total / 2 or (
+    return count > max(total / 2, 1) or (
         count > _MOST_REPEATS and _prose_length(" ".join(stem)) < _STEM_WORDS
     )
 
@@ -261,15 +192,18 @@ def _questions(columns: list[_Column]) -> tuple[list[_Column], bool]:
     """A row's question is the first of these that it has. Also, whether that is a guess."""
     columns = [column for column in columns if not column.name.endswith(_EARLIER)]
     single = [c for c in columns if c.lists < 0.5 or "." not in c.name]
-    named = [c for name in fields.QUESTIONS for c in single if _last(c.name) == name]
+    named = [c for name in fields.QUESTIONS for c in single if last_name(c.name) == name]
     named.sort(key=lambda column: ("." in column.name, column.words < 1.5))
     telling = [c for c in columns if c.is_telling and _CHOOSING.isdisjoint(c.terms)]
-    hinted = sorted((c for c in telling if _ASKING & set(c.terms)), key=lambda c: -c.words)
-    if named and (_last(named[0].name) in (*_ASKING, "messages") or not hinted):
+    hinted = sorted((c for c in telling if ASKING & set(c.terms)), key=lambda c: -c.words)
+    asking = [column for column in telling if column.asks > 0.5]
+    # A field such as `text` may as well be the passage that the questions are about.
+    is_plain = named and last_name(named[0].name) in (*ASKING, "messages")
+    if named and (is_plain or not (hinted or (asking and not named[0].is_telling))):
         return named, named[0].words < _PROSE_WORDS or "." in named[0].name
     if hinted:
         return hinted + named, hinted[0].words < _CONTEXT_WORDS
-    if asking := [column for column in telling if column.asks > 0.5]:
+    if asking:
         return asking, False
     prose = telling or [column for column in columns if column.words >= _PROSE_WORDS]
     alike = _alike(columns)
@@ -294,9 +228,9 @@ def _roles(
     for column in rest:
         is_before = columns.index(column) < columns.index(question)
         is_listed = column.lists >= 0.5 and not (is_before or column.is_answer)
-        if _is_label(column) and _last(column.name) not in _CHOOSING:
+        if _is_label(column) and last_name(column.name) not in _CHOOSING:
             continue
-        if _last(column.name) in _SETTING or column.name.endswith(_EARLIER):
+        if last_name(column.name) in _SETTING or column.name.endswith(_EARLIER):
             yield column.name, "context"
         elif column in alike or _CHOOSING & set(column.terms) or is_listed:
             yield column.name, "option"
@@ -314,7 +248,7 @@ def _is_label(column: _Column) -> bool:
     return (
         column.words < _PROSE_WORDS
         and column.distinct < 0.05
-        and _last(column.name) not in _SETTING
+        and last_name(column.name) not in _SETTING
     )
 
 

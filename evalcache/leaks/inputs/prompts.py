@@ -78,12 +78,12 @@ def _split(prompt: str, labels: set[str], has_cue: bool) -> tuple[list[str], lis
 
 def _without_examples(prompts: Sequence[str]) -> list[str]:
     """A prompt ends with a cue such as "Answer:", and each example has that before its answer."""
-    endings = (prompt.rstrip().rpartition("\n") for prompt in prompts)
-    cues = Counter(
-        found[1] for _, breaks, line in endings if breaks and (found := _LABEL.match(line))
-    )
-    [(cue, count)] = cues.most_common(1) or [("", 0)]
-    if count <= len(prompts) / 2 or re.fullmatch(_OPTION, cue):
+    endings = Counter(prompt.rstrip().rpartition("\n")[2] for prompt in prompts)
+    [(line, count)] = endings.most_common(1) or [("", 0)]
+    # A line that differs between prompts, such as "Output: 5", is an item's own.
+    cue = _opener(line)
+    is_open = count > max(len(prompts) / 2, 1) or (len(prompts) == 1 and line.endswith(cue))
+    if not (cue and is_open) or re.fullmatch(_OPTION, cue):
         return list(prompts)
     # For each prompt, the paragraphs from its last example's answer on.
     tails = {}

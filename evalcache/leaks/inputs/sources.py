@@ -135,7 +135,9 @@ def _serves_another(file: str) -> bool:
     name = PurePath(file)
     if name.suffix == ".idx":
         return bool(storage.stamp_of(file.removesuffix(".idx") + ".bin"))
-    return name.match("*_bytes_*.bin") or (name.match("cache-*.arrow") and _is_in_saved_set(file))
+    if name.match("*_bytes_*.bin"):
+        return bool(storage.stamp_of("_".join(file.rsplit("_bytes_", 1))))
+    return name.match("cache-*.arrow") and _is_in_saved_set(file)
 
 
 def _is_note(file: str) -> bool:
