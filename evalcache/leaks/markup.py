@@ -4,8 +4,10 @@ import html
 import re
 
 # A run of backslashes counts as one, so that LaTeX reads the same inside a JSON string.
-_BLANK_ESCAPE = re.compile(r"\\+[nrt]")
-_CODE_ESCAPES = re.compile(r"(?:\\+u[0-9a-fA-F]{4})+")
+# Patterns that open with a fixed character are searched for many times as fast.
+_BACKSLASHES = r"\\(?<!\\\\)\\*"
+_BLANK_ESCAPE = re.compile(rf"{_BACKSLASHES}[nrt]")
+_CODE_ESCAPES = re.compile(rf"{_BACKSLASHES}u[0-9a-fA-F]{{4}}(?:\\+u[0-9a-fA-F]{{4}})*")
 _ENTITY = re.compile(r"&(?:amp;)*(#?\w{1,32};)")
 _VALUE = r"""\\*"[^"]*"|'[^']*'"""
 # An attribute needs a value, as `a<b and c>d` is no tag.
@@ -17,7 +19,7 @@ _SPACES_IN_PROSE = 7
 def unmarked(text: str) -> str:
     if "\\" in text:
         text = _BLANK_ESCAPE.sub(" ", text)
-        text = _CODE_ESCAPES.sub(_characters, text).replace("\\/", "/") if "\\" in text else text
+        text = _CODE_ESCAPES.sub(_characters, text) if "\\" in text else text
     if "&" in text:
         text = _ENTITY.sub(lambda found: html.unescape(f"&{found[1]}"), text)
     return _TAG.sub(_in_place_of_tag, text) if "<" in text else text

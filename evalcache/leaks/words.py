@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
@@ -65,6 +65,10 @@ class Symbols(NamedTuple):
     # Text n is values[bounds[n] : bounds[n + 1]].
     bounds: Places
 
+    def only(self, numbers: Sequence[int]) -> "Symbols":
+        starts, sizes = self.bounds.take(numbers), np.diff(self.bounds).take(numbers)
+        return Symbols(self.values[ranges(starts, sizes)], np.append(0, np.cumsum(sizes)))
+
     def texts(self) -> list[bytes]:
         data, bounds = self.values.tobytes(), (self.bounds * self.values.itemsize).tolist()
         return [data[start:end] for start, end in itertools.pairwise(bounds)]
@@ -76,10 +80,10 @@ class Symbols(NamedTuple):
 def folded(text: str) -> str:
     """Most text that is not ASCII has only a few quotes and dashes, and replacing is quickest."""
     others = text.encode(errors="surrogatepass").translate(None, _ASCII)
-    distinct = set(others.decode(errors="surrogatepass"))
-    if len(distinct) > _FEW_CHARACTERS:
+    kinds = set(others.decode(errors="surrogatepass"))
+    if len(kinds) > _FEW_CHARACTERS:
         return text.translate(_FOLDING)
-    for character in distinct:
+    for character in kinds:
         text = text.replace(character, _FOLDING[ord(character)])
     return text
 
@@ -147,6 +151,12 @@ def grams_of(values: Hashes, size: int) -> Hashes:
     """A hash of that many words from each place on."""
     count = max(len(values) - size + 1, 0)
     return combined([values[step : step + count] for step in range(size)])
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """In order. `numpy.unique` hashes integers, which takes several times as long."""
+    ordered = np.sort(values)
+    return ordered[np.diff(ordered, prepend=~ordered[:1]) != 0]
 
 
 def ranges(starts: Places, sizes: Places) -> Places:

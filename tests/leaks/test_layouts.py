@@ -62,6 +62,12 @@ def test_a_short_question_needs_its_own_options_close_by():
     assert found(leaks([exam(first.short, second.words), scattered], evals, status=0)) == []
 
 
+def test_short_pieces_are_found_wherever_they_stand_in_a_document():
+    evals = [{"question": s.short, "choices": s.words} for s in STUFF]
+    train = [f"{'filler ' * n}{exam(STUFF[0].short, STUFF[0].words)}" for n in range(300)]
+    assert leaks(train, evals)["findings"][0]["train_rows"] == 300
+
+
 def test_a_passage_without_its_question_only_warns():
     evals = [{"passage": s.solution, "question": s.problem} for s in STUFF]
     report = leaks([STUFF[0].solution, STUFF[1].problem], evals)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from evalcache.leaks.matching.lookup import Lookup
-from evalcache.leaks.words import Hashes, Places, Symbols, combined, mixed
+from evalcache.leaks.words import Hashes, Places, Symbols, combined, distinct, mixed
 
 _ANCHORS_TRIED = 6
 
@@ -20,17 +20,15 @@ class Copies:
     """
 
     def __init__(self, items: Symbols, shortest: int) -> None:
-        self._block = max(shortest // 2, 1)
+        self._block = shortest // 2
         self._items: dict[bytes, list[int]] = defaultdict(list)
         starts, sizes = items.bounds[:-1], np.diff(items.bounds)
         for number, text in enumerate(items.texts()):
             if text:
                 self._items[text].append(number)
-        distinct = np.array([numbers[0] for numbers in self._items.values()], np.intp)
-        self._outlines = Lookup(
-            np.unique(_outline(items.values, starts[distinct], sizes[distinct]))
-        )
-        long = distinct[sizes[distinct] >= shortest]
+        firsts = np.array([numbers[0] for numbers in self._items.values()], np.intp)
+        self._outlines = Lookup(distinct(_outline(items.values, starts[firsts], sizes[firsts])))
+        long = firsts[sizes[firsts] >= shortest]
         anchors, self._offsets, self._sizes = self._choose_anchors(items, starts[long], sizes[long])
         self._anchors = Lookup(anchors)
 
@@ -50,7 +48,7 @@ class Copies:
         at, anchor = self._anchors.find(_hash_blocks(blocks))
         starts, sizes = at * self._block - self._offsets[anchor], self._sizes[anchor]
         fits = (starts >= 0) & (starts + sizes <= len(values))
-        starts, sizes = np.divmod(np.unique(starts[fits] << 32 | sizes[fits]), 1 << 32)
+        starts, sizes = np.divmod(distinct(starts[fits] << 32 | sizes[fits]), 1 << 32)
         for number, items in self.equal(values, starts, sizes):
             yield int(starts[number]), int(starts[number] + sizes[number]), items
 
@@ -67,8 +65,8 @@ class Copies:
         best = counts[inverse].reshape(offsets.shape).argmin(axis=1)
         chosen = np.arange(len(best)) * _ANCHORS_TRIED + best
         columns = hashes[chosen], offsets.ravel()[chosen], np.repeat(sizes, self._block)
-        _, distinct = np.unique(combined(columns), return_index=True)
-        return tuple(column[distinct] for column in columns)
+        _, unique = np.unique(combined(columns), return_index=True)
+        return tuple(column[unique] for column in columns)
 
 
 def _hash_blocks(blocks: Any) -> Hashes:

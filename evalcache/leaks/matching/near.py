@@ -14,7 +14,16 @@ from evalcache.leaks.matching.asks import Asks
 from evalcache.leaks.matching.lookup import Lookup
 from evalcache.leaks.matching.targets import MOST_HOLDERS, Targets, View
 from evalcache.leaks.matching.texts import Texts
-from evalcache.leaks.words import GRAM, LONG_WORDS, SHORTEST_WORDS, Hashes, Places, grams_of, ranges
+from evalcache.leaks.words import (
+    GRAM,
+    LONG_WORDS,
+    SHORTEST_WORDS,
+    Hashes,
+    Places,
+    distinct,
+    grams_of,
+    ranges,
+)
 
 _FEWEST_GRAMS = 4
 _MOST_SHARE = 0.1
@@ -92,8 +101,8 @@ class Near:
         is_first = is_apart | (np.diff(self._owners[postings], prepend=-1) != 0)
         starts = np.append(np.flatnonzero(is_first), len(at))
         views = self._owners[postings[is_first]]
-        pairs = np.sort((np.cumsum(is_first) - 1) * len(self._owners) + postings)
-        copy, postings = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], len(self._owners))
+        pairs = distinct((np.cumsum(is_first) - 1) * len(self._owners) + postings)
+        copy, postings = np.divmod(pairs, len(self._owners))
         held = np.bincount(copy)
         words = np.bincount(copy, _covered(self._places[postings], copy))
         low, high = self._bounds[views], self._bounds[views + 1]
@@ -184,7 +193,7 @@ def _distinctive(grams: Hashes, views: Places, originals: Places, most: float) -
     repeats = np.sort(order[is_same | np.roll(is_same, 1)])
     _, group = np.unique(grams[repeats], return_inverse=True)
     size = len(repeats) + 1
-    holders = np.bincount(np.unique(originals[repeats] * size + group) % size)
+    holders = np.bincount(distinct(originals[repeats] * size + group) % size)
     _, firsts = np.unique(views[repeats] * size + group, return_index=True)
     keep = np.ones(len(grams), bool)
     keep[repeats] = False

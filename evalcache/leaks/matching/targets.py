@@ -39,6 +39,8 @@ _LONGEST_WHOLE_VIEW = 400
 # Of what does not pose the question, only so much is looked for. It may be whole web pages.
 _MOST_ANSWERS, _ANSWER_CHARACTERS = 32, 8000
 _MOST_WAYS_AT_ONE_TEXT = 50
+# Room for the labels and instructions around a piece.
+_SLACK = 8
 
 Group = tuple[int, ...]
 
@@ -122,6 +124,14 @@ class Targets:
     def _with_words(self, group: Group) -> Group:
         return tuple(piece for piece in group if self.words[piece])
 
+    def size(self, piece: int) -> int:
+        return len(self.words[piece]) // 8
+
+    def reach(self, way: Way) -> int:
+        """How far from its anchor a copy may go."""
+        longest = max((self.size(piece) for piece, _ in way.optional), default=0)
+        return self.sizes[way.item] + longest + _SLACK * (len(way.needed) + len(way.optional))
+
     def length(self, group: Iterable[int]) -> float:
         """Where two pieces meet counts as a word, as a label usually stands there."""
         return sum(self.lengths[piece] + 1 for piece in group) - 1
@@ -142,6 +152,19 @@ def _numbered(item: Item, numbers: dict[str, int]) -> _Pieces:
         tuple(map(start_of, item.others)),
         group([item.framed] if item.framed else ()),
     )
+
+
+def _own_shares(texts: Symbols) -> list[float]:
+    """For each text, the share of its words that are in no phrase which another text has."""
+    sizes = np.diff(texts.bounds)
+    counts = np.maximum(sizes - _PHRASE + 1, 0)
+    places, owners = ranges(texts.bounds[:-1], counts), np.repeat(np.arange(len(sizes)), counts)
+    phrases = grams_of(texts.values, _PHRASE)[places]
+    _, first, group = np.unique(phrases, return_index=True, return_inverse=True)
+    shared = places[np.bincount(group, owners != owners[first][group])[group] > 0]
+    is_own = np.ones(len(texts.values), bool)
+    is_own[(shared[:, None] + np.arange(_PHRASE)).ravel()] = False
+    return list((np.add.reduceat(is_own, texts.bounds[:-1], dtype=int) / sizes).tolist())
 
 
 class _Planner:
@@ -172,26 +195,10 @@ class _Planner:
         self._has_stems = sum(map(self._is_stock, asked)) > max(len(asked) / 3, MOST_HOLDERS)
 
     def _own_words(self, pieces: Iterable[int]) -> dict[bytes, float]:
-        values, bounds = self._targets.symbols
-        distinct = np.array(list({self._words[piece]: piece for piece in pieces}.values()), np.intp)
-        sizes = np.diff(bounds)[distinct]
-        own = Symbols(values[ranges(bounds[distinct], sizes)], np.cumsum([0, *sizes]))
-        counts = np.maximum(sizes - _PHRASE + 1, 0)
-        places, owners = ranges(own.bounds[:-1], counts), np.repeat(np.arange(len(sizes)), counts)
-        _, first, group = np.unique(
-            grams_of(own.values, _PHRASE)[places], return_index=True, return_inverse=True
-        )
-        shared = places[np.bincount(group, owners != owners[first][group])[group] > 0]
-        is_own = np.ones(len(own.values), bool)
-        for step in range(_PHRASE):
-            is_own[shared + step] = False
-        totals = np.diff(np.concatenate([[0], np.cumsum(is_own)])[own.bounds]) / np.maximum(
-            sizes, 1
-        )
-        return {
-            self._words[piece]: share * self._targets.lengths[piece]
-            for piece, share in zip(distinct.tolist(), totals.tolist(), strict=True)
-        }
+        distinct = list({self._words[piece]: piece for piece in pieces}.values())
+        shares = _own_shares(self._targets.symbols.only(distinct)) if distinct else []
+        lengths = (self._targets.lengths[piece] for piece in distinct)
+        return {self._words[p]: s * n for p, s, n in zip(distinct, shares, lengths, strict=True)}
 
     def _held_by(self, piece: int) -> int:
         return self._holders[self._words[piece]]
@@ -242,46 +249,40 @@ class _Planner:
     ) -> tuple[list[Way], list[Group]]:
         """The ways to an item with more than a long question, and the groups that are enough."""
         length = self._targets.length(question)
-        contexts = sorted(filter(self._is_particular, pieces.contexts), key=self._targets.length)[
-            ::-1
-        ]
+        contexts = list(filter(self._is_particular, pieces.contexts))
+        contexts.sort(key=self._targets.length, reverse=True)
         given = [*contexts, *filter(self._is_particular, [pieces.options])]
-        is_stock = self._is_stock(question) or bool(
-            contexts and self._has_stems and length <= _LONGEST_STEM
-        )
+        # After a context, a short question may be one that would fit many.
+        follows = bool(contexts) and length <= _LONGEST_STEM
+        is_stock = self._is_stock(question) or (follows and self._has_stems)
         is_unique = min(map(self._held_by, question), default=0) == 1
         own = 0 if is_stock else self._own_length(question)
-        is_generic = contexts and length <= _LONGEST_STEM and own < _OWN_WORDS_AFTER_CONTEXT
-        is_enough = not (is_stock or is_generic) or (is_unique and not given)
-        if length >= SHORTEST_WORDS and is_enough:
-            return [self._all_of(item, question), *self._by_options(item, pieces)], [question]
-        leads = given if is_stock or not question else []
-        ways = [self._all_of(item, group) for group in leads]
+        is_generic = is_stock or (follows and own < _OWN_WORDS_AFTER_CONTEXT)
+        ways = list(self._by_options(item, pieces))
+        if length >= SHORTEST_WORDS and (not is_generic or (is_unique and not given)):
+            return [self._all_of(item, question), *ways], [question]
+
+        leads = given if is_stock else []
+        ways += [self._all_of(item, group) for group in leads]
         if not self._is_stub(pieces.posed):
             ways.append(self._all_of(item, pieces.posed))
         if question:
             ways += self._with_enough(item, pieces, question, max(own, _OWN_WORDS * is_unique))
-        if (
-            is_unique
-            and ways
-            and question != pieces.posed
-            and not self._is_stub(question)
-            and (own or not (contexts or self._has_stems))
-        ):
+        is_stem = is_stock and (contexts or self._has_stems or not is_unique)
+        if question != pieces.posed and not (is_stem or self._is_stub(question)):
             ways.append(self._all_of(item, question)._replace(is_part=True))
-        return [*ways, *self._by_options(item, pieces)], leads
+        return ways, leads
 
     def _by_options(self, item: int, pieces: _Pieces) -> Iterator[Way]:
         """Short options have no n-grams, and an edit may break all those of a short question."""
         length, options = self._targets.length, pieces.options
-        is_short = _OWN_WORDS <= length(pieces.question) < LONG_WORDS and not pieces.contexts
-        if is_short and options[2:] and length(pieces.posed) > SHORTEST_WORDS:
-            anchor = min(options, key=lambda p: (self._held_by(p), -len(self._targets.texts[p])))
-            if (
-                self._held_by(anchor) <= _MOST_WAYS_AT_ONE_TEXT
-                and self._sets_of_options[self._key(options)] == 1
-            ):
-                yield Way(item, options, (anchor,), is_part=True, edited=pieces.question)
+        if pieces.contexts or not (options[2:] and 1 < length(pieces.question) < LONG_WORDS):
+            return
+        anchor = min(options, key=lambda p: (self._held_by(p), -len(self._targets.texts[p])))
+        is_rare = self._held_by(anchor) <= _MOST_WAYS_AT_ONE_TEXT
+        is_own = self._sets_of_options[self._key(options)] == 1
+        if is_rare and is_own and length(pieces.posed) > SHORTEST_WORDS:
+            yield Way(item, options, (anchor,), is_part=True, edited=pieces.question)
 
     def _key(self, group: Group) -> frozenset[bytes]:
         return frozenset(self._words[piece] for piece in group)
@@ -310,10 +311,8 @@ class _Planner:
         rest = itertools.chain(pieces.posed, *pieces.others, pieces.answers if own else ())
         for piece in {self._words[p]: p for p in rest if self._words[p] not in said}.values():
             holders = self._held_by(piece)
-            counts = holders <= 1 or (
-                lengths[piece] >= LONG_WORDS and (own or holders <= self._many)
-            )
-            weights[piece] = lengths[piece] + 1 if counts else 1
+            is_passage = lengths[piece] >= LONG_WORDS and (own or holders <= self._many)
+            weights[piece] = lengths[piece] + 1 if holders <= 1 or is_passage else 1
         # The question alone was not enough, so something must be added.
         lack = max(SHORTEST_WORDS - own, _OWN_WORDS + 1)
         heaviest, left = [], sum(weights.values())
@@ -325,20 +324,16 @@ class _Planner:
             [anchor] = self._all_of(item, question).anchors
             is_common = self._held_by(anchor) > _MOST_WAYS_AT_ONE_TEXT
             is_poor = is_common or lengths[anchor] < min(lengths[piece] for piece in heaviest)
-            yield Way(
-                item,
-                question,
-                tuple(heaviest) if is_poor else (anchor,),
-                tuple(weights.items()),
-                lack,
-            )
+            anchors = tuple(heaviest) if is_poor else (anchor,)
+            yield Way(item, question, anchors, tuple(weights.items()), lack)
 
     def _views(self, item: int, pieces: _Pieces, leads: list[Group]) -> Iterator[View]:
         yield from (View(item, group, is_question=True) for group in leads)
-        if leads == [pieces.question] and not (pieces.question[1:] or any(pieces[1:5])):
+        rest = pieces.question[1:], pieces.contexts, pieces.options, pieces.answers, pieces.others
+        if leads and not any(rest):
             return
         length, posed = self._targets.length, pieces.posed
-        whole = tuple(piece for piece in posed if len(self._words[piece]) >= 8 * GRAM)
+        whole = tuple(piece for piece in posed if self._targets.size(piece) >= GRAM)
         if whole and whole not in leads and (length(whole) <= _LONGEST_WHOLE_VIEW or not leads):
             yield View(item, whole, is_question=True)
         apart = [*pieces.contexts, *((piece,) for piece in pieces.question)]

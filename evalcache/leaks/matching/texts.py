@@ -54,6 +54,9 @@ class Texts:
         part = bisect.bisect(self._parts, place) - 1
         return self._source.is_label(self.row_of(place), self._texts[part])
 
+    def has(self, words: bytes, start: int) -> bool:
+        return self._data.startswith(words, 8 * start)
+
     def places_of(self, words: bytes, low: int, high: int) -> Iterator[int]:
         at = 8 * low - 1
         while (at := self._data.find(words, at + 1, 8 * high)) >= 0:
