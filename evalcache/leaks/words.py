@@ -4,22 +4,29 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from evalcache.leaks.markup import unmarked
+
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.intp]
 
+# Shorter texts are stock phrases, and are not looked for inside longer ones.
+SHORTEST_WORDS, SHORTEST_TOKENS = 8, 16
+# A run of this many words is not shared by chance. Edited copies are found by shorter ones.
+LONG_WORDS, GRAM = 13, 5
 # Scripts that are written without spaces. Each of their characters is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
-_is_unspaced = re.compile(f"[{_UNSPACED}]").match
+has_unspaced = re.compile(f"[{_UNSPACED}]").search
 _is_han = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]").match
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _ASCII = bytes(range(128))
 _FEW_CHARACTERS = 24
+_FOLDED_AT_ONCE = 2000
 _SPACE = ord(" ")
 _BYTES = bytes(
     byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
@@ -35,20 +42,20 @@ class _Folding(dict[int, str]):
         plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(code)).casefold())
         # Decomposed, ™ would join its word, and ≠ would leave a stray mark.
         is_symbol = unicodedata.category(chr(code))[0] in "PS"
-        self[code] = " " if is_symbol else "".join(map(_folded, plain))
+        self[code] = " " if is_symbol else "".join(map(_character, plain))
         return self[code]
 
 
-def _folded(character: str) -> str:
+def _character(character: str) -> str:
     category = unicodedata.category(character)
     if category == "Cf" or "\ufe00" <= character <= "\ufe0f":  # Invisible, as a soft hyphen is.
         return ""
     if category[0] not in "LMN":
         return " "
-    return f" {character} " if _is_unspaced(character) else character
+    return f" {character} " if has_unspaced(character) else character
 
 
-_FOLDING = _Folding()
+_FOLDING = _Folding({code: chr(code) for code in range(128)})
 
 
 class Symbols(NamedTuple):
@@ -58,35 +65,53 @@ class Symbols(NamedTuple):
     # Text n is values[bounds[n] : bounds[n + 1]].
     bounds: Places
 
+    def only(self, numbers: Sequence[int]) -> "Symbols":
+        starts, sizes = self.bounds.take(numbers), np.diff(self.bounds).take(numbers)
+        return Symbols(self.values[ranges(starts, sizes)], np.append(0, np.cumsum(sizes)))
+
+    def texts(self) -> list[bytes]:
+        data, bounds = self.values.tobytes(), (self.bounds * self.values.itemsize).tolist()
+        return [data[start:end] for start, end in itertools.pairwise(bounds)]
+
     def text(self, number: int) -> bytes:
         return self.values[self.bounds[number] : self.bounds[number + 1]].tobytes()
 
 
-def _fold(text: str) -> str:
+def folded(text: str) -> str:
     """Most text that is not ASCII has only a few quotes and dashes, and replacing is quickest."""
     others = text.encode(errors="surrogatepass").translate(None, _ASCII)
-    distinct = set(others.decode(errors="surrogatepass"))
-    if len(distinct) > _FEW_CHARACTERS:
+    kinds = set(others.decode(errors="surrogatepass"))
+    if len(kinds) > _FEW_CHARACTERS:
         return text.translate(_FOLDING)
-    for character in distinct:
+    for character in kinds:
         text = text.replace(character, _FOLDING[ord(character)])
     return text
 
 
 def words_of(text: str) -> list[str]:
-    return _fold(text).encode().translate(_BYTES).decode().split()
+    return folded(unmarked(text)).encode().translate(_BYTES).decode().split()
 
 
 def length_in_words(text: str) -> float:
     """Where each character is a word to us, it takes more of them to say as much."""
     words = words_of(text)
-    if text.isascii():
+    if not has_unspaced(text):
         return len(words)
-    return sum(0.7 if _is_han(w) else 0.35 if _is_unspaced(w) else 1 for w in words)
+    return sum(0.7 if _is_han(w) else 0.35 if has_unspaced(w) else 1 for w in words)
+
+
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    plain = [unmarked(t) if "<" in t or "&" in t or "\\" in t else t for t in texts]
+    others = [text.replace("\0", " ") for text in itertools.filterfalse(str.isascii, plain)]
+    # A call costs more than a short text does, so those are folded together.
+    step = max(1, _FOLDED_AT_ONCE * len(others) // (sum(map(len, others)) + 1))
+    groups = ("\0".join(others[start : start + step]) for start in range(0, len(others), step))
+    done = itertools.chain.from_iterable(folded(group).encode().split(b"\0") for group in groups)
+    return [text.encode() if text.isascii() else next(done) for text in plain]
 
 
 def to_symbols(texts: Sequence[str]) -> Symbols:
-    encoded = [(text if text.isascii() else _fold(text)).encode() for text in texts]
+    encoded = _encoded(texts)
     data = b" ".join([b"", *encoded, b" " * 8]).translate(_BYTES)
     in_word = np.frombuffer(data, np.uint8) != _SPACE
     edges = np.flatnonzero(in_word[1:] != in_word[:-1])
@@ -122,8 +147,28 @@ def combined(columns: Sequence[NDArray[np.integer]]) -> Hashes:
     return result
 
 
+def grams_of(values: Hashes, size: int) -> Hashes:
+    """A hash of that many words from each place on."""
+    count = max(len(values) - size + 1, 0)
+    return combined([values[step : step + count] for step in range(size)])
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """In order. `numpy.unique` hashes integers, which takes several times as long."""
+    ordered = np.sort(values)
+    return ordered[np.diff(ordered, prepend=~ordered[:1]) != 0]
+
+
+def ranges(starts: Places, sizes: Places) -> Places:
+    """All the numbers of these ranges, end to end."""
+    ends = np.cumsum(sizes)
+    places: Places = np.repeat(starts - ends + sizes, sizes)
+    return places + np.arange(len(places))
+
+
 def excerpt(text: str, from_word: int = 0) -> str:
     """A short piece of a text, from about that word on."""
+    text = unmarked(text) if from_word else text
     found = next(itertools.islice(_WORD.finditer(text), from_word, None), None)
     start = found.start() if found and from_word else 0
     before, after = "... " * (start > 0), " ..." * (len(text) > start + _EXCERPT)

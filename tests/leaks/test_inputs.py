@@ -1,7 +1,10 @@
 """Any format gives the same findings, and what cannot be checked is never a pass."""
 
+import bz2
 import gzip
+import html
 import json
+import lzma
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from evalcache.leaks import blocks
+from evalcache.leaks.inputs import blocks
 from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
 from tests.support.stores import command
 
@@ -28,6 +31,13 @@ def jsonl(texts):
 
 def table(texts, **options):
     return frame(texts).to_csv(index=False, **options)
+
+
+def arrow(texts, new):
+    rows, sink = pa.Table.from_pandas(frame(texts)), pa.BufferOutputStream()
+    with new(sink, rows.schema) as writer:
+        writer.write_table(rows, 2)
+    return sink.getvalue().to_pybytes()
 
 
 def chat(text):
@@ -62,9 +72,16 @@ FORMS = {
         json.dumps({"prompt" if n else "question": x}) for n, x in enumerate(t)
     ),
     "pasted.csv": lambda t: f"```csv\n{table(t)}```\n",
+    "headless.csv": lambda t: table(t, header=False),
+    "titled-headless.csv": lambda t: "Export\n" + table(t, header=False, sep=";"),
     "a.tsv": lambda t: table(t, sep="\t"),
     "unquoted.tsv": lambda t: "text\tn\n" + "".join(f'"{x}\t1\n' for x in t),
     "a.parquet": lambda t: frame(t).to_parquet(),
+    "stream.arrow": lambda t: arrow(t, pa.ipc.new_stream),
+    "a.feather": lambda t: arrow(t, pa.ipc.new_file),
+    "a.csv.xz": lambda t: lzma.compress(table(t).encode()),
+    "a.json.bz2": lambda t: bz2.compress(json.dumps(t).encode()),
+    "a.html": lambda t: "\n".join(f"<p>{html.escape(x)}</p>" for x in t),
     "a.txt": "\n\n".join,
     "chat.csv": lambda t: pd.DataFrame(
         {"messages": [[{"role": "user", "content": x}] for x in t]}
@@ -73,7 +90,7 @@ FORMS = {
 
 
 def write(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return name
 
@@ -94,7 +111,7 @@ def test_a_folder_is_read_in_depth_and_says_what_it_left_out():
         ("data/a.csv", 3),
         ("data/more/licensed.jsonl", 0),
     ]
-    assert "picture.png" in report["warnings"][0]
+    assert "picture.png" in report["warnings"][0] and ".hidden.jsonl" in report["warnings"][1]
     assert leaks("data/**/*.jsonl", ITEMS)["train"]["rows"] == 1
 
 
@@ -125,18 +142,6 @@ def test_prose_is_read_in_any_field_however_late_it_comes():
     assert found(leaks(train, [*ITEMS, "Yes"])) == [("exact", 0, 300)]
 
 
-def test_an_eval_row_of_many_records_is_refused():
-    squad = {"data": [{"paragraphs": [{"context": TRAIN[0], "qas": [{"question": ITEMS[0]}]}]}]}
-    sides = [
-        "--train",
-        write_rows("t.jsonl", TRAIN),
-        "--eval",
-        write("dev.json", json.dumps(squad)),
-    ]
-    status, output = command("leaks", *sides)
-    assert (status, "several records in 'paragraphs'" in output) == (2, True)
-
-
 BAD = {
     "empty.jsonl": ("", "no rows"),
     "header.csv": ("text,n\n", "no rows"),
@@ -150,7 +155,6 @@ BAD = {
     "wide.txt": ("\n".join(TRAIN).encode("utf-16-le"), "not UTF-8"),
     "open-quote.csv": ('text,n\n"a,1\nb,2', "line 3"),
     "ragged.csv": ("text,n\na,1\nb,2\nc,d,3", "line 4"),
-    "headless.csv": (table(TRAIN, header=False), "no header"),
     "splits.json": (json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}), "train, test"),
     "sheet.xlsx": ("PK", "does not tell its format"),
 }

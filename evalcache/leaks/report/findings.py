@@ -1,16 +1,19 @@
 """Turns what the scan found into findings, rates and tables."""
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalcache.leaks import fields
-from evalcache.leaks.families import families_of
-from evalcache.leaks.items import EvalSet, Items
+from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.items import EvalSet, Items
+from evalcache.leaks.matching.found import Leak
+from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
-from evalcache.leaks.training import Leak, Tally
+from evalcache.leaks.report.families import families_of
+from evalcache.leaks.signs import agree, signs_of
 
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3
@@ -48,12 +51,22 @@ def leak_findings(
             }
 
 
-def duplicates(items: Items, pool: EvalSet) -> Iterator[Finding]:
-    firsts: dict[bytes, int] = {}
-    for item in pool.items:
-        text = items.symbols.text(item)
-        if text and (first := firsts.setdefault(text, item)) != item:
-            answers = [fields.label(items.answers[n]) for n in (first, item) if items.answers]
+def duplicates(items: Items, pool: EvalSet, originals: Sequence[int]) -> Iterator[Finding]:
+    """`originals` has, for each item, the first with the same words."""
+    signs = functools.cache(
+        lambda n: signs_of("\n".join(items.parts[n].posed)) if items.parts else []
+    )
+    # Later items with the same words, but other operators.
+    variants: dict[int, list[int]] = defaultdict(list)
+    for item in (item for item in pool.items if originals[item] != item):
+        earlier = [originals[item], *variants[originals[item]]]
+        same = (n for n in earlier if agree(signs(n), signs(item)) and agree(signs(item), signs(n)))
+        if (first := next(same, None)) is None:
+            variants[originals[item]].append(item)
+        else:
+            answers = [
+                fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
+            ]
             differ = all(answers) and len({answer.casefold() for answer in answers}) > 1
             how = f", with the answer {answers[1]!r} for {answers[0]!r}" if differ else ""
             yield _about("duplicate", items, pool, item) | {

@@ -1,0 +1,71 @@
+"""The training files, and all that was found in them."""
+
+import dataclasses
+from collections import Counter
+
+from evalcache.errors import InputError
+from evalcache.leaks.inputs.decoding import Decoder
+from evalcache.leaks.inputs.layout import no_such_field, no_text
+from evalcache.leaks.inputs.shards import with_shards
+from evalcache.leaks.inputs.sources import Source, list_files
+from evalcache.leaks.matching.found import Cause, Found, Leak, add_leaks, add_tags
+from evalcache.leaks.options import Options
+from evalcache.run.terminal import plural
+
+
+class Training:
+    def __init__(self, options: Options, decoder: Decoder | None, warnings: list[str]) -> None:
+        self.listings = {
+            path: list_files(path, warnings, options.exclude) for path in options.train
+        }
+        found = {s.location: s for listing in self.listings.values() for s in listing.sources}
+        self.sources = with_shards(
+            found.values(), options.bos, decoder.special if decoder else None
+        )
+        if not self.sources:
+            raise _no_rows(options.train[0])
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.files: dict[Source, Found] = {}
+        self.leaks: dict[Cause, Leak] = {}
+        self.tags: Counter[str] = Counter()
+        self.tagged_rows = 0
+
+    def add(self, source: Source, found: Found) -> None:
+        """Takes in a whole file."""
+        add_leaks(self.leaks, found.leaks)
+        add_tags(self.tags, found.tags)
+        self.tagged_rows += found.tagged_rows
+        self.files[source] = dataclasses.replace(found, leaks={}, tags=Counter())
+
+    def check(self, training: Training, options: Options, warnings: list[str]) -> None:
+        """Refuses to call a file checked in which nothing was there to check."""
+        read = {source.location for source, file in self.files.items() if file.rows}
+        for path, listing in training.listings.items():
+            is_left_out = listing.is_one_file and not listing.sources
+            if read.isdisjoint(source.location for source in listing.sources) and not is_left_out:
+                raise _no_rows(path)
+        if empty := [source.path for source in training.sources if source.location not in read]:
+            warnings.append(f"No row begins in {plural(len(empty), 'file')}, such as {empty[0]}.")
+        for source, file in self.files.items():
+            if file.rows and source.format != "tokens":
+                _check_fields(source, file, options, warnings)
+
+
+def _no_rows(path: str) -> InputError:
+    return InputError(f"{path} has no rows, so nothing could be checked against it.")
+
+
+def _check_fields(source: Source, file: Found, options: Options, warnings: list[str]) -> None:
+    named = [] if source.format == "text" else list(options.train_fields)
+    for name in named + options.label_fields:
+        if name not in file.used:
+            raise no_such_field(source.path, name, file.present)
+    has_only_answers = not named and file.used - set(options.label_fields) <= {"answer"}
+    if file.blank_rows == file.rows or has_only_answers:
+        raise no_text(source.path, file.present)
+    if file.blank_rows and source.format != "text":
+        rows = plural(file.blank_rows, "row")
+        warnings.append(f"Not checked, for lack of text: {rows} of {source.path}.")
