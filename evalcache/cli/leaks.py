@@ -10,7 +10,8 @@ from evalcache.errors import EvalcacheError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TAKE_SEVERAL = (
-    "--train", "--eval", "--exclude", "--draw", "--scores", "--teacher", "--judge", "--fail-on",
+    "--train", "--eval", "--eval-run", "--exclude", "--draw", "--scores", "--teacher", "--judge",
+    "--fail-on",
 )  # fmt: skip
 
 
@@ -43,7 +44,11 @@ Name = str | None
 
 def leaks(
     train: Annotated[list[str], _option("--train", "PATH...", "Files, folders, globs or s3://.")],
-    evals: Annotated[list[str], _option("--eval", "PATH...", "Each is reported by itself.")],
+    evals: Annotated[Several, _option("--eval", "PATH...", "Each is reported by itself.")] = None,
+    eval_run: Annotated[
+        Several, _option("--eval-run", "RUN...", "The questions that a recorded run asked.")
+    ] = None,
+    store: options.Store = None,
     exclude: Annotated[
         Several, _option("--exclude", "GLOB...", "Files to leave unchecked.")
     ] = None,
@@ -111,10 +116,12 @@ def leaks(
     from evalcache.leaks.gate import check
     from evalcache.leaks.options import Options
 
+    if not (evals or eval_run):
+        raise EvalcacheError("Name the eval set with --eval PATH or --eval-run RUN.")
     report = check(
         Options(
             train,
-            evals,
+            evals or (),
             train_fields=_listed(train_field or field),
             eval_fields=_listed(eval_field or field),
             id_field=id_field,
@@ -135,10 +142,19 @@ def leaks(
             ray=ray,
             tokenizer=tokenizer,
             exclude=exclude or (),
+            eval_runs={f"run {name}": _asked(store, name) for name in eval_run or ()},
         )
     )
     (output.print_json if as_json else print_report)(report)
     raise typer.Exit(0 if report["passed"] else 1)
+
+
+def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
+    from evalcache.cli.sharing import recorded
+    from evalcache.sharing.rows import records_of
+
+    with recorded(store, name) as (record, stores):
+        return [row | {"response": None} for row in records_of(record, stores)]
 
 
 def _listed(text: str | None) -> list[str]:

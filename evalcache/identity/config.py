@@ -86,9 +86,9 @@ def build_identity(
     keyed = {field: without_secrets(value) for field, value in facts.items()}
     execution = dict(runtime)
     for field, value in config.items():
-        own, last = _own_name(field), field.rpartition(".")[2].lower()
+        own, last = _own_name(field), field.rpartition(".")[2]
         parent = own.rpartition(".")[0].rpartition(".")[2]
-        name = own if last in _OF_ANYTHING else last
+        name = own if last.lower() in _OF_ANYTHING else last.lower()
         # In a class of the user's, such a name counts once it is set.
         is_known = policy.knows_names or value is None or value is False
         is_operational = name in policy.operational and (is_known or name != "verbose")

@@ -148,6 +148,25 @@ def test_two_models_with_other_arguments_do_not_share_answers(values, seen):
     assert [answer(first), answer(second), answer(first)] == expected
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_function_that_it_is_given_counts(inside):
+    class Applying(Echo):
+        def __init__(self, change):
+            super().__init__()
+            self.change = change
+
+        def respond(self, doc):
+            return ModelResponse(text=[self.change(doc.query)])
+
+    def answer(ending):
+        with evalcache.session() if inside else contextlib.nullcontext():
+            model = Applying(lambda text: text + ending)
+        [response], (hits, _) = call(model, [doc("q")])
+        return response.text[0], hits
+
+    assert [answer(ending) for ending in "aba"] == [("qa", 0), ("qb", 0), ("qa", 1)]
+
+
 def test_a_log_that_is_passed_in_is_not_keyed():
     class Logging(Echo):
         def __init__(self, log):

@@ -10,7 +10,6 @@ from inspect_ai.log import list_eval_logs, read_eval_log
 
 from tests.support import model_server, openai_server
 from tests.support.commands import ROOT, counts, evalcache, tree
-from tests.support.stores import as_json
 from tests.upgrade.test_released_keys import LM_EVAL_TASK
 
 GRADED = """
@@ -47,7 +46,7 @@ def review(monkeypatch):
     """Packs the run tagged `paper`, and replays it in an empty folder."""
 
     def review(*command, deleting=None, **options):
-        packed = as_json("pack", "paper", "paper.zip")
+        packed = json.loads(evalcache("pack", "paper", "paper.zip", "--json").stdout)
         if deleting:
             shutil.rmtree(deleting)
         Path("reviewer").mkdir()
@@ -71,9 +70,10 @@ def test_a_local_checkpoint(harness, review, tiny_checkpoint, scratch):
 
     folder = shutil.copytree(tiny_checkpoint, scratch / "checkpoint")
     command = {
-        "lighteval": f"accelerate model_name={folder} names --custom-tasks names.py --output-dir out",
-        "lm_eval": f"--model_args pretrained={folder} --tasks words.yaml --device cpu --output_path out",
+        "lighteval": f"accelerate model_name={folder} names --custom-tasks names.py --output-dir",
+        "lm_eval": f"--model_args pretrained={folder} --tasks words.yaml --device cpu -o",
     }[harness].split()
+    command.append("out")
     report, _ = run("--tag", "paper", "--", harness, *command)
     published = results()
     assert published[1] == {"receipt": report["receipt"]}

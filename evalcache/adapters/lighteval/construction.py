@@ -16,12 +16,13 @@ from evalcache.adapters.lighteval.backends import (
     config_of,
     is_built_in,
 )
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.state import State, family, own
 from evalcache.adapters.objects import before_answering
 from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
-from evalcache.identity.contents import declares_key
+from evalcache.identity.contents import contents_of, declares_key
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
+from evalcache.identity.values import is_setting
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current
 
@@ -55,7 +56,14 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
     backend, survey = backend_of(cls), identity.survey_of(cls)
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
     plain = before_answering(cls, arguments)
-    state.config, state.arguments, state.sources = config, plain, survey.sources
+    objects = {k: v for k, v in arguments.items() if v is not config and not is_setting(v)}
+    given = contents_of(objects, family(), with_globals=not run.model_version, with_digests=False)
+    held = {name[1:]: value for name, value in given.fields.items() if name != ".order"}
+    state.config, state.arguments, state.sources = (
+        config,
+        plain | held,
+        survey.sources | given.sources,
+    )
     state.baseline, state.as_built, state.untouched = None, None, False
 
     def find_checkpoints() -> dict[str, str] | None:

@@ -23,7 +23,7 @@ from evalcache.identity.config import COMMON, build_identity, config_fields
 from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.source import Survey, harness_sources, survey_class
-from evalcache.identity.values import detached
+from evalcache.identity.values import detached, is_setting
 from evalcache.keys import ModelIdentity
 from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
@@ -145,12 +145,13 @@ def _custom_fields(model: Any, survey: Survey, run: Run) -> dict[str, Any]:
     if state.arguments is None:
         # We did not see its constructor. What that left behind stands for its arguments.
         state.arguments = before_answering(cls, own(model))
+        plain = {name.lstrip("_") for name in own(model) if is_setting(own(model)[name])}
+        state.as_built = {k: v for k, v in attributes(model, run).items() if k in plain}
     unnamed = state.arguments.keys() - (state.checkpoints or {}).keys()
     fields = {f"argument.{name}": state.arguments[name] for name in unnamed}
     if not state.load:
         now = attributes(model, run)
-        state.as_built = now if state.as_built is None else state.as_built
-        fields |= {f"assigned.{k}": v for k, v in changes(state.as_built, now).items()}
+        fields |= {f"assigned.{k}": v for k, v in changes(state.as_built or {}, now).items()}
     if not run.model_version:
         for name, value in survey.values.items():
             if memory.is_module(value):

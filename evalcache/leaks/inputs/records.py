@@ -81,6 +81,8 @@ def _prompt(record: Row) -> str:
     params = fields.decoded(record.get("params"))
     params = params if isinstance(params, dict) else {}
     query = record.get("query")
+    if "url path" in params:  # An HTTP call's query is the user's last message already.
+        params = {}
     messages = [{"content": query} | m for m in params.get("messages") or () if fields.role(m)]
     said = fields.user_turns(messages) or fields.user_turns(fields.parsed(query)) or [query]
     last = said[-1].get("content", said[-1]) if isinstance(said[-1], dict) else said[-1]
