@@ -5,10 +5,14 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 HARNESSES ?= lighteval==0.13.0 lm-eval==0.4.13 inspect-ai==0.3.298
 
-.PHONY: test lint demo bench
+.PHONY: test test-vllm lint demo bench
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# VLLM_VENV is an environment that has vLLM, pytest and this package with its harnesses.
+test-vllm:
+	$(VLLM_VENV)/bin/pytest tests/vllm -o addopts=-ra
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

@@ -97,7 +97,7 @@ class Store:
                 run,
                 identity,
                 lambda: _entries(identity, asked, draw, repeats_are_draws=True),
-                Rules(is_deterministic=lambda index: not sampled[index]),
+                Rules(is_deterministic=lambda i: not sampled[i], is_sampled=sampled.__getitem__),
                 store=cache.location,
             )
             plan.start()

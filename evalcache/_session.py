@@ -29,6 +29,10 @@ from evalcache.store import runs
 from evalcache.store.layout import open_store
 
 _FAILED_FIRST = "The command failed first, so no request reached the cache."
+_COPIES = (
+    "The repeats of each sampled request are all copies of one another, so they count as one "
+    "sample. Check for a fixed seed that is sent with every request."
+)
 _UNUSED = (
     "The command ended and no request reached the cache. If it did call a model, it did so in a "
     "way that evalcache does not cover. For a program that is not Python, add --proxy."
@@ -57,7 +61,9 @@ class Session:
         for name in sorted({event["vouched"] for event in events if "vouched" in event}):
             report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
             for model in report["models"]:
-                model["verified"] = False
+                model.update(verified=False, identified="on the pack's word")
+        if _are_all_copies(events):
+            report["warnings"].append(_COPIES)
         claims = [(pack.file, pack.record["receipt"]) for pack in self._packs if run.replay]
         return report | {
             "receipt": receipt,
@@ -185,6 +191,14 @@ def _with_dummy_keys(names: Sequence[str]) -> Iterator[None]:
     finally:
         for name in unset:
             os.environ.pop(name, None)
+
+
+def _are_all_copies(events: list[dict[str, Any]]) -> bool:
+    samples: dict[str, dict[str, str]] = {}
+    for question, key, answer in (each for event in events for each in event.get("samples", ())):
+        samples.setdefault(question, {})[key] = answer
+    kinds = [len(set(answers.values())) for answers in samples.values() if len(answers) > 1]
+    return set(kinds) == {1}
 
 
 def _within(outer: Run, inner: Run) -> Run:

@@ -53,6 +53,9 @@ class ModelIdentity:
     verified: bool
     # Why this identity may miss a change of the model. If set, nothing is read or stored.
     doubt: str | None = None
+    # How a served model was identified, and its server with what that was found to be.
+    how: str | None = None
+    server: Any = None
 
     @cached_property
     def id(self) -> str:
@@ -60,7 +63,8 @@ class ModelIdentity:
 
     @property
     def in_brief(self) -> dict[str, Any]:
-        return {"name": self.name, "id": self.id, "verified": self.verified}
+        how = self.how or ("by its weights" if self.verified else "by its name and settings")
+        return {"name": self.name, "id": self.id, "verified": self.verified, "identified": how}
 
 
 class Entry(NamedTuple):

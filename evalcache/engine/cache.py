@@ -1,12 +1,13 @@
 """The one path between requests and stores: `lookup`, `admit` the misses, `commit` answers."""
 
+import contextlib
 import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from evalcache.canonical import store_and_load
+from evalcache.canonical import digest, store_and_load
 from evalcache.engine.reasons import Explainer
 from evalcache.engine.stopping import spend
 from evalcache.engine.writer import Batch, Writer
@@ -26,6 +27,7 @@ from evalcache.run.state import Run
 from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.partition import Partitions
+from evalcache.store.records import said
 from evalcache.store.segment import about_of, make_rows
 
 
@@ -168,12 +170,26 @@ class Cache:
                 if folder not in self._abouts:
                     self._abouts[folder] = about_of(model, task)
                 rows = make_rows(model, ((e, answers[e.key]) for e in members), **history)
-                batch = Batch(self.location, folder, self._abouts[folder], rows)
+                batch = Batch(self.location, folder, self._abouts[folder], rows, model.server)
                 earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
             if self.run.journals:
                 used = uses((e.key, earlier.get(e.key) or answers[e.key]) for e in members)
                 count(self.run, model, task, {}, used=used)
         return earlier
+
+    def note_samples(self, model: ModelIdentity, sampled: Iterable[tuple[Entry, Any]]) -> None:
+        """So that the run can tell whether its repeats are all copies."""
+        with contextlib.suppress(EncodingError):
+            samples = [
+                (
+                    digest("", [model.id, e.task, e.query])[:16],
+                    e.key.hex()[:16],
+                    digest("", said(response))[:16],
+                )
+                for e, response in (sampled if self.run.journals else ())
+            ]
+            if samples:
+                self.run.note({"samples": samples})
 
     def fail(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
         for task, members in by_task(() if self.run.dry_run else entries).items():

@@ -51,15 +51,19 @@ def reason_for(differences: list[Difference]) -> str:
 
 
 def _only_follows(difference: Difference) -> bool:
-    """Seeds come and go with the temperature, and a grader's code moves with the prompt."""
+    """Seeds come and go with the temperature, a grader's code moves with the prompt, and a
+    server's probe with its weights.
+    """
     is_new_seed = difference.field == "random_seeds" and None in difference[1:]
-    return is_new_seed or difference.field == "grader_code"
+    return is_new_seed or difference.field in ("grader_code", "server.probe", "server.size")
 
 
 def _phrase(difference: Difference) -> str:
     name = difference.field.rpartition(".")[2]
     if name in ("weights", "files"):
         return "weights changed"
+    if difference.field == "server.probe":
+        return "the server answers its probe differently"
     if difference.field == "epoch":
         return "new epoch"
     if name in _PLAIN_WORDS or difference.field.startswith(("weights.", "memory.")):

@@ -34,6 +34,7 @@ class Rules:
     is_deterministic: Callable[[int], bool] = lambda index: False
     # The part of a response that a recheck compares.
     essence: Callable[[Any], Any] = lambda response: response
+    is_sampled: Callable[[int], bool] = lambda index: False
 
 
 class Plan:
@@ -79,6 +80,14 @@ class Plan:
         """Rechecks come first, so that a swapped model's answers are not stored."""
         return self.rechecks + self.misses
 
+    @property
+    def salt(self) -> bytes | None:
+        """For the new seeds that a partly cached run needs, or None if nothing hit."""
+        is_partial = 0 < len(self.misses) < len(self.entries)
+        return (
+            b"".join(self.entries[index].key for index in self.misses[:64]) if is_partial else None
+        )
+
     def start(self) -> None:
         """Count the requests, and raise now whatever would stop the misses from being stored."""
         if not self.ranks.is_leader:
@@ -110,6 +119,11 @@ class Plan:
             if self.ranks.is_leader and (tokens := tokens_in(hits.values())):
                 self.run.note({"saved": tokens})
             hits |= self._computed
+            if self.ranks.is_leader and any(entry.draw for entry in self.entries):
+                good = (
+                    i for i in hits if self._rules.is_sampled(i) and not self._rules.failed(hits[i])
+                )
+                self._cache.note_samples(self.model, ((self.entries[i], hits[i]) for i in good))
             return [build(hits[index]) for index in range(len(self._payloads))]
 
     @property

@@ -25,6 +25,8 @@ class Single:
         payload = (found := cache.lookup(model, [entry], alone=True)).get(entry.key)
         self.stored: Any = decode(payload) if payload else None
         cache.admit(model, [entry], found, tokens=tokens_in([self.stored]))
+        self._is_sampled = not is_deterministic
+        self._note_sample(self.stored)
         self._sent = time.monotonic()
         self.is_recheck = bool(
             payload
@@ -35,6 +37,7 @@ class Single:
         cache.rechecked[model.id, ""] += self.is_recheck
 
     def answer(self, response: Any) -> None:
+        self._note_sample(response)
         if payload := self.cache.encode(self.model, response)[0]:
             self.cache.commit(
                 self.model,
@@ -51,3 +54,7 @@ class Single:
         """Finish a recheck. `fresh` is None if its call failed."""
         pairs = [] if fresh is None else [(self.entry, essence(self.stored), essence(fresh))]
         recheck.conclude(self.cache, self.model, pairs, failures=fresh is None)
+
+    def _note_sample(self, response: Any) -> None:
+        if self._is_sampled and response and "delegated" not in response:
+            self.cache.note_samples(self.model, [(self.entry, response)])

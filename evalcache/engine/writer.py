@@ -13,12 +13,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from evalcache.canonical import decode
+from evalcache.engine.served import Sighting, is_still_served
 from evalcache.errors import StoreError
+from evalcache.identity.servers import Server
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural
 from evalcache.store import layout
@@ -37,6 +39,8 @@ class Batch(NamedTuple):
     folder: str
     about: bytes
     rows: list[Row]
+    # The server that gave them, and what it was found to be.
+    server: Any = None
 
 
 class Writer:
@@ -62,6 +66,9 @@ class Writer:
 
     def write(self, batch: Batch) -> dict[bytes, bytes]:
         """Returns the payloads that another writer stored first."""
+        if not self._is_genuine(batch):
+            return {}
+        batch = batch._replace(server=None)
         if self._failure is None:  # Or each chunk would wait for the same stuck lock.
             with contextlib.suppress(*_FAILURES):
                 return self._attempt(batch)
@@ -95,7 +102,7 @@ class Writer:
             for folder, keys in failed.items():
                 with self._store.lock:
                     self._store[folder].note_failures(keys)
-            left = self._try(batches)
+            left = self._try([b._replace(server=None) for b in batches if self._is_genuine(b)])
             for seconds in layout.RETRY_SECONDS if at_end else ():
                 if left and not isinstance(self._failure, TimeoutError):
                     time.sleep(seconds)
@@ -114,6 +121,9 @@ class Writer:
             for path in () if left else copies:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+    def _is_genuine(self, batch: Batch) -> bool:
+        return not batch.server or is_still_served(self._run, *batch.server)
 
     def _try(self, batches: list[Batch]) -> list[Batch]:
         """Returns those that are still not stored."""
@@ -170,7 +180,10 @@ class Writer:
             if self._copy is None:
                 self._copy = Path(folder, f"{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
                 self._copies.append(self._copy)
-            data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:]])
+            # With no credential, which the process that began the run may not need.
+            server, sighting = batch.server or (None, None)
+            origin = server and [server.root, server.model, sighting]
+            data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:4], origin])
             with contextlib.suppress(OSError), self._copy.open("ab") as file:
                 file.write(len(data).to_bytes(8, "big") + data)
 
@@ -190,8 +203,14 @@ def left_behind(run: Run) -> Iterator[Batch]:
             # A kill may have cut the last batch short.
             with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
                 while size := int.from_bytes(file.read(8), "big"):
-                    store, folder, about, rows = msgspec.msgpack.decode(file.read(size))
-                    yield Batch(os.fsdecode(store), folder, about, list(map(Row._make, rows)))
+                    store, folder, about, rows, origin = msgspec.msgpack.decode(file.read(size))
+                    server = origin and (
+                        Server(origin[0], origin[1], is_known=bool(origin[2][0])),
+                        Sighting(*origin[2]),
+                    )
+                    yield Batch(
+                        os.fsdecode(store), folder, about, list(map(Row._make, rows)), server
+                    )
                 path.unlink()
 
 

@@ -43,7 +43,7 @@ class FileDigests:
         try:
             if path.is_file():
                 return self._of_file(path)
-            files = {f.relative_to(path).as_posix(): self._of_file(f) for f in _model_files(path)}
+            files = {f.relative_to(path).as_posix(): self._of_file(f) for f in model_files(path)}
         except OSError as error:
             raise IdentityError(
                 f"Cannot read {error.filename or path} to identify the model: {error.strerror}. "
@@ -90,14 +90,14 @@ def _stamp(path: Path) -> tuple[str, int]:
     return digest("stamp", marks)[:32], max(stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def _model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors:
         return
     for child in sorted(folder.iterdir(), key=os.fspath):
         if child.is_dir():
             if not _SKIPPED_FOLDER.fullmatch(child.name):
-                yield from _model_files(child, ancestors | {real})
+                yield from model_files(child, ancestors | {real})
         elif child.is_file() and not _SKIPPED_FILE.fullmatch(child.name):
             yield child
 

@@ -54,6 +54,7 @@ def record_of(
         "versions": versions,
         "sources": list(sources),
         "earlier_receipts": sorted({event["stamped"] for event in events if event.get("stamped")}),
+        "servers": dict(event["server_note"] for event in events if "server_note" in event),
         "checkpoints": [each for known in checkpoints.values() for each in known],
         # Only the names. An SDK will not start without its key, even for a replay.
         "key_variables": sorted(name for name in os.environ if is_key_variable(name)),

@@ -65,7 +65,7 @@ def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dic
     """The report as if only this model and task had run."""
     events = [
         {
-            "model": {field: each[field] for field in ("name", "id", "verified")},
+            "model": {k: v for k, v in each.items() if k not in (*COUNTS, "reasons", "tasks")},
             "task": entry["name"],
             "counts": {name: entry[name] for name in COUNTS},
             "reasons": entry["reasons"],
@@ -106,6 +106,7 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             share = f": {model['hits']:,} of {model['requests']:,} reused"
             trust = "" if model["verified"] else " (identity unverified)"
             yield f"  model {model['name']}{trust}{share if report['models'][1:] else ''}"
+            yield f"    identified {model.get('identified', 'by its name')}"
         if more := report["models"][_MODELS_IN_SUMMARY:]:
             yield f"  and {plural(len(more), 'other model')}"
         if savings := _savings(report["saved"]):

@@ -12,7 +12,7 @@ from evalcache.engine.questions import Questions
 from evalcache.sharing.rows import rows_of
 from evalcache.store import runs
 from evalcache.store.files import Files
-from evalcache.store.records import first_text
+from evalcache.store.records import said
 
 
 class _Answer(NamedTuple):
@@ -94,34 +94,14 @@ def _answers(record: runs.Record, stores: Sequence[Files], fields: dict[str, Any
     for _, encoded, row in rows_of(record, stores):
         about = abouts.get(encoded) or abouts.setdefault(encoded, decode(encoded))
         fields[model_id := about["model_id"]] = about["model"]
-        request, said = decode(row.request), _said(decode(row.payload))
+        request, answer = decode(row.request), said(decode(row.payload))
         answers.append(
-            _Answer(row.key.hex(), model_id, names.get(model_id, ""), request, row.draw, said)
+            _Answer(row.key.hex(), model_id, names.get(model_id, ""), request, row.draw, answer)
         )
     return sorted(
         answers,
         key=lambda answer: (answer.task, str(answer.request["query"]), answer.draw, answer.key),
     )
-
-
-def _said(response: Any) -> Any:
-    """A response without its ids, times and token counts."""
-    if not isinstance(response, dict):
-        return response
-    if "body" in response and "headers" in response:
-        parts = [response["text"], response.get("data")]
-    elif "choices" in response and "completion" in response:
-        calls = response["choices"][0]["message"].get("tool_calls") or ()
-        parts = [response["completion"], [[call["function"], call["arguments"]] for call in calls]]
-    elif "text" in response and "input_tokens" in response:
-        parts = [
-            first_text(response) if len(response["text"]) == 1 else response["text"],
-            response.get("logprobs"),
-        ]
-    else:
-        return response
-    parts = [part for part in parts if part] or [""]
-    return parts[0] if len(parts) == 1 else parts
 
 
 def _name(answer: _Answer, *, owner: str, whole: bool) -> Hashable:

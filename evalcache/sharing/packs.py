@@ -31,7 +31,7 @@ MOST_FILES = 100_000
 _LARGEST_MEMBER = 1 << 30
 _MANIFEST, _RECORD = "manifest.json", "record.json"
 _MEMBER = re.compile(
-    rf"{_RECORD}|{layout.PARTITION}/[0-9a-f]{{32}}\.parquet|files/\d+/({SMALL_FILE.pattern})"
+    rf"{_RECORD}|{layout.PARTITION}/[0-9a-f]{{32}}\.parquet|{layout.SERVERS}/seen/[0-9a-f]{{32}}\.json|files/\d+/({SMALL_FILE.pattern})"
 )
 # Where the run's own files lay is no business of a reviewer's, and its messages may say.
 _LEFT_OUT = ("sources", "checkpoints", "config", "explanations", "warnings", "errors")
@@ -91,6 +91,8 @@ def write(record: runs.Record, stores: Sequence[Files], path: Path) -> dict[str,
         for number, checkpoint in enumerate(checkpoints):
             for name, (source, digest) in checkpoint.pop("files").items():
                 add(f"files/{number}/{name}", _unchanged(source, digest))
+        for name, sighting in record.get("servers", {}).items():
+            add(f"{layout.SERVERS}/{name}.json", json.dumps(sighting).encode())
         public: runs.Record = (
             record | {name: [] for name in _LEFT_OUT} | {"config": None, "checkpoints": checkpoints}
         )

@@ -126,8 +126,13 @@ class LocalFiles:
         return True
 
     def put(self, name: str, data: bytes) -> None:
-        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self._root / name).write_bytes(data)
+        (path := self._root / name).parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{secrets.token_hex(8)}.part")
+        try:
+            temporary.write_bytes(data)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def move(self, name: str, to: str) -> None:
         target = self._root / to

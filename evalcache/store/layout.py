@@ -21,6 +21,7 @@ ROOT = f"format-{FORMAT}"
 RESPONSES = f"{ROOT}/responses"
 DIGESTS = f"{ROOT}/digests"
 RUNS = f"{ROOT}/runs"
+SERVERS = f"{ROOT}/servers"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")
 PARTITION = RESPONSES + "/[0-9a-f]{32}/[0-9a-f]{16}"

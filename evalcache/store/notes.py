@@ -1,12 +1,18 @@
-"""Notes of failed calls. They only explain misses, and no response depends on them."""
+"""Small files beside the segments: which calls failed, and what servers were found to be."""
 
 import array
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
 
 from evalcache.errors import StoreError
+from evalcache.store import layout
 from evalcache.store.files import Files
 from evalcache.store.segment import PREFIX_SIZE
+
+T = TypeVar("T")
 
 _FAILED = ".failed"
 
@@ -28,3 +34,37 @@ def note_failures(files: Files, folder: str, prefixes: Iterable[int]) -> None:
 
 def failure_notes(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith(_FAILED)]
+
+
+def read_server_note(files: Files, name: str, kind: type[T]) -> T | None:
+    with (
+        contextlib.suppress(OSError, msgspec.DecodeError),
+        files.open(f"{layout.SERVERS}/{name}.json") as file,
+    ):
+        return msgspec.json.decode(file.read(), type=kind)
+    return None
+
+
+def server_notes(files: Files, folder: str, kind: type[T]) -> Iterator[tuple[str, T]]:
+    """The oldest first."""
+    found = files.listing(f"{layout.SERVERS}/{folder}")
+    for name in sorted(found, key=lambda name: (found[name].modified, name)):
+        stem = name.removesuffix(".json")
+        if note := read_server_note(files, f"{folder}/{stem}", kind):
+            yield stem, note
+
+
+def write_server_note(files: Files, name: str, value: Any) -> None:
+    data = msgspec.json.encode(value)
+    if read_server_note(files, name, object) != msgspec.json.decode(data):
+        with contextlib.suppress(OSError, StoreError):  # The store may be read-only.
+            files.put(f"{layout.SERVERS}/{name}.json", data)
+
+
+def copy_server_notes(source: Files, target: Files) -> None:
+    """Those that the target lacks."""
+    probes = [f"probes/{place}" for place in source.versions(f"{layout.SERVERS}/probes")]
+    for folder in ("seen", *probes):
+        for name, note in server_notes(source, folder, object):
+            if not read_server_note(target, f"{folder}/{name}", object):
+                write_server_note(target, f"{folder}/{name}", note)

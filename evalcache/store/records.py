@@ -115,3 +115,23 @@ def first_text(response: Any) -> str | None:
     if isinstance(text, list) and text:
         text = text[0]
     return text if isinstance(text, str) else None
+
+
+def said(response: Any) -> Any:
+    """A response without its ids, times and token counts."""
+    if not isinstance(response, dict):
+        return response
+    if response.keys() >= {"body", "headers", "text"}:
+        parts = [response["text"], response.get("data")]
+    elif response.keys() >= {"choices", "completion", "usage", "model"}:
+        calls = response["choices"][0]["message"].get("tool_calls") or ()
+        parts = [response["completion"], [[call["function"], call["arguments"]] for call in calls]]
+    elif "input_tokens" in response and type(response.get("text")) is list:
+        parts = [
+            first_text(response) if len(response["text"]) == 1 else response["text"],
+            response.get("logprobs"),
+        ]
+    else:
+        return response
+    parts = [part for part in parts if part] or [""]
+    return parts[0] if len(parts) == 1 else parts

@@ -119,6 +119,7 @@ def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
 def merge(source: Files, folders: Iterable[str], target: Files) -> Merger:
     """Where both stores have a key, the target's response stays."""
     result, partitions = Merger(), Partitions(target)
+    notes.copy_server_notes(source, target)
     for folder in folders:
         target.check_writable(folder)
         seen: dict[bytes, tuple[bytes, str]] = {}

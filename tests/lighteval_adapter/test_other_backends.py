@@ -1,5 +1,6 @@
 """The vision and inference-provider backends."""
 
+import asyncio
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,10 @@ def test_an_inference_provider_works_in_chunks(api_server, tiny_checkpoint, monk
     cold = evaluate(config, task({"test": ["a", "b", "c"]}), checkpoint_every=1)
     assert (cold.report["stored"], cold.report["failed"]) == (2, 1)
     assert "Error in API call" not in caplog.text
+    monkeypatch.setattr(providers.asyncio, "sleep", lambda seconds, real=asyncio.sleep: real(0))
+    api_server.failures["e"] = 500
+    given_up = evaluate(config, task({"test": ["d", "e"]}, "u"))
+    assert (given_up.report["stored"], given_up.report["failed"]) == (1, 1)
     api_server.failures.clear()
     warm = evaluate(config, task({"test": ["a", "b", "c"]}))
     assert (warm.scores["em"], warm.counts) == (1, (2, 1))

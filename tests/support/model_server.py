@@ -132,8 +132,10 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
+        if self.headers.get("User-Agent", "").startswith("Python-urllib"):
+            return self.send(404, {})  # evalcache, asking what kind of server this is.
         self.server.calls.append(Call(self.path, dict(self.headers), None))
-        self.send(200, {"number": next(self.server.numbers)})
+        return self.send(200, {"number": next(self.server.numbers)})
 
     def do_POST(self):
         body = self.read_body()

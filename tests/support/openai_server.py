@@ -20,6 +20,8 @@ class Server(ThreadingHTTPServer):
         # By prompt, or "*" for all: why the reply ended, if not at a stop.
         self.endings = {}
         self.echoes = True
+        # What it says of itself, by path, and the odds of its first token.
+        self.pages, self.odds = {}, {}
 
     def number_answers(self):
         """Make every answer a new one, as a sampling model's are."""
@@ -41,6 +43,11 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def do_GET(self):
+        page = self.server.pages.get(self.path, 404)
+        data = page if isinstance(page, str) else json.dumps(page)
+        self.send(page if isinstance(page, int) else 200, data.encode())
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
@@ -57,6 +64,9 @@ class Handler(BaseHTTPRequestHandler):
             }
             for index in range(body.get("n") or 1)
         ]
+        if body.get("top_logprobs"):
+            top = [{"token": token, "logprob": odds} for token, odds in self.server.odds.items()]
+            choices[0]["logprobs"] = {"content": [{"top_logprobs": top}]}
         reply = {
             "id": f"reply-{len(self.server.requests)}",
             "object": "chat.completion",
@@ -67,6 +77,9 @@ class Handler(BaseHTTPRequestHandler):
         }
         status = failure if isinstance(failure, int) else 200
         data = json.dumps(reply if status == 200 else {"error": {"message": "no"}}).encode()
+        self.send(status, data)
+
+    def send(self, status, data):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))

@@ -16,6 +16,7 @@ from evalcache.adapters.http import replies, requests, routes
 from evalcache.adapters.http.draws import Draws
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import is_computing
+from evalcache.engine.served import as_served
 from evalcache.engine.single import Single
 from evalcache.engine.stopping import DryRunEnded, end_of_dry_run
 from evalcache.errors import EvalcacheError, ReplayMissError
@@ -26,6 +27,8 @@ LARGEST_BODY = 64 << 20
 # Tells the proxy that a call has been dealt with in the process that makes it.
 SEEN = "x-evalcache-seen"
 _KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
+# How long a server is taken to be what it was. Its answers are checked before they are stored.
+_SERVER_SECONDS = 1
 _TOO_LARGE = f"is larger than {LARGEST_BODY >> 20} MiB"
 
 
@@ -107,7 +110,9 @@ def begin_at(
             run, match, body, None if SEEN in headers else headers.get("host")
         )
         request = requests.to_request(route, match, query, headers.items(), body)
-        exchange = _ModelCall(run, route, body, model, make_entry(model.id, request))
+        exchange = _ModelCall(
+            run, route, body, model, make_entry(model.id, request), headers.get("authorization")
+        )
     except EvalcacheError as error:
         return Exchange(_refusal(run, error))
     headers["accept-encoding"] = "identity"
@@ -116,7 +121,13 @@ def begin_at(
 
 class _ModelCall(Exchange):
     def __init__(
-        self, run: Run, route: routes.Route, body: routes.Body, model: ModelIdentity, first: Entry
+        self,
+        run: Run,
+        route: routes.Route,
+        body: routes.Body,
+        model: ModelIdentity,
+        first: Entry,
+        authorization: str | None,
     ) -> None:
         self._run, self._route, self._body, self._model, self._first = (
             run,
@@ -127,6 +138,7 @@ class _ModelCall(Exchange):
         )
         # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
         self._draw = run.held(Draws).take(first.key)
+        self._server = model.keyed["url"], model.name, authorization
         self._single: Single | None = None
         self._headers: dict[str, str] = {}
         self._received = bytearray()
@@ -137,9 +149,10 @@ class _ModelCall(Exchange):
         try:
             if stopped.error and not run.replay:
                 raise stopped.error
-            entry = redrawn(self._model.id, self._first, self._draw)
+            model = as_served(run, self._model, *self._server, max_age=_SERVER_SECONDS)
+            entry = redrawn(model.id, self._first, self._draw)
             is_deterministic = requests.is_deterministic(self._route, self._body)
-            single = Single(Cache.of(run), self._model, entry, is_deterministic=is_deterministic)
+            single = Single(Cache.of(run), model, entry, is_deterministic=is_deterministic)
         except EvalcacheError as error:
             self.end()
             return _refusal(run, error)

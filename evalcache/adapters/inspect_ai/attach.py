@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
-from evalcache.adapters.inspect_ai import requests, scopes
+from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.call import generate, note_assignment
 from evalcache.errors import AttachError
 from evalcache.run.exits import explained
@@ -26,6 +26,7 @@ def attach() -> None:
     }
     _noting_failure(_INSPECT.require_modules)([*seams, "inspect_ai.log._samples"])
     seams["inspect_ai.scorer._model"] = _patch_grader
+    seams["inspect_ai.model._providers.vllm"] = _patch_vllm
     patch_on_import({name: _noting_failure(patch) for name, patch in seams.items()})
 
 
@@ -62,6 +63,14 @@ def _patch_tasks(module: Any) -> None:
 
 def _patch_score(module: Any) -> None:
     _wrap(module, "_run_score_task", scopes.rescore, "log_header", "sample")
+
+
+def _patch_vllm(module: Any) -> None:
+    def start_server(real: Any, api: Any, args: Any, kwargs: Any) -> Any:
+        vars(api._server)[identity.STARTED_WITH] = [dict(api.server_args)]
+        return real(*args, **kwargs)
+
+    wrap(_INSPECT.require(module, "VLLMAPI", "_start_server"), "_start_server", start_server)
 
 
 def _patch_grader(module: Any) -> None:

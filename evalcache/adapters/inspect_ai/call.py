@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
@@ -129,8 +130,19 @@ class _Call:
             if is_local and is_resumed and not known.has_answered:
                 reseed(request.entry.key)
             known.has_answered = True
+            config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
+            if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
+                arguments["config"] = config.model_copy(
+                    update={"seed": seed_from(request.entry.key)}
+                )
             result, value = await self._send(send)
-            if value is not None:
+            if not identity.has_its_own_arguments(known.api):
+                self._run.warn(
+                    f"Not caching {self.model}: it shares a server that was started with other "
+                    "arguments than its own."
+                )
+                self._open = None
+            elif value is not None:
                 asker = {ASKER: ticket.asker._asdict()}
                 request.answer((_DELEGATED if self.delegates else value) | asker)
                 self._open = None

@@ -14,6 +14,7 @@ from evalcache.adapters.objects import (
     precision,
     unidentified,
 )
+from evalcache.engine.served import as_served
 from evalcache.identity import memory
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy, build_identity, config_fields
 from evalcache.identity.contents import Contents, Family, contents_of, declares_key, patches_of
@@ -30,7 +31,7 @@ POLICY = Policy(
     EXECUTION | {"enforce_eager"},
 )
 
-SLOT = "_evalcache_observer"
+SLOT, STARTED_WITH = "_evalcache_observer", "_evalcache_started_with"
 # Inspect's own bookkeeping on a provider, and ours.
 _NOT_THE_MODEL = frozenset({
     "api_key_vars", "client_requests", "evalcache_observer",  "http_hooks",
@@ -63,6 +64,13 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     doubt = found.doubt
     if weights := _own_server(api, run):
         facts["weights"] = weights
+        for name, value in api.server_args.items():  # Such as a chat template or a tokenizer.
+            if (
+                isinstance(value, str)
+                and name not in POLICY.operational
+                and (os.path.isfile(value) or (name == "tokenizer"))
+            ):
+                facts[f"weights.{name}"] = checkpoint_id(run, value)
         if _served.setdefault(api.model_name, weights) != weights:
             doubt = "its files have changed, and its server may still hold the old weights"
     else:
@@ -80,7 +88,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
 
     is_local = bool(found.modules or weights)
     device = next((p.device for module in found.modules for p in module.parameters()), None)
-    return build_identity(
+    identity = build_identity(
         str(model),
         _flat(found.fields) | arguments,
         facts=facts | (precision() if found.modules else {}),
@@ -92,6 +100,22 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         doubt=doubt,
         policy=POLICY.for_class(is_built_in=is_built_in),
     )
+    if not isinstance(facts.get("url"), str) or not is_client(api):
+        return identity
+    name = api.service_model_name() if hasattr(api, "service_model_name") else api.model_name
+    key = vars(api).get("api_key")
+    return as_served(run, identity, facts["url"], name, key and f"Bearer {key}")
+
+
+def is_vllm(api: Any, model: ModelIdentity) -> bool:
+    return _extends(type(api), "VLLMAPI") or model.keyed.get("server.backend") == "vLLM"
+
+
+def has_its_own_arguments(api: Any) -> bool:
+    """Two vLLM models of one name share the server that was started first, as it was started."""
+    server = vars(api).get("_server")
+    started = getattr(server, "process", None) and vars(server).get(STARTED_WITH)
+    return not started or started == [api.server_args]
 
 
 def is_custom(api: Any) -> bool:

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import backends, live, requests, transformers
-from evalcache.adapters.lighteval.state import State
+from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.quiet import Advance, one_bar
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
@@ -80,6 +81,7 @@ class Call:
             functools.partial(requests.is_failure, empty_is_failure=self._backend.empty_is_failure),
             is_deterministic,
             lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
+            lambda index: method == "greedy_until" and not is_greedy,
         )
         places = (doc.id or index for index, doc in enumerate(docs))
         self.drawn = Counter(drawn)
@@ -164,10 +166,19 @@ class Call:
             if self._backend.name == "inference-providers":
                 # Each call runs its own event loop, and a used client is tied to the last one.
                 stack.enter_context(replaced(model, "client", copy.copy(model.client)))
-            if self._backend.runs_on_torch:
-                entry = self.plan.entries[chunk[0]]
-                resumed = entry.draw or len(self.plan.misses) < len(self.docs)
-                if resumed and backends.is_sampled(model.config):
+            if self._backend.name == "sglang":
+                # It would keep the temperature of 0 that it sets for log-likelihoods.
+                stack.enter_context(replaced(model, "sampling_params", dict(model.sampling_params)))
+            entry = self.plan.entries[chunk[0]]
+            is_resumed = entry.draw or len(self.plan.misses) < len(self.docs)
+            if (
+                is_resumed
+                and self.method == "greedy_until"
+                and backends.is_sampled(backends.config_of(model))
+            ):
+                if self._backend.runs_on_torch:
                     stack.enter_context(fresh_stream(entry.key))
+                elif self._backend.name == "vllm":
+                    stack.enter_context(seeding_vllm(model, own(model), entry.key))
             stack.enter_context(requests.marking_failures(model))
             yield stack.enter_context(self.plan.lending(docs))

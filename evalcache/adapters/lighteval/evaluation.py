@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from evalcache.adapters.engines import seeding_sglang
 from evalcache.adapters.lighteval import live
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
 from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, at_backends
@@ -39,10 +40,18 @@ def load_if_needed(pipeline: Any, run: Run) -> None:
     if state and state.load and is_local and not (run.replay or run.dry_run):
         ranks = _ranks(model, run, pipeline)
         identity = _agreed_identity(model, run, ranks)
-        for method, docs in _wanted(pipeline).items():
-            if Call(model, method, docs, {}, run, identity, ranks, Counter()).plan.pending:
-                ranks.each(state.load)
-                return
+        calls = [
+            Call(model, method, docs, {}, run, identity, ranks, Counter())
+            for method, docs in _wanted(pipeline).items()
+        ]
+        _load_for(calls, model, ranks)
+
+
+def _load_for(calls: Sequence[Call], model: Any, ranks: Ranks) -> None:
+    if (load := State.of(model).load) and any(call.plan.pending for call in calls):
+        salt = next((call.plan.salt for call in calls if call.method == "greedy_until"), None)
+        with seeding_sglang(type(model), salt):
+            ranks.each(load)
 
 
 @contextlib.contextmanager
@@ -168,8 +177,7 @@ def _prepare(
         call.plan.start()
     if run.dry_run and any(call.plan.misses for call in calls):
         raise end_of_dry_run(run)
-    if state.load and any(call.plan.pending for call in calls):
-        ranks.each(state.load)
+    _load_for(calls, model, ranks)
     return calls
 
 

@@ -16,8 +16,9 @@ from evalcache.adapters.objects import (
     unidentified,
     warn_of_environment,
 )
-from evalcache.adapters.routes import litellm_route
+from evalcache.adapters.routes import litellm_route, served_through_litellm
 from evalcache.engine.ranks import world_size
+from evalcache.engine.served import as_served
 from evalcache.identity import memory
 from evalcache.identity.config import COMMON, build_identity, config_fields
 from evalcache.identity.contents import declares_key, patches_of
@@ -77,7 +78,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
             "If that changes its answers, name each state with: --model-version NAME",
         )
 
-    return build_identity(
+    identity = build_identity(
         name,
         fields | in_memory,
         facts=facts,
@@ -89,6 +90,9 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         doubt=doubt,
         policy=COMMON.for_class(is_built_in=is_built_in(cls)),
     )
+    if backend is backends.LITELLM:
+        return served_through_litellm(run, identity, facts, own(model).get("api_key"))
+    return as_served(run, identity, getattr(config, "inference_server_address", None), name, None)
 
 
 def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run) -> dict[str, str]:
@@ -100,6 +104,8 @@ def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run
             found[field] = checkpoint_id(run, name, **_load_options(field, fields))
     if backend is backends.NANOTRON:
         found["checkpoint_path"] = checkpoint_id(run, arguments["checkpoint_path"])
+        for field in (f for f in fields if f.endswith("tokenizer_name_or_path") and fields[f]):
+            found[field] = checkpoint_id(run, fields[field])
     elif not is_built_in(cls) and not backend.is_remote:
         for field, value in {**arguments, **fields}.items():
             if field not in found and is_checkpoint(run, value):
@@ -194,6 +200,9 @@ def _add_backend_facts(
     model: Any, backend: Backend, fields: dict[str, Any], facts: dict[str, Any]
 ) -> None:
     members = own(model)
+    is_parallel = backend.name == "vllm" and fields.get("data_parallel_size", 1) > 1
+    if is_parallel and fields.get("max_model_length") is None:
+        facts["cuts_prompts"] = False  # It has no engine to ask for the length.
     if backend is backends.LITELLM:
         fields.pop("base_url", None)
         facts.update(litellm_route(members["model"], members["base_url"]))

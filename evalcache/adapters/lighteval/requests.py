@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from evalcache.adapters.endings import Failed, is_good
@@ -148,6 +149,8 @@ def marking_failures(model: Any) -> Iterator[None]:
     """The API backends keep a reply's text, and drop the reason why it ended."""
 
     def mark(reply: Any) -> Any:
+        if reply is None:  # Its retries ran out. It would raise, and lose the call's other answers.
+            return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
         for choice in getattr(reply, "choices", ()):
             if choice.message.content and not is_good(choice.finish_reason):
                 choice.message.content = Failed(choice.message.content)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from evalcache.adapters.lm_eval import backends, transformers
+from evalcache.adapters.lm_eval import backends, transformers, vllm
 from evalcache.adapters.lm_eval.state import POLICY, State
 from evalcache.errors import IdentityError
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
@@ -63,7 +63,10 @@ def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], ru
     if (
         is_private
         and state.is_its_files
-        and transformers.build_hollow(lm, construct, arguments, run)
+        and (
+            transformers.build_hollow(lm, construct, arguments, run)
+            or vllm.build_hollow(lm, construct)
+        )
     ):
         state.load = load
         return
@@ -103,6 +106,11 @@ def _checkpoints(cls: type, arguments: dict[str, Any], run: Run) -> dict[str, st
         elif not backends.is_remote(cls) and (is_checkpoint(run, value) or _is_file(value)):
             # The name stays keyed too: the code may read more into it than its files.
             found[f"{name}.files"] = checkpoint_id(run, str(value))
+    pretrained = arguments.get("pretrained")
+    if backends.extends(cls, "VLLM") and found and not arguments.get("tokenizer"):
+        # It takes the model's tokenizer from a revision of its own.
+        own = checkpoint_id(run, str(pretrained), **_hub(cls, "tokenizer", arguments))
+        found |= {"tokenizer": own} if own != found.get("pretrained") else {}
     return found
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import api, backends, requests, transformers
 from evalcache.adapters.lm_eval.identity import identify
@@ -114,6 +115,7 @@ class _Evaluation:
             asked[0].instance.request_type,
             requests.is_failure,
             lambda index: not requests.is_sampled(asked[index].instance),
+            is_sampled=lambda index: requests.is_sampled(asked[index].instance),
         )
         places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
         entries = functools.partial(make_entries, model.id, wanted, Counter(), places)
@@ -160,6 +162,9 @@ class _Evaluation:
             with (
                 replaced(lm, "cache_hook", receipts),
                 fresh_stream(salt) if is_replayed and is_random else contextlib.nullcontext(),
+                seeding_vllm(lm, vars(lm), salt)
+                if is_replayed and is_random and backends.extends(type(lm), "VLLM")
+                else contextlib.nullcontext(),
                 plan.lending(sent) as given,
             ):
                 reply = getattr(lm, sent[0].request_type)(given)

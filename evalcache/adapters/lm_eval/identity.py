@@ -1,5 +1,6 @@
 """Which model an lm-eval model object is."""
 
+import contextlib
 from typing import Any
 
 from evalcache.adapters.lm_eval import backends
@@ -11,7 +12,8 @@ from evalcache.adapters.objects import (
     precision,
     unidentified,
 )
-from evalcache.adapters.routes import litellm_route
+from evalcache.adapters.routes import litellm_route, served_through_litellm
+from evalcache.engine.served import as_served
 from evalcache.identity.config import build_identity
 from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import version_of
@@ -54,13 +56,14 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
         fields, seen = (_without(each, _WHEREABOUTS) for each in (fields, seen))
     if backends.extends(cls, "LiteLLMChatCompletion"):
         facts["route"] = litellm_route(lm.model, None)  # It never passes its base_url on.
+    facts |= _engine_facts(cls, state.arguments or {})
     is_local = not backends.is_remote(cls)
 
     sees_weights = is_only_its_files or bool(found.modules)
     is_blind = backends.loads_files(cls) and not (
         found.modules or state.checkpoints or declares_key(cls)
     )
-    return build_identity(
+    identity = build_identity(
         _name(lm),
         {f"argument.{k}": v for k, v in fields.items()} | seen,
         facts=facts | (precision() if is_local else {}),
@@ -72,6 +75,29 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
         doubt=_UNSEEN if is_blind else found.doubt,
         policy=POLICY.for_class(is_built_in=backends.is_built_in(cls)),
     )
+    return _with_server(lm, identity, facts.get("route"), run)
+
+
+def _with_server(lm: Any, identity: ModelIdentity, route: Any, run: Run) -> ModelIdentity:
+    if route:
+        return served_through_litellm(run, identity, route, None)
+    if not backends.extends(type(lm), "TemplateAPI", "GGUFLM"):
+        return identity
+    authorization = None
+    with contextlib.suppress(ValueError):  # It has no key, and will say so itself.
+        authorization = (getattr(lm, "header", None) or {}).get("Authorization")
+    return as_served(run, identity, lm.base_url, getattr(lm, "model", None) or "", authorization)
+
+
+def _engine_facts(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What an engine's backend makes of arguments that are otherwise not keyed."""
+    facts = {}
+    has_length = arguments.get("max_length") or arguments.get("max_model_len")
+    if backends.engines(cls) and int(arguments.get("data_parallel_size", 1)) > 1 and not has_length:
+        facts["length_from_config"] = True  # With no engine at hand, it cuts prompts elsewhere.
+    if backends.extends(cls, "SGLangLM") and "gemma" in str(arguments.get("pretrained")).lower():
+        facts["bos_for_its_name"] = True
+    return facts
 
 
 def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -1,0 +1,130 @@
+"""A served model's identity follows its weights. vllm#30931"""
+
+import shutil
+from pathlib import Path
+
+import openai
+import pytest
+
+import evalcache
+from evalcache import Store
+from tests.contract.job import CLIENTS, Job
+from tests.contract.job import run as run_with
+from tests.support import real_servers
+from tests.support.commands import counts
+from tests.support.real_servers import llama_server, ollama, save_gguf
+from tests.support.s3_server import free_ports
+from tests.support.stores import as_json, command
+
+either = pytest.mark.parametrize("serve", [llama_server, ollama])
+
+
+@pytest.fixture
+def first():
+    return save_gguf(Path("first.gguf"))
+
+
+@pytest.fixture
+def second():
+    return save_gguf(Path("second.gguf"), nudge=1e-4)
+
+
+def ask(root, question="abc", stream=False):
+    with openai.OpenAI(base_url=f"{root}/v1", api_key="dummy", max_retries=0) as client:
+        messages = [{"role": "user", "content": question}]
+        reply = client.chat.completions.create(
+            model="m", messages=messages, max_tokens=8, stream=stream
+        )
+        return [chunk.model_dump() for chunk in reply] if stream else reply.model_dump()
+
+
+def run(root, **options):
+    with evalcache.session(**options) as session:
+        ask(root)
+    return session.report
+
+
+@either
+@pytest.mark.parametrize("stream", [False, True])
+def test_sampled_repeats_differ_and_hit_on_a_new_port(serve, first, stream):
+    runs = []
+    for name in ("here.gguf", "there.gguf"):
+        with serve(Path(shutil.copy(first, name))) as root, evalcache.session() as session:
+            runs.append([ask(root, stream=stream) for _ in range(3)])
+    assert (runs[0], counts(session.report)) == (runs[1], (3, 0))
+    assert len(set(Store().to_dataframe().text)) > 1
+    [model] = session.report["models"]
+    assert (model["verified"], "and a probe" in model["identified"]) == (True, True)
+
+
+@either
+@pytest.mark.parametrize("how", ["swap", "overwrite"])
+def test_other_weights_behind_the_same_name_and_port_miss(serve, first, second, how):
+    [port] = free_ports(1)
+    with serve(first, port) as root:
+        run(root)
+    with serve(second if how == "swap" else Path(shutil.copy(second, first)), port) as root:
+        assert run(root)["reasons"] == {"weights changed": 1}
+        assert counts(run(root)) == (1, 0)
+    assert "server.weights" in command("explain")[1]
+
+
+def test_a_file_that_is_overwritten_under_the_server_is_neither_model(first, second):
+    [port] = free_ports(1)
+    for weights in (second, first):
+        with llama_server(weights, port) as root:
+            run(root)
+    with llama_server(first, port) as root:
+        first.write_bytes(second.read_bytes())
+        report = run(root)
+    assert (counts(report), report["models"][0]["verified"]) == ((0, 1), False)
+
+
+def test_a_model_that_ollama_is_given_anew_while_it_runs_misses(first, second):
+    with ollama(first) as root:
+        run(root)
+        real_servers.create_in_ollama(root, second)
+        assert counts(run(root)) == (0, 1)
+
+
+def test_a_setting_of_the_server_counts(first):
+    for temperature in ("0.5", "0.75"):
+        with llama_server(first, None, "--temp", temperature) as root:
+            report = run(root)
+    assert report["reasons"] == {"temperature: 0.5 -> 0.75": 1}
+
+
+def test_answers_from_after_a_swap_do_not_stay_under_the_old_identity(first, second, monkeypatch):
+    monkeypatch.setattr("evalcache.adapters.http.exchange._SERVER_SECONDS", 1000)
+    [port] = free_ports(1)
+    with evalcache.session() as session:
+        for weights, question in ((first, "before"), (second, "after")):
+            with llama_server(weights, port) as root:
+                ask(root, question)
+                assert session.report["stored"] == 1
+    assert list(Store().to_dataframe()["query"]) == ["before"]
+    assert "changed during the run" in session.report["warnings"][0]
+
+
+def test_a_replay_and_a_pack_need_no_server(first):
+    with llama_server(first) as root:
+        cold = run(root, tag="paper")
+    assert command("pack", "paper", "paper.zip")[0] == 0
+    for options in ({}, {"store": "empty", "sources": ["paper.zip"]}):
+        report = run(root, replay=True, **options)
+        assert (report["receipt"], "last seen" in report["models"][0]["identified"]) == (
+            cold["receipt"],
+            True,
+        )
+    assert as_json("merge", "store", "--store", "merged")["added"] == 1
+    assert counts(run(root, replay=True, store="merged")) == (1, 0)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_every_harness_follows_the_weights(client, first, second):
+    outcomes = []
+    for weights in (first, first, second):
+        with llama_server(weights) as root:
+            outcomes.append(run_with(client, Job(f"{root}/v1", ("abc", "def"))))
+    assert [outcome.counts for outcome in outcomes] == [(0, 2), (2, 0), (0, 2)]
+    assert outcomes[0].answers == outcomes[1].answers
