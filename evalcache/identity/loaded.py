@@ -13,6 +13,9 @@ import psutil
 
 from evalcache.identity.files import model_files
 
+# A start time is rounded down by up to this, and no server loads its weights so soon.
+_TICK = 0.02
+
 
 class Start(NamedTuple):
     time: float
@@ -35,7 +38,7 @@ def start_of_listener(url: str, weights: str) -> Start | None:
             ):
                 process = psutil.Process(connection.pid)
                 if any(weights in (word, word.partition("=")[2]) for word in process.cmdline()):
-                    return Start(process.create_time() + _boot_time_error(), process.cwd())
+                    return Start(process.create_time() + _boot_time_error() + _TICK, process.cwd())
     return None
 
 

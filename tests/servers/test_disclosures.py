@@ -1,4 +1,4 @@
-"""Servers that cannot run here, by the replies that they document, and servers on other machines."""
+"""Servers that cannot run here, by their documented replies, and those on other machines."""
 
 import time
 from pathlib import Path

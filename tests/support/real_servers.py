@@ -55,7 +55,6 @@ def save_gguf(path, nudge=0.0, seed=0):
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
     file.close()
-    time.sleep(0.05)  # A start time is known to a hundredth of a second.
     return path
 
 

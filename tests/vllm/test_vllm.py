@@ -27,7 +27,8 @@ output_type: generate_until
 doc_to_text: word
 doc_to_target: word
 repeats: {repeats}
-generation_kwargs: {{until: ["</s>"], max_gen_toks: {size}, temperature: {temperature}, do_sample: {sampled}}}
+generation_kwargs:
+  {{until: ["</s>"], max_gen_toks: {size}, temperature: {temperature}, do_sample: {sampled}}}
 """
 INSPECT_TASK = """
 from inspect_ai import Task, task

@@ -65,11 +65,8 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     if weights := _own_server(api, run):
         facts["weights"] = weights
         for name, value in api.server_args.items():  # Such as a chat template or a tokenizer.
-            if (
-                isinstance(value, str)
-                and name not in POLICY.operational
-                and (os.path.isfile(value) or (name == "tokenizer"))
-            ):
+            is_file = isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113
+            if is_file or (name == "tokenizer" and value):
                 facts[f"weights.{name}"] = checkpoint_id(run, value)
         if _served.setdefault(api.model_name, weights) != weights:
             doubt = "its files have changed, and its server may still hold the old weights"
