@@ -155,8 +155,8 @@ def grams_of(values: Hashes, size: int) -> Hashes:
 
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
     """In order. `numpy.unique` hashes integers, which takes several times as long."""
-    ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=~ordered[:1]) != 0]
+    ordered: NDArray[Any] = np.sort(values)
+    return ordered.compress(np.diff(ordered, prepend=~ordered[:1]) != 0)
 
 
 def ranges(starts: Places, sizes: Places) -> Places:

@@ -92,7 +92,7 @@ def public_stuff(split, files, seed):
 
 def in_layouts():
     ours = public_stuff("test", ["gsm8k_test.jsonl", "gsm8k_train_0.jsonl"], 0)
-    others = public_stuff("train", ["gsm8k_train_1.jsonl"], 1)
+    others = public_stuff("train", ["gsm8k_train_1.jsonl", "gsm8k_train_0.jsonl"], 1)
     rng, shares = random.Random(0), defaultdict(dict)
 
     def share(train, measure):
