@@ -91,6 +91,9 @@ def leaks(
     tokenizer: Annotated[
         Name, _option("--tokenizer", "NAME", "Read tokens as text: a Hub name or a folder.")
     ] = None,
+    trust_tokenizer: Annotated[
+        bool, typer.Option("--trust-tokenizer", help="Even if the text encodes to other tokens.")
+    ] = False,
     bos: Annotated[
         int | None,
         typer.Option(
@@ -134,6 +137,7 @@ def leaks(
             jobs=jobs,
             ray=ray,
             tokenizer=tokenizer,
+            trust_tokenizer=trust_tokenizer,
             exclude=exclude or (),
         )
     )

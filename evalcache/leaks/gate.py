@@ -26,7 +26,9 @@ def check(options: Options) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     options.check()
     warnings: list[str] = []
-    decoder = Decoder(options.tokenizer) if options.tokenizer else None
+    decoder = None
+    if options.tokenizer:
+        decoder = Decoder(options.tokenizer, is_trusted=options.trust_tokenizer)
     training, sets = Training(options, decoder, warnings), find_sets(options, decoder, warnings)
     eval_sources = [source for each in sets for source in each.sources]
     _check_sources(training.sources, eval_sources, options, warnings)

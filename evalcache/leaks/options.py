@@ -36,6 +36,7 @@ class Options:
     jobs: int | None = None
     ray: str | None = None
     tokenizer: str | None = None
+    trust_tokenizer: bool = False
     exclude: Sequence[str] = ()
     # More eval sets, by name: the records of a run, as `evalcache export` gives them.
     eval_runs: Mapping[str, Iterable[dict[str, Any]]] = dataclasses.field(default_factory=dict)

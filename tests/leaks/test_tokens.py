@@ -133,3 +133,13 @@ def test_tokens_that_cannot_be_read_as_text_are_an_error(documents):
         sides = ["--train", train, "--eval", write_rows("eval.jsonl", ITEMS)]
         status, output = command("leaks", *sides, "--tokenizer", name)
         assert (status, cause in output) == (2, True), output
+
+
+def test_tokens_that_were_split_in_another_way_need_trust(documents):
+    ours = Tokenizer.from_file("ours/tokenizer.json")
+    by_letter = [np.concatenate([each.ids for each in ours.encode_batch(list(t))]) for t in TRAIN]
+    sides = ["--train", written(stream, "train", by_letter, "uint16")]
+    sides += ["--eval", write_rows("eval.jsonl", ITEMS), "--tokenizer", "ours"]
+    status, output = command("leaks", *sides)
+    assert (status, "--trust-tokenizer" in output) == (2, True)
+    assert "1 exact, 1 contained" in command("leaks", *sides, "--trust-tokenizer")[1]
