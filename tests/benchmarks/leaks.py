@@ -75,7 +75,7 @@ def public_stuff(split, files, seed):
         queries = [row["text"].strip() for row in csv.DictReader(file)]
     short = rng.sample([text for text in queries if 2 <= len(text.split()) <= 12], len(asked))
     words = sorted(set(re.findall("[a-z]{3,}", " ".join(pool))))
-    rng.shuffle(pool)
+    pool = [*rng.sample(pool, len(pool)), *rng.sample(pool, len(pool))]
     return [
         Stuff(
             n,
@@ -92,7 +92,7 @@ def public_stuff(split, files, seed):
 
 def in_layouts():
     ours = public_stuff("test", ["gsm8k_test.jsonl", "gsm8k_train_0.jsonl"], 0)
-    others = public_stuff("train", ["gsm8k_train_1.jsonl", "gsm8k_train_0.jsonl"], 1)
+    others = public_stuff("train", ["gsm8k_train_1.jsonl"], 1)
     rng, shares = random.Random(0), defaultdict(dict)
 
     def share(train, measure):

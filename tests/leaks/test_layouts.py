@@ -6,6 +6,8 @@ import random
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.leaks.layouts import LAYOUTS, STEMS, exam, made_up, with_edits
 from tests.support.corpora import found, leaks, sentences, write_rows
@@ -170,3 +172,24 @@ def test_an_instruction_that_the_whole_set_has_may_be_missing():
     evals = [f"{OTHERS[0]}\n{item}\nPut the result in a box." for item in ITEMS]
     train = [OTHERS[0], f"So {ITEMS[1]}", evals[2]]
     assert found(leaks(train, evals)) == [("contained", 1, 1), ("exact", 2, 2)]
+
+
+TEXTS = st.sampled_from(
+    ["", "?", "A.", "7", "-7", "\u8a9e" * 9, *ITEMS[:3], *STUFF[0][1:4], STEMS[0]]
+)
+NAMES = st.sampled_from(["question", "questions", "context", "choices", "answer", "a1", "a2", "x"])
+VALUES = st.recursive(
+    TEXTS | st.none() | st.integers(0, 2),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(st.dictionaries(NAMES, VALUES, min_size=1, max_size=4), min_size=1, max_size=5))
+def test_a_set_of_any_shape_is_refused_or_found_in_itself(rows):
+    path = write_rows("any.jsonl", rows)
+    status, output = command("leaks", "--train", path, "--eval", path, "--json")
+    if status != 2:
+        [each] = json.loads(output)["evals"]
+        assert each["blocking"] >= each["items"] - each["too_short"]
+        assert status == 1 or each["too_short"]

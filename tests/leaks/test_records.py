@@ -84,6 +84,16 @@ def test_records_are_an_eval_set_of_their_own():
     ]
 
 
+def test_the_samples_of_two_tasks_in_one_file_all_count_and_two_filters_count_once():
+    rows = [
+        {"doc_id": n % 6, "doc": {"question": item}, "arguments": {}, "filter": name}
+        for n, item in enumerate(ITEMS)
+        for name in ("strict", "loose")
+    ]
+    each = leaks(ITEMS, rows)["evals"][0]
+    assert (each["items"], each["blocking"]) == (12, 12)
+
+
 def assert_only_the_questions_count(path):
     assert leaks([INSTRUCTION, *SHOTS], path, status=0)["findings"] == []
     each = leaks([f"So: {item}" for item in ITEMS], path)["evals"][0]

@@ -36,9 +36,8 @@ def logged_docs(rows: list[Row]) -> list[Row] | None:
     """lm-eval's samples hold each item as it is in its data set, once for each filter."""
     if not (fields.names_in(rows) >= {"doc", "doc_id", "arguments"} and _have_docs(rows)):
         return None
-    return list(
-        {row.get("doc_id"): {"id": row.get("doc_id")} | row["doc"] for row in rows}.values()
-    )
+    docs = ({"id": row.get("doc_id")} | row["doc"] for row in rows)
+    return list({repr(doc): doc for doc in docs}.values())
 
 
 def _have_docs(rows: list[Row]) -> bool:

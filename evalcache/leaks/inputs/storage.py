@@ -12,7 +12,6 @@ import os
 import re
 import stat
 import sys
-import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +28,7 @@ else:
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 _LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
-_DAMAGE = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError, zipfile.BadZipFile)
+_DAMAGE = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 _REQUEST_BYTES = 4 << 20
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalcache.engine.progress import tracked
+from evalcache.engine.progress import byte_progress
 from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs import storage, token_files
 from evalcache.leaks.inputs.blocks import is_one_value, read_json
@@ -70,9 +70,12 @@ class Mirror:
                 copies = [
                     _Copy(s, tally.files.get(s, Found()), draft / n) for n, s in files.items()
                 ]
-                with on_cores(reader, list(self.names), jobs) as workers:
-                    for _ in tracked(workers.map(_write, copies), len(copies)):
-                        pass
+                with (
+                    on_cores(reader, list(self.names), jobs) as workers,
+                    byte_progress("writing", sum(s.stamp.size for s in self.names)) as advance,
+                ):
+                    for copy, _ in workers.map(_write, copies):
+                        advance(copy.source.stamp.size)
                 with (draft / REMOVED).open("w") as file:
                     file.writelines(json.dumps(row) + "\n" for row in _removed(tally, items))
                 draft.replace(folder)
