@@ -75,7 +75,7 @@ def public_stuff(split, files, seed):
         queries = [row["text"].strip() for row in csv.DictReader(file)]
     short = rng.sample([text for text in queries if 2 <= len(text.split()) <= 12], len(asked))
     words = sorted(set(re.findall("[a-z]{3,}", " ".join(pool))))
-    rng.shuffle(pool)
+    pool = [*rng.sample(pool, len(pool)), *rng.sample(pool, len(pool))]
     return [
         Stuff(
             n,

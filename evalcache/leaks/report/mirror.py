@@ -21,7 +21,7 @@ from evalcache.leaks.matching.found import Found
 from evalcache.leaks.matching.training import Tally, Training
 from evalcache.leaks.report import clean
 from evalcache.leaks.workers import on_cores
-from evalcache.run.terminal import tracked
+from evalcache.run.terminal import byte_progress
 
 
 class _Copy(NamedTuple):
@@ -70,9 +70,12 @@ class Mirror:
                 copies = [
                     _Copy(s, tally.files.get(s, Found()), draft / n) for n, s in files.items()
                 ]
-                with on_cores(reader, list(self.names), jobs) as workers:
-                    for _ in tracked(workers.map(_write, copies), len(copies)):
-                        pass
+                with (
+                    on_cores(reader, list(self.names), jobs) as workers,
+                    byte_progress("writing", sum(s.stamp.size for s in self.names)) as advance,
+                ):
+                    for copy, _ in workers.map(_write, copies):
+                        advance(copy.source.stamp.size)
                 with (draft / REMOVED).open("w") as file:
                     file.writelines(json.dumps(row) + "\n" for row in _removed(tally, items))
                 draft.replace(folder)
