@@ -171,6 +171,8 @@ def running(
         Cache.of(run)
         if report_file:
             _write_report(report_file, None)
+        if not (run.http or run.proxies) and (run.replay or run.dry_run or run.miss_limits):
+            run.warn("With --no-http, a script's own calls to an API are still sent.")
         opened = Session(run, config, list(given.values()))
         try:
             with entered(run):

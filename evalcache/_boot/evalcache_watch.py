@@ -63,14 +63,15 @@ class EvalcacheWatch:
 
 
 def _complain(package: str, error: Exception) -> None:
-    """Any tool may use an HTTP client, so that is worth stopping only in a replay."""
+    """Any tool may use an HTTP client, so that is worth stopping only if it must not pay."""
     import json
 
     run = json.loads(run_settings() or "{}")
     is_client = ADAPTERS[package] == _HTTP
     if is_client and (run.get("off") or not run.get("http")):
         return
-    kind = "warning" if is_client and not run.get("replay") else "error"
+    may_pay = not (run.get("replay") or run.get("dry_run") or run.get("miss_limits"))
+    kind = "warning" if is_client and may_pay else "error"
     message = (
         f"{sys.executable} uses {'HTTP' if is_client else package} but cannot import evalcache "
         f"({error}), so its model calls cannot be cached. Install it there too, from your "

@@ -1,6 +1,7 @@
 """`evalcache run`."""
 
 import contextlib
+import signal
 from typing import Annotated
 
 import typer
@@ -105,6 +106,6 @@ def run(
         opened._failed = bool(status)
         if status >= 0 and any(opened._run.events("refused")):
             status = 2
-        elif status > 0 and any(opened._run.events("stopped")):
-            status = 0  # The dry run's own error, in a worker or behind the proxy.
+        elif (status > 0 or status == -signal.SIGTERM) and any(opened._run.events("stopped")):
+            status = 0  # The dry run itself ended it.
     exit_like(status)

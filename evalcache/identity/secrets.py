@@ -4,6 +4,7 @@ One rule holds for configs, params, URLs and headers. What is known to be a cred
 All else is keyed, and if it may be secret, the store gets only its digest.
 """
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -41,7 +42,7 @@ _ISSUED = re.compile(
 _RANDOM = re.compile(r"(?=.*\d)[\w.~+/=-]{20,}")
 _ASSIGNMENT = re.compile(
     r"""(?P<name>--[\w-]+(?= [^-])|[\w-]+(?=\\?["']?\s*[=:]))(\\?["']?\s*[=:]\s*| )"""
-    r"""(?P<value>(\\?["'])?((Bearer|Basic) )?(?(4)[^"']*|[^\s,&;"']+))"""
+    r"""(?P<value>(\\?["'])?((?i:bearer|basic|token|key) )?(?(4)[^"']*|[^\s,&;"']+))"""
 )
 _URL = re.compile(r"([a-z][a-z0-9+.-]*://)(\S*)", re.IGNORECASE)
 # A password may hold any character. One that begins like a port cannot be told from a path. With
@@ -58,6 +59,8 @@ _READABLE = {
     "provider", "quantization", "response_format", "source", "stop_tokens", "subfolder",
     "system_prompt", "tokenizer", "version", "weights",
 }  # fmt: skip
+_SPECIAL_TOKEN = re.compile(r"(.*_)?(bos|eos|pad|end|stop)_token")
+_SCHEMA_TYPE = re.compile(r"\[|(str|int|num|float|bool|obj|dict|arr|list|null)", re.IGNORECASE)
 _DROPPED = object()
 # Longer text is a prompt, which is stored as it is.
 _LONGEST_SECRET = 500
@@ -113,31 +116,32 @@ def command_without_secrets(words: Sequence[str]) -> list[str]:
 
     def hidden(match: re.Match[str]) -> str:
         name, value = _words(match["name"].lstrip("-")), match["value"]
-        is_hidden = (
-            is_secret(name, value, is_setting=True)
-            or _may_be_secret(name, value)
-            or name.endswith(("header", "headers"))
-        )
-        return (
-            match[0].removesuffix(value) + "***"
-            if is_hidden
-            else match[0].removesuffix(value) + _ASSIGNMENT.sub(hidden, value)
-        )
+        shown = "***" if _is_hidden_in_a_command(name, value) else _ASSIGNMENT.sub(hidden, value)
+        return match[0].removesuffix(value) + shown
 
     cleaned = []
     for before, word in zip(["", *words], words, strict=False):
         flag = _words(before.lstrip("-")) if re.fullmatch(r"--?[\w-]+", before) else ""
-        if flag in ("u", "user") or (flag and _ASSIGNMENT.sub(hidden, f"{flag}=x").endswith("***")):
+        if flag in ("u", "user") or (flag and _is_hidden_in_a_command(flag, word)):
             word = "***"
         word = re.sub(r"(?<=://)[^\s/@]*@|(?<=://)[^\s/:@]*:\S*@", "", word)
         cleaned.append(_ISSUED.sub("***", _ASSIGNMENT.sub(hidden, word)))
     return cleaned
 
 
+def _is_hidden_in_a_command(name: str, value: str) -> bool:
+    # Nothing is keyed by a command, so hiding too much costs little.
+    is_keylike = re.fullmatch(r".*_(key|keys|token)", name) and not _SPECIAL_TOKEN.fullmatch(name)
+    is_header = name.endswith(("header", "headers"))
+    return bool(
+        is_keylike or is_header or is_secret(name, value, is_setting=True)
+    ) or _may_be_secret(name, value)
+
+
 def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A model's keyed fields as a store may hold them, to say later what changed."""
     return {
-        name: without_credentials(value) if name.rpartition(".")[2] in _READABLE else _masked(value)
+        name: without_credentials(value) if name.rpartition(".")[2] in _READABLE else masked(value)
         for name, value in fields.items()
     }
 
@@ -172,20 +176,21 @@ def _drop(parent: str, name: str, value: Any, *, is_address: bool, is_own: bool)
 
 
 def _hide(parent: str, name: str, value: Any) -> Any:
-    if isinstance(value, int | float) or (isinstance(value, Mapping) and "type" in value):
-        return value  # A number, or a schema's property.
+    is_schema = isinstance(value, Mapping) and _SCHEMA_TYPE.match(str(value.get("type")))
+    if is_schema or isinstance(value, int | float):
+        return value
     if name.endswith("headers"):  # Any header may be a secret.
-        return _masked(value) if value else _DROPPED
+        return masked(value) if value else _DROPPED
     if not isinstance(value, str):
         is_secret_name = name not in ("key", "token") and _MAY_BE_SECRET.fullmatch(name)
-        return _masked(value) if is_secret_name else value
+        return masked(value) if is_secret_name else value
     if _may_be_secret(name, value) or (len(value) < _LONGEST_SECRET and _ISSUED.search(value)):
-        return _masked(value)
+        return masked(value)
     if "://" not in value[:32]:
         return value
     parameters = [part.partition("=") for part in re.split("[?&#]", value.split()[0])[1:]]
     hides = any(_may_be_secret(_words(key), text) for key, _, text in parameters)
-    return _masked(value) if hides or _DOUBTFUL_USER.search(value[:_LONGEST_SECRET]) else value
+    return masked(value) if hides or _DOUBTFUL_USER.search(value[:_LONGEST_SECRET]) else value
 
 
 def _may_be_secret(name: str, text: str) -> bool:
@@ -213,15 +218,16 @@ def _bare_url(text: str, *, is_own: bool) -> str:
     return url[1] + "?".join(filter(None, [path, "&".join(kept)])) + hash_mark + fragment
 
 
-def _masked(value: Any) -> Any:
+def masked(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, list):
-        return [_masked(member) for member in value]
+        return [masked(member) for member in value]
     mask = "#" + digest("masked", value)[:16]
     if isinstance(value, str) and _URL.fullmatch(value) and not re.search(r"[@\[\]]", value):
-        url = urlsplit(value)
-        return f"{url.scheme}://{url.netloc}/{mask}"
+        with contextlib.suppress(ValueError):
+            url = urlsplit(value)
+            return f"{url.scheme}://{url.netloc}/{mask}"
     return mask
 
 

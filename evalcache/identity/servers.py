@@ -163,9 +163,17 @@ def _ollama(server: Server) -> Disclosure | None:
     models = [
         model for model in server.ask("/api/tags")["models"] if model["name"].lower() in names
     ]
-    # The digest covers the weights, adapter, template and parameters. A cloud model is hosted.
-    is_here = models and not models[0].get("remote_host")
-    return Disclosure("ollama", {}, digest=models[0]["digest"]) if is_here else None
+    if not models or models[0].get("remote_host"):  # A cloud model is hosted.
+        return None
+    # The listed digest covers the path of ollama's folder too, so it differs between machines.
+    shown = server.ask("/api/show", {"model": server.model})
+    blobs = re.findall(r"^(?:FROM|ADAPTER) .*sha256.([0-9a-f]{64})$", shown["modelfile"], re.M)
+    names_of_prompts = ("template", "system", "messages", "renderer", "parser")
+    settings = {
+        "chat_template": digest("template", [shown.get(name) for name in names_of_prompts]),
+        "parameters": digest("parameters", sorted(shown.get("parameters", "").splitlines())),
+    }
+    return Disclosure("ollama", settings, digest="+".join(blobs) or models[0]["digest"])
 
 
 def _tgi(server: Server) -> Disclosure | None:

@@ -56,7 +56,7 @@ def configured(
 def location(given: PathLike, base: Path | None = None) -> str:
     if "://" in (text := os.fspath(given)):
         return text.rstrip("/")
-    return str((base or Path()).joinpath(Path(text).expanduser()).absolute())
+    return str((base or Path()).joinpath(os.path.expanduser(text)).absolute())  # noqa: PTH111
 
 
 def _sources_in_environment() -> list[str] | None:

@@ -147,6 +147,8 @@ def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys)
         (["base_url=https://me:s3/cr3t@127.0.0.1/v1?key=s3cr3t&a=1"], "127.0.0.1/v1"),
         (["sh", "-c", "OPENAI_API_KEY=s3cr3t python a.py --password s3cr3t"], "python a.py"),
         (["curl", "-H", "Authorization: Bearer s3cr3t", "-u", "me:s3cr3t"], "curl"),
+        (["--openai-key", "s3cr3t", "--judge-token=s3cr3t", "--api-keys", "s3cr3t"], "--api-keys"),
+        (["curl", "-H", "Authorization: Token s3cr3t", "--eos-token", "x"], "--eos-token x"),
         (["run.py", "sk-proj-s3cr3t", "task-names"], "task-names"),
     ],
 )

@@ -50,6 +50,15 @@ def test_a_replay_exits_2_though_the_script_swallows_the_error(server):
     assert (server.calls, "run without --replay" in report["errors"][0]) == ([], True)
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-http", "--proxy", "OPENAI_BASE_URL"]])
+def test_a_dry_run_ends_a_pool_of_threads_before_it_can_score(server, flags):
+    pool = "from multiprocessing.pool import ThreadPool\n"
+    script = f"{pool}ThreadPool(3).map(lambda _: exec({POST!r}, {{}}), 'abc'); print('score')"
+    shown, report = run(sys.executable, "-c", script, flags=["--dry-run", *flags])
+    assert (shown, report["lower_bound"], report["misses"] > 0) == ("", True, True)
+    assert (server.calls, report["errors"]) == ([], [])
+
+
 def test_a_killed_script_keeps_the_answer_that_it_had(server):
     assert run(sys.executable, "-c", POST + "os.kill(os.getpid(), 9)", status=-9)[1]["stored"] == 1
 

@@ -8,7 +8,7 @@ import requests
 
 import evalcache
 from evalcache import Store
-from evalcache.adapters.http import exchange
+from evalcache.adapters.http import exchange, replies, routes
 from tests.support.commands import counts
 from tests.support.stores import as_json, command
 
@@ -119,6 +119,7 @@ def test_other_traffic_passes_untouched_even_in_a_replay(post, server, path, bod
     [
         ("/v1/responses", {"model": "m", "input": "q", "conversation": "c"}, "changes state"),
         ("/v1/responses", {"model": "m", "input": "q", "background": True}, "changes state"),
+        ("/api/embed", {"model": "m", "input": "q"}, "does not know"),
         ("/v1/batches", {"input_file_id": "f"}, "changes state"),
         ("/v1/messages/batches", {"requests": [BODY]}, "changes state"),
         ("/v1/chat/completions", BODY | {"padding": "x" * 2000}, "larger than 64 MiB"),
@@ -131,7 +132,38 @@ def test_a_model_call_that_cannot_be_cached_passes_with_a_notice_but_not_in_a_re
     assert [notice in post(path, body)["warnings"][0] for _ in range(2)] == [True] * 2
     with pytest.raises(evalcache.ReplayMissError, match=notice):
         post(path, body, replay=True)
+    with pytest.raises(evalcache.EvalcacheError, match="--max-misses allows 0"):
+        post(path, body, max_misses=0)
     assert server.take_count() == 2
+
+
+def test_no_secret_is_stored_from_a_query_or_an_object(post):
+    body = BODY | {"credentials": {"type": "service_account", "pem": "secret-1"}}
+    assert post("/v1/chat/completions?code=secret-2", body)["stored"] == 1
+    assert "secret-" not in command("show", Store().to_dataframe().key[0])[1]
+
+
+def test_a_reply_that_repeats_a_credential_is_not_stored(post):
+    report = post(body=BODY | {"tools": [{"authorization": "chat.completion"}]})
+    assert (report["stored"], "repeats a credential" in report["warnings"][0]) == (0, True)
+
+
+def test_a_header_that_is_signed_is_sent_as_it_is(post, server):
+    signed = "AWS4-HMAC-SHA256 SignedHeaders=accept-encoding;host, Signature=0"
+    assert post(headers={"Authorization": signed, "Accept-Encoding": "gzip"})["stored"] == 1
+    assert server.calls[0].headers["Accept-Encoding"] == "gzip"
+
+
+def test_every_choice_and_its_odds_are_part_of_the_answer():
+    def read(text="b", logprob=-1.0):
+        odds = {"content": [{"token": "a", "logprob": logprob}]}
+        choices = [
+            {"message": {"content": each}, "logprobs": odds, "finish_reason": "stop"}
+            for each in ("a", text)
+        ]
+        return replies.answer_in(routes.CHAT, BODY, json.dumps({"choices": choices}), is_cut=False)
+
+    assert read(text="c") != read() != read(logprob=-2.0)
 
 
 def test_a_reply_past_the_limit_is_passed_on_whole(server, monkeypatch):

@@ -30,7 +30,7 @@ def second():
 
 
 def ask(root, question="abc", stream=False):
-    with openai.OpenAI(base_url=f"{root}/v1", api_key="dummy", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{root}/v1", api_key="dummy", max_retries=0, timeout=60) as client:
         messages = [{"role": "user", "content": question}]
         reply = client.chat.completions.create(
             model="m", messages=messages, max_tokens=8, stream=stream

@@ -8,6 +8,7 @@
 import contextlib
 import gzip
 import json
+import threading
 import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from evalcache.engine.cache import Cache
 from evalcache.engine.computing import is_computing
 from evalcache.engine.served import as_served
 from evalcache.engine.single import Single
-from evalcache.engine.stopping import DryRunEnded, end_of_dry_run
+from evalcache.engine.stopping import end_dry_run_from, spend
 from evalcache.errors import EvalcacheError, ReplayMissError
 from evalcache.keys import Entry, ModelIdentity, make_entry, redrawn
 from evalcache.run.state import Run
@@ -90,6 +91,8 @@ def begin_at(
 ) -> Exchange | None:
     path, _, query = url.partition("#")[0].partition("?")
     found = routes.find_route(path)
+    if routes.is_of_an_uncached_route(path):
+        return _uncached(run, "on a route that evalcache does not know")
     if content is None or headers.get("content-encoding"):
         return _uncached(run, "whose body is streamed or compressed") if found else None
     try:
@@ -115,7 +118,8 @@ def begin_at(
         )
     except EvalcacheError as error:
         return Exchange(_refusal(run, error))
-    headers["accept-encoding"] = "identity"
+    if "accept-encoding" not in headers.get("authorization", ""):  # AWS may have signed it.
+        headers["accept-encoding"] = "identity"
     return exchange
 
 
@@ -129,13 +133,9 @@ class _ModelCall(Exchange):
         first: Entry,
         authorization: str | None,
     ) -> None:
-        self._run, self._route, self._body, self._model, self._first = (
-            run,
-            route,
-            body,
-            model,
-            first,
-        )
+        self._run, self._route, self._body = run, route, body
+        self._model, self._first = model, first
+        self._asker = threading.current_thread()
         # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
         self._draw = run.held(Draws).take(first.key)
         self._server = model.keyed["url"], model.name, authorization
@@ -159,7 +159,7 @@ class _ModelCall(Exchange):
         self._single = single
         if single.stored is None and run.dry_run:
             self._is_open = False
-            return _not_sent(run)
+            return _not_sent(run, self._asker)
         if single.stored is None or single.is_recheck:
             return None
         self._is_open = False
@@ -189,6 +189,11 @@ class _ModelCall(Exchange):
             return
         self._is_open, single, body = False, self._single, self._text()
         answer = replies.answer_in(self._route, self._body, body, is_cut=is_cut)
+        if answer and any(secret in body for secret in requests.credentials_in(self._body)):
+            self._run.warn("A reply repeats a credential of its request, so it is not stored.")
+            answer = None
+        elif not (answer or is_cut):
+            self._run.warn("A reply was not a whole answer, so it was passed on and not stored.")
         value = answer and answer | {"headers": self._headers, "body": body}
         try:
             if value is None:
@@ -217,20 +222,21 @@ class _Stopped:
 
 def _uncached(run: Run, which: str) -> Exchange | None:
     if run.dry_run:
-        return Exchange(_not_sent(run))
+        return Exchange(_not_sent(run, threading.current_thread()))
     if run.replay:
         message = f"A replay cannot make a model call {which}. Run without --replay."
         return Exchange(_refusal(run, ReplayMissError(message)))
+    try:
+        spend(run, 1)
+    except EvalcacheError as error:
+        return Exchange(_refusal(run, error))
     if not run.off:
         run.warn(f"A model call {which} was passed on, and not cached.")
     return None
 
 
-def _not_sent(run: Run) -> Reply:
-    """End a dry run's script. Where that cannot be done, it gets an error."""
-    ending = end_of_dry_run(run)
-    if isinstance(ending, DryRunEnded) and not is_computing():  # The proxy counts as computing.
-        raise ending
+def _not_sent(run: Run, asker: threading.Thread) -> Reply:
+    end_dry_run_from(run, asker)
     return _error("This is a dry run, so no model is called.")
 
 

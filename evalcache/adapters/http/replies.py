@@ -18,6 +18,7 @@ _LINE_END = re.compile(r"\r\n|\n|\r")
 _UNDER_WAY = (None, "", "in_progress", "queued")
 # What a model says beside its text, and how each API names its counts of tokens.
 _DATA = ("name", "arguments", "partial_json", "args", "input")
+_ODDS = ("logprob", "token_logprobs")
 _TOKENS = {
     **dict.fromkeys(
         ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count"), "input_tokens"
@@ -48,20 +49,23 @@ def answer_in(route: Route, request: Body, reply: str, *, is_cut: bool) -> Body 
         is_whole = _is_whole(route, request, events, is_cut) and _ended_well(route, request, events)
         if not is_whole:
             return None
-        data = (
-            [value for _, value in _members(events, _DATA)]
-            if route is not routes.EMBEDDINGS
-            else digest("vectors", events[0]["data"])
-        )
+        text, *other_texts = _texts(route, events)
+        calls = "".join(str(value) for _, value in _members(events, _DATA) if value)
+        odds = _members([logprobs for _, logprobs in _members(events, ["logprobs"])], _ODDS)
+        data = [calls, other_texts, [value for _, value in odds]]
+        if route is routes.EMBEDDINGS:
+            data = [digest("vectors", events[0]["data"])]
         counts = {_TOKENS[name]: n for name, n in _members(events, _TOKENS) if type(n) is int}
-        return {"text": "".join(_texts(route, events)), "data": data, "usage": counts}
+        return {"text": text, "data": list(filter(None, data)), "usage": counts}
     except _MALFORMED:
         return None
 
 
 def lacks_only_its_closing(route: Route, request: Body, reply: str) -> bool:
     try:
-        return _ended_well(route, request, _events(reply[: reply.rfind("\n\n") + 1]))
+        events = _events(reply[: reply.rfind("\n\n") + 1])
+        is_closed = _is_whole(route, request, events, is_cut=True)
+        return not is_closed and _ended_well(route, request, events)
     except _MALFORMED:
         return False
 
@@ -71,7 +75,7 @@ def essence(route: Route, response: dict[str, Any]) -> Any:
     if route is routes.EMBEDDINGS:
         vectors = [item["embedding"] for item in json.loads(response["body"])["data"]]
         return [list(array("f", b64decode(v))) if isinstance(v, str) else v for v in vectors]
-    return [response["text"], "".join(map(str, response["data"]))]
+    return [response["text"], response["data"]]
 
 
 def _ended_well(route: Route, request: Body, events: list[Any]) -> bool:
@@ -134,15 +138,18 @@ def _events(reply: str) -> list[Any]:
     return events
 
 
-def _texts(route: Route, events: list[Any]) -> Iterator[str]:
+def _texts(route: Route, events: list[Any]) -> list[str]:
+    """The text of each choice."""
+    texts: dict[int, list[str]] = {0: []}
     if route is routes.RESPONSES:
         last = [event.get("response", event) for event in events if event is not _DONE][-1]
         events = [item for item in last.get("output", ()) if item.get("type") == "message"]
     for event in events:
         parts = event.get("choices") or event.get("candidates") or [event]
         for at, part in enumerate(parts):
-            if part is event or part.get("index", at) == 0:
-                yield from _text_within(part)
+            index = 0 if part is event else part.get("index", at)
+            texts.setdefault(index, []).extend(_text_within(part))
+    return ["".join(texts[index]) for index in sorted(texts)]
 
 
 def _members(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:

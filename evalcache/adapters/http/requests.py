@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote
 
 from evalcache.adapters.http.routes import EMBEDDINGS, Body, Route
 from evalcache.identity.config import build_identity
-from evalcache.identity.secrets import is_secret, without_credentials, without_secrets
+from evalcache.identity.secrets import is_secret, masked, without_credentials, without_secrets
 from evalcache.keys import ModelIdentity, Request
 from evalcache.run.state import Run
 
@@ -25,6 +25,7 @@ UNKEYED_HEADERS = (
 )  # fmt: skip
 _UNKEYED = re.compile("|".join(name.replace("*", ".*") for name in UNKEYED_HEADERS))
 _READABLE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+_READABLE_QUERIES = ("api-version", "alt", "beta")
 # What the model reads is stored as it is, even where it looks like a credential.
 _PROMPTS = ("messages", "input", "contents", "prompt", "system", "instructions")
 _TEXT_FIELDS = ("content", "parts", "text")
@@ -64,10 +65,28 @@ def to_request(
     params["url path"] = unquote(match[0]).rstrip("/")
     for name, value in parse_qsl(query, keep_blank_values=True):
         if name not in ("key", "sig", "signature") and not is_secret(name, value, is_setting=True):
-            params.setdefault(f"url {name}=", []).append(without_credentials({name: value})[name])
+            params.setdefault(f"url {name}=", []).append(
+                value if name in _READABLE_QUERIES else masked(value)
+            )
     for name, value in _keyed_headers(headers):
         params.setdefault(f"header {name}", []).append(value)
     return Request(question, task=route.name, params=params)
+
+
+def credentials_in(body: Body) -> set[str]:
+    """The texts among its options that are kept out of the store. Short ones occur by chance."""
+    options = {name: value for name, value in body.items() if name not in _PROMPTS}
+    if (clean := without_credentials(options)) is options:
+        return set()
+    return {text for text in set(_texts(options)) - set(_texts(clean)) if len(text) >= 12}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts(member)
 
 
 def is_deterministic(route: Route, body: Body) -> bool:

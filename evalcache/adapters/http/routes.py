@@ -43,6 +43,11 @@ _JOBS: dict[str, Callable[[Body], bool]] = {
     "/v1/conversations": lambda body: True,
     "/runs": lambda body: "assistant_id" in body,
 }
+# These call a model too, so a replay must not send them.
+_UNCACHED = (
+    "/api/embed", "/api/embeddings", ":batchEmbedContents", ":embedContent", ":rawPredict",
+    ":streamRawPredict",
+)  # fmt: skip
 _STATEFUL_FIELDS = ("conversation", "background", "container")
 
 
@@ -56,7 +61,12 @@ def find_route(path: str) -> tuple[Route, re.Match[str]] | None:
 def may_reach_a_model(method: str, url: str) -> bool:
     """Whether the body is worth reading."""
     path = url.partition("?")[0]
-    return method.upper() == "POST" and (path.endswith(tuple(_JOBS)) or bool(find_route(path)))
+    ends = (*_JOBS, *_UNCACHED)
+    return method.upper() == "POST" and (path.endswith(ends) or bool(find_route(path)))
+
+
+def is_of_an_uncached_route(path: str) -> bool:
+    return path.endswith(_UNCACHED)
 
 
 def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
@@ -65,12 +75,12 @@ def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
         prompt = prompt or body.get("prompt") or body.get("previous_response_id")
     if route.prompt == "messages" and not isinstance(prompt, list):
         return False
-    is_versioned = route in (COMPLETIONS, EMBEDDINGS) and match.string[: match.start()].endswith(
-        "/v1"
-    )
+    address = match.string[: match.start()]
+    is_versioned = route in (COMPLETIONS, EMBEDDINGS, RESPONSES) and address.endswith("/v1")
     is_named = isinstance(body.get("model"), str) or match.groupdict().get("model") or is_versioned
     # With no prompt, ollama's routes load or unload a model.
-    return bool(prompt and (is_named or not route.needs_model))
+    has_prompt = prompt or (route is COMPLETIONS and prompt is not None)
+    return bool(has_prompt and (is_named or not route.needs_model))
 
 
 def changes_the_server(path: str, body: Body) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from evalcache.adapters.http.exchange import Exchange, Reply, begin
+from evalcache.adapters.http.exchange import LARGEST_BODY, Exchange, Reply, begin
 from evalcache.adapters.http.routes import may_reach_a_model
 from evalcache.run.state import current
 
@@ -52,7 +52,7 @@ class _Parts(aiohttp.StreamReader):
     """Gives its parts one at a time, as a live stream does."""
 
     def __init__(self) -> None:
-        super().__init__(_NO_FLOW_CONTROL, 2**16, loop=asyncio.get_running_loop())
+        super().__init__(_NO_FLOW_CONTROL, LARGEST_BODY, loop=asyncio.get_running_loop())
 
     def add(self, part: bytes) -> None:
         self.begin_http_chunk_receiving()
