@@ -88,16 +88,16 @@ def build_identity(
     for field, value in config.items():
         own, last = _own_name(field), field.rpartition(".")[2]
         parent = own.rpartition(".")[0].rpartition(".")[2]
-        name = own if last.lower() in _OF_ANYTHING else last.lower()
+        setting = own if last.lower() in _OF_ANYTHING else last.lower()
         # In a class of the user's, such a name counts once it is set.
         is_known = policy.knows_names or value is None or value is False
-        is_operational = name in policy.operational and (is_known or name != "verbose")
+        is_operational = setting in policy.operational and (is_known or setting != "verbose")
         is_credential = is_known and is_secret(own.partition(".")[0], value, is_setting=True)
         if is_operational or is_credential or is_secret(last, value, parent=parent):
             continue
         value = without_secrets(value, last)
         encode_key(value, f"The model's setting {field}")
-        if name in policy.execution:
+        if setting in policy.execution:
             execution[field] = value
         else:
             keyed[f"config.{field}"] = value

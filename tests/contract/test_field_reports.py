@@ -340,3 +340,7 @@ def test_a_harness_that_has_changed_stops_the_run(harness):
     assert "Traceback" not in done.stderr
     # lighteval imports Inspect, and must not fail for that alone.
     assert ("imported" in done.stdout) == (harness == "inspect_ai")
+
+
+def test_the_report_calls_a_model_by_its_name(run, job):
+    assert "alpha" in run(job.but(model_name="alpha")).report["models"][0]["name"]
