@@ -1,5 +1,6 @@
 """`make test-vllm`. These tests need vLLM, and take many minutes on a CPU."""
 
+import os
 import socket
 
 import pytest
@@ -23,7 +24,7 @@ def on_loopback(monkeypatch):
         "TORCHDYNAMO_DISABLE": "1",
     }
     for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name, os.environ.get(name, value))
 
 
 @pytest.fixture
