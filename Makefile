@@ -5,10 +5,27 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 HARNESSES ?= lighteval==0.13.0 lm-eval==0.4.13 inspect-ai==0.3.298
 
-.PHONY: test test-vllm lint demo bench
+OLD := $(addprefix .versions/,lm-eval-0.4.8 inspect-ai-0.3.241 inspect-ai-0.3.297)
+# The libraries of their time, where today's would not import.
+WITH_inspect-ai-0.3.241 := agent-client-protocol==0.10.1
+WITH_lm-eval-0.4.8 := transformers==4.57.1 huggingface_hub==0.36.0 tokenizers==0.22.1 \
+	datasets==3.6.0 peft==0.17.1
 
-test: lint
+.PHONY: test test-versions test-vllm lint demo bench
+
+test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The contract suite on the oldest harnesses, and then on the newest.
+test-versions: $(OLD)
+	PYTHONPATH=$(CURDIR)/.versions/lm-eval-0.4.8 $(BIN)/pytest tests/contract -k "lm_eval or LmEval"
+	PYTHONPATH=$(CURDIR)/.versions/inspect-ai-0.3.241 $(BIN)/pytest tests/contract -k inspect
+	$(BIN)/pytest tests/contract tests/versions
+
+# An older harness, to put on PYTHONPATH before the environment's own.
+.versions/%: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@.part $(subst -0.,==0.,$*) $(WITH_$*)
+	mv $@.part $@
 
 # VLLM_VENV is an environment that has vLLM, pytest and this package with its harnesses.
 test-vllm:

@@ -187,7 +187,12 @@ class Store:
                 sources = [
                     files.location for files in stack.enter_context(stores_at(config.sources))
                 ]
-                self._own_run = Run(location, strict=config.strict, sources=sources)
+                self._own_run = Run(
+                    location,
+                    strict=config.strict,
+                    sources=sources,
+                    reuse_across=config.reuse_across,
+                )
             run = self._own_run
             try:
                 yield Cache.of(run)

@@ -17,7 +17,7 @@ from evalcache.engine.cache import Cache
 from evalcache.engine.stopping import DryRunEnded
 from evalcache.engine.writer import left_behind
 from evalcache.errors import EvalcacheError
-from evalcache.run.config import Config, PathLike, configured, location
+from evalcache.run.config import Config, PathLike, configured, kinds_of_change, location
 from evalcache.run.exits import explained
 from evalcache.run.receipt import receipt_of, used_in
 from evalcache.run.record import is_key_variable, record_of
@@ -115,11 +115,12 @@ def session(
     tag: str | None = None,
     dry_run: bool = False,
     max_misses: int | None = None,
+    reuse_across: Sequence[str] | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
     run = Run("", replay, off, False, model_version, checkpoint_every, recheck, http, tag, dry_run)
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
-    with running(run, settle(store, sources, strict), report, max_misses) as opened:
+    with running(run, settle(store, sources, strict, reuse_across), report, max_misses) as opened:
         evalcache_watch.install()
         try:
             with contextlib.suppress(DryRunEnded if dry_run else ()):  # type: ignore[arg-type]
@@ -133,14 +134,17 @@ def session(
 
 
 def settle(
-    store: PathLike | None, sources: Sequence[PathLike] | None, strict: bool | None
+    store: PathLike | None,
+    sources: Sequence[PathLike] | None,
+    strict: bool | None,
+    reuse_across: Sequence[str] | None,
 ) -> Config:
     """Inside a run, that one has read the environment and the project's file."""
     if outer := enclosing():
-        return Config(
-            location(store or outer.store), list(map(location, sources or ())), bool(strict), None
-        )
-    return configured(store, sources, strict)
+        own, others = location(store or outer.store), list(map(location, sources or ()))
+        kinds = kinds_of_change(outer.reuse_across if reuse_across is None else reuse_across)
+        return Config(own, others, bool(strict), None, kinds)
+    return configured(store, sources, strict, reuse_across)
 
 
 @contextlib.contextmanager
@@ -152,7 +156,7 @@ def running(
     command: Sequence[str] = (),
 ) -> Iterator[Session]:
     """Begin a run, and report when the block ends."""
-    run.store, run.strict = config.store, config.strict
+    run.store, run.strict, run.reuse_across = config.store, config.strict, config.reuse_across
     if outer := enclosing():
         outer.flush()
         run = _within(outer, run)

@@ -56,6 +56,9 @@ class ModelIdentity:
     # How a served model was identified, and its server with what that was found to be.
     how: str | None = None
     server: Any = None
+    # What was keyed before its server was asked, and the sources that are not the user's.
+    unserved: Mapping[str, Any] | None = None
+    harness_code: frozenset[str] = frozenset()
 
     @cached_property
     def id(self) -> str:

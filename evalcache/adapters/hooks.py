@@ -4,8 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +48,11 @@ class Harness:
     """Checks that what an adapter patches is still there."""
 
     name: str
+    # The oldest and the newest version that are tested.
+    oldest: str
     supported: str
+    # Each private name that the adapter uses, and the versions that should have it.
+    private: Mapping[str, str]
 
     def moved(self, what: str) -> AttachError:
         return AttachError(
@@ -53,6 +60,28 @@ class Harness:
             "Install a version that evalcache supports: "
             f"pip install '{self.name}=={self.supported}'"
         )
+
+    def check(self) -> None:
+        """Before inference. A name in a backend's module counts only once that is loaded."""
+        from packaging.specifiers import SpecifierSet
+
+        def is_among(versions: str) -> bool:
+            return SpecifierSet(versions).contains(version, prereleases=True)
+
+        try:
+            version = metadata.version(self.name)
+        except metadata.PackageNotFoundError:  # A checkout on the path.
+            version = self.supported
+        if is_among(f"<{self.oldest}"):
+            raise self.moved(f"{version} is older than {self.oldest}")
+        for path, versions in self.private.items():
+            module = path.partition(":")[0]
+            is_unused = re.search(r"\.(models|_providers)\.", module) and module not in sys.modules
+            try:
+                if is_among(versions) and not is_unused:
+                    pkgutil.resolve_name(path)
+            except (ImportError, AttributeError):
+                raise self.moved(f"it has no {path.replace(':', '.')}") from None
 
     def require(self, module: Any, name: str, *members: str) -> Any:
         owner = getattr(module, name, None)

@@ -44,6 +44,13 @@ def run(
         ),
     ] = None,
     model_version: options.ModelVersion = None,
+    reuse_across: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Vouch that a change of harness, code, url or server does not matter.",
+        ),
+    ] = None,
     checkpoint_every: Annotated[
         int | None,
         typer.Option(metavar="N", help="Store responses after every N requests; 0 for one call."),
@@ -74,7 +81,7 @@ def run(
     from evalcache.run.state import Run
 
     options.warn_of_several_stores(len(store or ()))
-    config = settle(store[-1] if store else None, sources or None, strict)
+    config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)
     asked = Run(
         "",
         replay=replay,

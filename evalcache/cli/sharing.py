@@ -78,6 +78,8 @@ def pack(
         flags += (
             ["--model-version", version] if (version := record["options"]["model_version"]) else []
         )
+        for kind in record["options"].get("reuse_across", ()):
+            flags += ["--reuse-across", kind]
         command = [
             "evalcache",
             "run",

@@ -11,7 +11,7 @@ from evalcache.store.partition import Partitions
 
 _ADDRESSES = ("url", "base_url", "api_base", "endpoint", "host", "inference_server_address")
 # The fewest come first, so that a hint asks the user to vouch for no more than is needed.
-_OF_SOURCE = (set(), {"harness"}, {"code"}, {"harness", "code"})
+_OF_SOURCE: Sequence[set[str]] = (set(), {"harness"}, {"code"}, {"harness", "code"})
 
 
 class Lender(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evalcache.canonical import digest, store_and_load
+from evalcache.engine.borrowing import Lender, lenders
 from evalcache.engine.reasons import Explainer
 from evalcache.engine.stopping import spend
 from evalcache.engine.writer import Batch, Writer
@@ -24,7 +25,7 @@ from evalcache.run.receipt import uses
 from evalcache.run.record import note_versions
 from evalcache.run.report import count
 from evalcache.run.state import Run
-from evalcache.run.terminal import plural
+from evalcache.run.terminal import plural, say
 from evalcache.store import layout
 from evalcache.store.partition import Partitions
 from evalcache.store.records import said
@@ -46,6 +47,10 @@ class Cache:
         self._models: set[str] = set()
         self._writable: set[str] = set()
         self._abouts: dict[str, bytes] = {}
+        self._lenders: dict[tuple[str, str], list[Lender]] = {}
+        self._offered: dict[str, list[Entry]] = {}
+        # The lender of each key that was found under another model's.
+        self.borrowed: dict[bytes, Lender] = {}
         self._explainer = Explainer(run, self._stores)
 
     @staticmethod
@@ -77,6 +82,10 @@ class Cache:
                     found[entry.key] = payload
                     if self.run.writes:  # Without its secrets, so that it can be packed.
                         self.commit(model, found, [entry], wait=False)
+            for lender in self._vouched_for(model, task):
+                lent = self._lent(lender, [e for e in members if e.key not in found], alone)
+                found |= lent
+                self.borrowed |= dict.fromkeys(lent, lender)
         return found
 
     def admit(
@@ -104,12 +113,17 @@ class Cache:
                 "seconds": len(hits) and len(hits) * self._seconds(model, task),
                 **(tokens or {}),
             }
-            count(run, model, task, counts, used=uses(hits), saved=saved)
+            own = [hit for hit in hits if hit[0] not in self.borrowed] if self.borrowed else hits
+            count(run, model, task, counts, used=uses(own), saved=saved)
+            if len(own) < len(hits):
+                self._note_borrowed([e for e in members if e.key in found], found)
         if model.doubt and not run.off:
             run.warn(
                 f"Not caching {model.name}: {model.doubt}. "
                 "To vouch for it, name its state with: --model-version NAME"
             )
+        if misses and computes and self.is_on(model):
+            self._offer(model, misses)
         if misses and computes and run.replay and not run.dry_run:
             reason = self._explainer.explain_now(model, entries, misses)
             share = f"{len(misses):,} of {plural(len(entries), 'request')}"
@@ -200,16 +214,63 @@ class Cache:
 
     def has_responses(self, model: ModelIdentity, task: str) -> bool:
         folder = layout.partition_folder(model.id, task)
-        return self.is_on(model) and any(store[folder].footers for store in self._stores)
+        return self.is_on(model) and any(
+            [*(store[folder].footers for store in self._stores), self._vouched_for(model, task)]
+        )
 
     def flush(self, *, at_end: bool) -> None:
         """Later requests see the stores afresh."""
         self._explainer.flush()
+        self._lenders.clear()
         if self._stores:
             self.writer.flush(at_end=at_end)
         for store in self._stores:
             for partition in list(store.opened.values()):
                 partition.listed_at = -math.inf
+
+    def _near(self, model: ModelIdentity, task: str) -> list[Lender]:
+        if (found := self._lenders.get((model.id, task))) is None:
+            found = []
+            with contextlib.suppress(OSError, StoreError):  # Other models may be closed to us.
+                found = lenders(self._stores, model, task, self.run.reuse_across)
+            self._lenders[model.id, task] = found
+        return found
+
+    def _vouched_for(self, model: ModelIdentity, task: str) -> list[Lender]:
+        allowed = set(self.run.reuse_across)
+        near = self._near(model, task) if allowed else ()
+        return [lender for lender in near if allowed.issuperset(lender.across)]
+
+    def _lent(self, lender: Lender, entries: Sequence[Entry], alone: bool) -> dict[bytes, bytes]:
+        """Its payloads for one task's entries. Each draw is taken from the same draw."""
+        own = {entry_key(lender.id, entry.request, entry.draw): entry for entry in entries}
+        found: dict[bytes, bytes] = {}
+        for store in self._stores:
+            if wanted := {key: entry.request for key, entry in own.items() if key not in found}:
+                folder = layout.partition_folder(lender.id, entries[0].task)
+                found |= self._read(store, folder, wanted, alone)
+        return {own[key].key: payload for key, payload in found.items()}
+
+    def _note_borrowed(self, hits: Sequence[Entry], found: Mapping[bytes, bytes]) -> None:
+        """They are used under the lender's keys, where a pack or a tag will find them."""
+        for lender in {each.id: each for e in hits if (each := self.borrowed.get(e.key))}.values():
+            lent = [entry for entry in hits if self.borrowed.get(entry.key) == lender]
+            used = uses((entry_key(lender.id, e.request, e.draw), found[e.key]) for e in lent)
+            where = {"model": {"id": lender.id}, "task": hits[0].task, "used": used}
+            self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
+
+    def _offer(self, model: ModelIdentity, misses: Sequence[Entry]) -> None:
+        """Say so, once, if the run is about to pay for what --reuse-across would give."""
+        for task, members in by_task(misses).items():
+            for lender in self._near(model, task):
+                if model.id not in self._offered and self._lent(lender, members, alone=True):
+                    if self._offered.setdefault(model.id, members) is not members:
+                        return  # Another thread has said it.
+                    flags = " ".join(f"--reuse-across {kind}" for kind in lender.across)
+                    say(
+                        f"answers that {model.name} lacks are stored with another "
+                        f"{' and '.join(lender.across)}. If that does not matter, add: {flags}"
+                    )
 
     def _seconds(self, model: ModelIdentity, task: str) -> float:
         folder = layout.partition_folder(model.id, task)

@@ -136,7 +136,11 @@ class Plan:
         payloads = [found.get(entry.key) for entry in self.entries]
         if not self.run.recheck or self.run.dry_run:
             return payloads, []
-        hits = [i for i, p in enumerate(payloads) if p and self._rules.is_deterministic(i)]
+        hits = {
+            i: e
+            for i, e in enumerate(self.entries)
+            if payloads[i] and self._rules.is_deterministic(i)
+        }
         return payloads, recheck.choose(self._cache, self.model, self._rules.kind, hits)
 
     def _start(self) -> None:

@@ -4,7 +4,7 @@ import math
 import random
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evalcache.engine.cache import Cache
@@ -16,11 +16,12 @@ ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
 _EXAMPLES = 3
 
 
-def choose(cache: Cache, model: ModelIdentity, kind: str, hits: Sequence[int]) -> list[int]:
+def choose(cache: Cache, model: ModelIdentity, kind: str, hits: Mapping[int, Entry]) -> list[int]:
     """Other hits in each run, up to the run's allowance for this model and kind of request."""
     left = cache.run.recheck - cache.rechecked[model.id, kind]
     # Not the global stream: a harness has seeded that, and tasks draw from it.
-    return sorted(random.SystemRandom().sample(hits, max(0, min(left, len(hits)))))
+    shuffled = random.SystemRandom().sample(list(hits), len(hits)) if left > 0 else []
+    return sorted(sorted(shuffled, key=lambda at: hits[at].key not in cache.borrowed)[:left])
 
 
 def conclude(

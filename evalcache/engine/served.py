@@ -54,7 +54,7 @@ def as_served(
         keyed = _without(keyed, "://".join(urlsplit(server.root)[:2]))
     keyed |= {f"server.{field}": value for field, value in sighting.facts.items()}
     changes: dict[str, Any] = {"keyed": keyed, "verified": sighting.verified, "how": sighting.how}
-    return dataclasses.replace(model, **changes, server=(server, sighting))
+    return dataclasses.replace(model, **changes, server=(server, sighting), unserved=model.keyed)
 
 
 def is_still_served(run: Run, server: Server, sighting: Sighting) -> bool:

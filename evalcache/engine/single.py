@@ -28,13 +28,15 @@ class Single:
         self._is_sampled = not is_deterministic
         self._note_sample(self.stored)
         self._sent = time.monotonic()
+        # Nobody knows what comes later, so borrowed hits have an allowance of their own.
+        kind = "borrowed" * (entry.key in cache.borrowed)
         self.is_recheck = bool(
             payload
             and is_deterministic
             and not cache.run.dry_run
-            and recheck.choose(cache, model, "", [0])
+            and recheck.choose(cache, model, kind, {0: entry})
         )
-        cache.rechecked[model.id, ""] += self.is_recheck
+        cache.rechecked[model.id, kind] += self.is_recheck
 
     def answer(self, response: Any) -> None:
         self._note_sample(response)

@@ -54,6 +54,7 @@ class Writer:
         self._copy: Path | None = None
         self._timer: threading.Timer | None = None
         self._failure: Exception | None = None
+        self._fails_slowly = False
         self._queueing, self._flushing = threading.RLock(), threading.Lock()
 
     def unwritten(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
@@ -69,7 +70,7 @@ class Writer:
         if not self._is_genuine(batch):
             return {}
         batch = batch._replace(server=None)
-        if self._failure is None:  # Or each chunk would wait for the same stuck lock.
+        if not (self._failure and self._fails_slowly):  # Or each chunk would wait as long again.
             with contextlib.suppress(*_FAILURES):
                 return self._attempt(batch)
         return self.write_soon(batch)
@@ -143,11 +144,14 @@ class Writer:
         return left
 
     def _attempt(self, batch: Batch) -> dict[bytes, bytes]:
+        start = time.monotonic()
         try:
             with self._store.lock:
                 earlier = self._store[batch.folder].write(batch.rows, batch.about)
         except _FAILURES as error:
             self._failure = error
+            is_slow = time.monotonic() - start > COMMIT_SECONDS
+            self._fails_slowly = is_slow or isinstance(error, TimeoutError)
             self._run.warn(
                 f"Cannot write to {batch.store}: {getattr(error, 'strerror', None) or error}. "
                 "The run goes on, keeps its responses and tries again."

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from evalcache.canonical import encode_key
@@ -77,6 +77,7 @@ def build_identity(
     doubt: str | None = None,
     policy: Policy = COMMON,
     readdress: Callable[[str], str] = str,
+    harness_code: Iterable[str] = (),
 ) -> ModelIdentity:
     """Apply the policy to `config`. `facts` are always keyed, and `runtime` only if `strict`.
 
@@ -106,9 +107,8 @@ def build_identity(
     if version is not None:
         keyed["model_version"] = version
         doubt = None
-    return ModelIdentity(
-        without_credentials(without_secrets(name)), keyed, execution, verified, doubt
-    )
+    shown, code = without_credentials(without_secrets(name)), (each[:16] for each in harness_code)
+    return ModelIdentity(shown, keyed, execution, verified, doubt, harness_code=frozenset(code))
 
 
 def _readdressed(value: Any, readdress: Callable[[str], str]) -> Any:

@@ -18,7 +18,13 @@ else:
 
 PathLike = str | os.PathLike[str]
 
-_EXPECTED = {"store": "a path", "from": "a path or a list of paths", "strict": "true or false"}
+CHANGES = ("harness", "code", "url", "server")
+_EXPECTED = {
+    "store": "a path",
+    "from": "a path or a list of paths",
+    "strict": "true or false",
+    "reuse-across": "a word or a list of words",
+}
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -29,17 +35,20 @@ class Config:
     strict: bool
     # The project's file, if anything was taken from it.
     file: str | None
+    reuse_across: Sequence[str]
 
 
 def configured(
     store: PathLike | None = None,
     sources: Sequence[PathLike] | None = None,
     strict: bool | None = None,
+    reuse_across: Sequence[str] | None = None,
 ) -> Config:
     given: dict[str, Any] = {
         "store": store or os.environ.get("EVALCACHE_STORE") or None,
         "from": _sources_in_environment() if sources is None else sources,
         "strict": _strict_in_environment() if strict is None else strict,
+        "reuse-across": reuse_across,
     }
     given = {name: value for name, value in given.items() if value is not None}
     file, table = _project_file()
@@ -50,7 +59,16 @@ def configured(
         list(map(location, chosen["from"])),
         chosen["strict"],
         str(file) if table.keys() - given.keys() else None,
+        kinds_of_change(chosen.get("reuse-across", ())),
     )
+
+
+def kinds_of_change(given: Sequence[str], where: str = "--reuse-across") -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    kinds = {word for text in texts for word in text.lower().replace(",", " ").split()}
+    if unknown := sorted(kinds.difference(CHANGES)):
+        raise InputError(f"{where} cannot be {unknown[0]!r}. Use: {', '.join(CHANGES)}.")
+    return sorted(kinds)
 
 
 def location(given: PathLike, base: Path | None = None) -> str:
@@ -102,12 +120,15 @@ def _checked(file: Path, table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"In {file}, tool.evalcache must be a table.")
     checked: dict[str, Any] = {}
-    for name, value in table.items():
+    for key, value in table.items():
+        name = key.replace("_", "-")
         if name not in _EXPECTED:
-            raise InputError(f"{file} has the unknown key {name!r}. Use: {', '.join(_EXPECTED)}.")
-        paths = value if name == "from" and isinstance(value, list) else [value]
+            raise InputError(f"{file} has the unknown key {key!r}. Use: {', '.join(_EXPECTED)}.")
+        paths = value if name != "store" and isinstance(value, list) else [value]
         if name == "strict" and isinstance(value, bool):
             checked[name] = value
+        elif name == "reuse-across" and all(isinstance(word, str) for word in paths):
+            checked[name] = kinds_of_change(paths, f"In {file}, {key}")
         elif name != "strict" and all(path and isinstance(path, str) for path in paths):
             paths = [location(path, file.parent) for path in paths]
             checked[name] = paths if name == "from" else paths[0]

@@ -50,7 +50,11 @@ def record_of(
         "time": time.time(),
         "tag": run.tag,
         "command": command_without_secrets(command or sys.argv),
-        "options": {"strict": run.strict, "model_version": run.model_version},
+        "options": {
+            "strict": run.strict,
+            "model_version": run.model_version,
+            "reuse_across": list(run.reuse_across),
+        },
         "versions": versions,
         "sources": list(sources),
         "earlier_receipts": sorted({event["stamped"] for event in events if event.get("stamped")}),

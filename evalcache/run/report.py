@@ -25,7 +25,10 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     messages: dict[str, dict[str, None]] = {"warning": {}, "error": {}}
     saved = dict.fromkeys(("input_tokens", "output_tokens", "seconds"), 0)
+    borrowed: dict[str, dict[str, Any]] = {}
     for event in events:
+        if lender := event.get("borrowed"):
+            borrowed.setdefault(lender["id"], lender | {"hits": 0})["hits"] += lender["hits"]
         for what, amount in event.get("saved", {}).items():
             saved[what] += amount
         for kind in messages.keys() & event.keys():
@@ -55,6 +58,7 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return report | {
         "run": run,
         "saved": saved,
+        "borrowed": list(borrowed.values()),
         "warnings": list(messages["warning"]),
         "errors": list(messages["error"]),
         "explanations": [example for kept in examples.values() for example in kept],
@@ -100,6 +104,11 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             yield f"  {plural(rest, 'miss')} for other reasons"
         if run.writes and any(each["differences"] for each in report["explanations"]):
             yield f"  to see the changes: evalcache explain {report['run']}"
+        for lender in report["borrowed"]:
+            yield (
+                f"  {plural(lender['hits'], 'hit')} borrowed from {lender['name']} "
+                f"({lender['id'][:12]}), across {' and '.join(lender['across'])}"
+            )
         if run.recheck:
             yield f"  {plural(report['rechecked'], 'deterministic hit')} rechecked"
         for model in report["models"][:_MODELS_IN_SUMMARY]:

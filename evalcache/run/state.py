@@ -37,6 +37,8 @@ class Run:
     http: bool = True
     tag: str | None = None
     dry_run: bool = False
+    # The kinds of change that the user vouches for.
+    reuse_across: Sequence[str] = ()
     # The --max-misses of each enclosing run that has one, by its journal's folder.
     miss_limits: dict[str, int] = dataclasses.field(default_factory=dict)
     # In a replay: what packs say of each checkpoint's name.

@@ -88,7 +88,9 @@ def compare(
 
 
 def _answers(record: runs.Record, stores: Sequence[Files], fields: dict[str, Any]) -> list[_Answer]:
-    names = {model["id"]: model["name"] for model in record["models"]}
+    names = {
+        model["id"]: model["name"] for model in [*record["models"], *record.get("borrowed", ())]
+    }
     abouts: dict[bytes, Any] = {}
     answers = []
     for _, encoded, row in rows_of(record, stores):

@@ -1,6 +1,7 @@
-"""Searches for what is near a missed request. A hint only: nothing found here is served."""
+"""Searches for what is near a missed request. A hint only: no row is served from here."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -29,18 +30,24 @@ class OtherModel(NamedTuple):
     names: list[str]
     fields: dict[str, Any]
     newest: float
+    first_stored: float
 
 
 def rows_with_clues(
     store: Partitions, model_id: str, clues: Iterable[bytes], before: float
 ) -> Iterator[Neighbour]:
-    """This model's rows, of any task, that share a query or a place with a clue. Newest first."""
-    wanted, step = set(memoryview(b"".join(clues)).cast("I")), 2 * ROW_GROUP_SIZE
+    """This model's rows, of any task, that share a query with a clue. Newest first.
+
+    In segments from `before` a time, a shared place will do too.
+    """
+    both, step = memoryview(b"".join(clues)).cast("I"), 2 * ROW_GROUP_SIZE
+    queries, queries_and_places = set(both[::2]), set(both)
     segments = _segments(store, layout.partitions_of(store.files, model_id))
     for path, version, footer in sorted(
         segments, key=lambda it: -getattr(it[2].summary, "newest", 0)
     ):
-        stored = footer.clues if footer.summary and footer.summary.oldest < before else None
+        is_earlier = footer.summary and footer.summary.oldest < before
+        stored, wanted = footer.clues, queries_and_places if is_earlier else queries
         starts = range(0, len(stored or ()), step)
         groups = [at // step for at in starts if stored and wanted & {*stored[at : at + step]}]
         if not groups:
@@ -54,21 +61,30 @@ def rows_with_clues(
                         yield Neighbour(key, request, own, decode(origin)["time"])
 
 
-def other_models(store: Partitions, model_id: str, tasks: Collection[str]) -> Iterator[OtherModel]:
-    """The models that have answered one of these tasks."""
+def other_models(
+    store: Partitions, model_id: str, tasks: Collection[str], *, every: bool = False
+) -> Iterator[OtherModel]:
+    """The newest models that have answered one of these tasks, or `every` one."""
     files = store.files
     found = files.listing(layout.RESPONSES)
     found.pop(model_id[:32], None)
-    for name in sorted(found, key=lambda name: -found[name].modified)[:_NEWEST_MODELS]:
+    newest = sorted(found, key=lambda name: -found[name].modified)
+    for name in newest if every else newest[:_NEWEST_MODELS]:
         for folder in _folders(store, name, tasks)[:1]:
-            for segment in layout.segment_names(files.versions(folder)):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    footer = read_footer(files, f"{folder}/{segment}")
-                    if footer and footer.about and (summary := footer.summary):
-                        about = decode(footer.about)
-                        names, newest = summary.model_names, summary.newest
-                        yield OtherModel(about["model_id"], names, about["model"], newest)
-                        break
+            footers = _whole_footers(store, folder)
+            if read := list(footers if every else itertools.islice(footers, 1)):
+                about, summary = read[0]
+                first = min(summary.oldest for _, summary in read)
+                names = summary.model_names
+                yield OtherModel(about["model_id"], names, about["model"], summary.newest, first)
+
+
+def _whole_footers(store: Partitions, folder: str) -> Iterator[tuple[Any, Any]]:
+    for segment in layout.segment_names(store.files.versions(folder)):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            footer = read_footer(store.files, f"{folder}/{segment}")
+            if footer and footer.about and footer.summary:
+                yield decode(footer.about), footer.summary
 
 
 def keys_held(

@@ -74,12 +74,13 @@ class S3Files:
     def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         for lost in range(_RACES):
             start, seen = time.monotonic(), self.versions(folder)
+            number = self._last[folder] + 1  # Now, as a later listing would move it on.
             data = build(seen)
             if data is None:
                 return None
-            name = f"{self._prefix_of(folder)}{self._last[folder] + 1:016x}{SEGMENT_SUFFIX}"
+            name = f"{self._prefix_of(folder)}{number:016x}{SEGMENT_SUFFIX}"
             if version := self._put(f"{folder}/{name}", data, IfNoneMatch="*"):
-                self._last[folder] += 1
+                self._last[folder] = max(self._last[folder], number)
                 if time.monotonic() - start > SETTLE_SECONDS:
                     others = {k: v for k, v in self.versions(folder).items() if k != name}
                     if others != seen and (kept := build(others)) != data:

@@ -21,6 +21,8 @@ def python(code, *flags, **options):
 
 def start(code, **options):
     command = [EVALCACHE, "run", "--", sys.executable, "-uc", code]
+    # A shell that starts the tests in the background makes them ignore SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, **options)
     return process, process.stdout.readline()
 

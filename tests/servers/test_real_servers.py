@@ -106,6 +106,15 @@ def test_answers_from_after_a_swap_do_not_stay_under_the_old_identity(first, sec
     assert "changed during the run" in session.report["warnings"][0]
 
 
+def test_answers_from_before_servers_were_identified_hit_on_the_user_s_word(first, monkeypatch):
+    with llama_server(first) as root:
+        with monkeypatch.context() as before:
+            before.setattr("evalcache.engine.served.disclosure", lambda *_: None)
+            run(root)
+        assert run(root, reuse_across=["server"])["borrowed"][0]["across"] == ["server"]
+        assert counts(run(root, reuse_across=["url"])) == (0, 1)
+
+
 def test_a_replay_and_a_pack_need_no_server(first):
     with llama_server(first) as root:
         cold = run(root, tag="paper")

@@ -1,5 +1,6 @@
 """Every place where evalcache reaches into Inspect. Outside a run, they change nothing."""
 
+import functools
 import inspect
 import secrets
 from collections.abc import Callable
@@ -11,7 +12,24 @@ from evalcache.adapters.inspect_ai.call import generate, note_assignment
 from evalcache.errors import AttachError
 from evalcache.run.exits import explained
 
-_INSPECT = Harness("inspect-ai", "0.3.298")
+_INSPECT = Harness(
+    "inspect-ai",
+    "0.3.241",
+    "0.3.298",
+    {
+        "inspect_ai._eval.eval:_eval_async_inner": "",
+        "inspect_ai._eval.run:task_run": "",
+        "inspect_ai._eval.score:_run_score_task": "",
+        "inspect_ai.log._samples:sample_active": "",
+        "inspect_ai.model._model:Model._generate": "",
+        "inspect_ai.model._model:ModelAPI._client_endpoint": ">=0.3.298",
+        "inspect_ai.model._model_output:ModelOutput._rejection": ">=0.3.298",
+        "inspect_ai.model._providers.vllm:VLLMAPI._start_server": "",
+        "inspect_ai.model._tool_search_policy:tool_search_tools_policy_cache_key": ">=0.3.295",
+        "inspect_ai.util._concurrency:_request_was_cache_hit": "",
+        "inspect_ai.util._display:init_display_type": "",
+    },
+)
 
 # lighteval imports Inspect even where it has no use for it, so only a call of a model may fail.
 _moved: list[AttachError] = []
@@ -24,7 +42,6 @@ def attach() -> None:
         "inspect_ai._eval.run": _patch_tasks,
         "inspect_ai._eval.score": _patch_score,
     }
-    _noting_failure(_INSPECT.require_modules)([*seams, "inspect_ai.log._samples"])
     seams["inspect_ai.scorer._model"] = _patch_grader
     seams["inspect_ai.model._providers.vllm"] = _patch_vllm
     patch_on_import({name: _noting_failure(patch) for name, patch in seams.items()})
@@ -40,8 +57,14 @@ def _noting_failure(patch: Callable[[Any], None]) -> Callable[[Any], None]:
     return tried
 
 
+@functools.cache
+def _check_once() -> None:
+    _noting_failure(Harness.check)(_INSPECT)
+
+
 def _patch_model(module: Any) -> None:
     async def refuse_if_moved(real: Any, given: dict[str, Any]) -> Any:
+        _check_once()
         if _moved:
             with explained():
                 raise scopes.fatal(_moved[0])

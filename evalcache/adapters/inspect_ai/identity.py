@@ -94,6 +94,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
+        harness_code=harness_sources(cls, "inspect_ai", ()),
         doubt=doubt,
         policy=POLICY.for_class(is_built_in=is_built_in),
     )
@@ -189,7 +190,8 @@ def _url(api: Any) -> Any:
         url = api._server.base_url or api._init_base_url or os.environ.get("VLLM_BASE_URL")
     else:
         client = getattr(vars(api).get("client"), "base_url", None)
-        url = client or api._client_endpoint() or vars(api).get("endpoint_url")
+        resolved = getattr(api, "_client_endpoint", lambda: api.base_url)
+        url = client or resolved() or vars(api).get("endpoint_url")
     url = url and str(url).rstrip("/")
     if _extends(type(api), "BedrockAPI", "SagemakerAPI"):
         return [url, {k: v for k, v in sorted(os.environ.items()) if _AWS_ROUTING.fullmatch(k)}]

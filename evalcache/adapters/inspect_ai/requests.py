@@ -1,5 +1,6 @@
 """A provider's arguments as our request, and its output as plain data."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -33,8 +34,7 @@ grader_code: ContextVar[str | None] = ContextVar("evalcache_grader_code", defaul
 
 
 def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custom: bool) -> Request:
-    from inspect_ai.model._tool_search_policy import tool_search_tools_policy_cache_key
-
+    search = sys.modules.get("inspect_ai.model._tool_search_policy")  # Older versions have none.
     messages = _messages(call["input"], custom=custom)
     query = call["input"][-1].text if messages else ""
     if messages and messages[-1]["content"] == query:
@@ -50,7 +50,7 @@ def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custo
         "earlier_messages": digest("messages", earlier) if earlier else None,
         "tools": list(map(_tool, call["tools"])) or None,
         "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
-        "tool_search": tool_search_tools_policy_cache_key(),
+        "tool_search": search and search.tool_search_tools_policy_cache_key(),
         "epoch": sample.epoch,
         "grader_code": digest("places", code_at)[:32] if code_at else None,
         "scopes": getattr(cache_policy, "scopes", None) or None,
@@ -122,7 +122,9 @@ def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
     A provider that does not name its endings leaves every stop reason unknown.
     """
     output, call = result if isinstance(result, tuple) else (result, None)
-    if isinstance(output, Exception) or output.empty or output.error or output._rejection:
+    if isinstance(output, Exception) or output.empty or output.error:
+        return None
+    if getattr(output, "_rejection", None):
         return None
     reasons = [choice.stop_reason for choice in output.choices]
     if raw := endings(getattr(call, "response", None)):

@@ -22,7 +22,24 @@ from evalcache.run.exits import explained
 from evalcache.run.receipt import stamp
 from evalcache.run.state import current
 
-_LIGHTEVAL = Harness("lighteval", "0.13.0")
+_TRANSFORMERS = "lighteval.models.transformers.transformers_model"
+_LIGHTEVAL = Harness(
+    "lighteval",
+    "0.12.2",
+    "0.13.0",
+    {
+        f"{_TRANSFORMERS}:TransformersModel._create_auto_model": "",
+        f"{_TRANSFORMERS}:TransformersModel._get_batch_size": "",
+        f"{_TRANSFORMERS}:TransformersModel._padded_greedy_until": "",
+        f"{_TRANSFORMERS}:TransformersModel.init_model_parallel": "",
+        "lighteval.pipeline:Pipeline._init_model": "",
+        "lighteval.pipeline:Pipeline._init_tasks_and_requests": "",
+        "lighteval.pipeline:Pipeline._run_model": "",
+        "lighteval.tasks.lighteval_task:LightevalTask._get_docs_from_split": "",
+        "lighteval.tasks.registry:Registry._get_full_task_list_from_input_string": "",
+        "lighteval.utils.cache_management:SampleCache._init_registry": "",
+    },
+)
 _LITELLM_BACKEND = "lighteval.models.endpoints.litellm_model"
 _JUDGE = "lighteval.metrics.utils.llm_as_judge"
 
@@ -35,10 +52,9 @@ def attach() -> None:
         "lighteval.tasks.registry": _patch_registry,
         "lighteval.pipeline": _patch_pipeline,
         "lighteval.logging.evaluation_tracker": _patch_tracker,
-        "lighteval.models.transformers.transformers_model": _check_transformers,
     }
     with explained():
-        _LIGHTEVAL.require_modules([*seams, _LITELLM_BACKEND])
+        _LIGHTEVAL.require_modules([*seams, _TRANSFORMERS, _LITELLM_BACKEND])
     seams["lighteval.main_inspect"] = _patch_eval_command
     patch_on_import(seams | {"litellm.caching.caching": _patch_litellm_cache})
     pretrained.attach()
@@ -118,6 +134,8 @@ def _patch_pipeline(module: Any) -> None:
         real(*args, **kwargs)
 
     def build_model(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        with explained():
+            _LIGHTEVAL.check()
         with construction.deferring(args[0] if args else kwargs["model_config"]):
             model = real(*args, **kwargs)
         if isinstance(model, module.LightevalModel):
@@ -176,11 +194,6 @@ def _hide_secrets(logger: Any) -> None:
         }
         if changes:
             logger.model_config = config.model_copy(update=changes)
-
-
-def _check_transformers(module: Any) -> None:
-    members = ("_create_auto_model", "_get_batch_size", "_padded_greedy_until")
-    _LIGHTEVAL.require(module, "TransformersModel", *members, "init_model_parallel")
 
 
 def _patch_litellm_cache(module: Any) -> None:

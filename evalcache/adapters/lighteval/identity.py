@@ -87,6 +87,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
+        harness_code=harness_sources(cls, "lighteval", _SHARED_SOURCES),
         doubt=doubt,
         policy=COMMON.for_class(is_built_in=is_built_in(cls)),
     )

@@ -39,7 +39,8 @@ def marking_failures(lm: Any) -> Iterator[None]:
         yield
         return
     parse_texts, parse_scores = lm.parse_generations, lm.parse_logprobs
-    placeholder = sys.modules["lm_eval.models.api_models"].LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER
+    module = sys.modules["lm_eval.models.api_models"]
+    placeholder = getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", "")
 
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
         texts = list(parse_texts(outputs=outputs, **options))

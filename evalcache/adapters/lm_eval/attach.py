@@ -14,7 +14,21 @@ from evalcache.run.receipt import stamp
 from evalcache.run.state import Run, current
 from evalcache.run.terminal import say
 
-_LM_EVAL = Harness("lm-eval", "0.4.13")
+_LM_EVAL = Harness(
+    "lm-eval",
+    "0.4.8",
+    "0.4.13",
+    {
+        "lm_eval.api.model:LM.gather_object": ">=0.4.12",
+        "lm_eval.evaluator:_handle_back_comp": ">=0.4.12",
+        "lm_eval.evaluator:get_task_list": "<0.4.12",
+        "lm_eval.models.api_models:LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER": ">=0.4.12",
+        "lm_eval.models.api_models:TemplateAPI.parse_generations": "",
+        "lm_eval.models.api_models:TemplateAPI.parse_logprobs": "",
+        "lm_eval.models.huggingface:HFLM._create_model": "",
+        "lm_eval.models.huggingface:HFLM._detect_batch_size": "",
+    },
+)
 _SEEDS = ("random_seed", "numpy_random_seed", "torch_random_seed")
 
 # Given the real function, its arguments by name, and the run's settings.
@@ -30,7 +44,7 @@ def attach() -> None:
 
 
 def _patch_models(module: Any) -> None:
-    base = _LM_EVAL.require(module, "LM", *METHODS, "rank", "world_size", "gather_object")
+    base = _LM_EVAL.require(module, "LM", *METHODS, "rank", "world_size")
     watch_constructors(base, construction.around)
 
 
@@ -47,6 +61,7 @@ def _patch_evaluator(module: Any) -> None:
             seeds.reset(token)
 
     def evaluate(real: Callable[..., Any], given: dict[str, Any], run: Run) -> Any:
+        _LM_EVAL.check()
         if given["cache_requests"] or given["rewrite_requests_cache"]:
             given.update(cache_requests=False, rewrite_requests_cache=False)
             say("--cache_requests is off: it would bring back prompts from before an edit")
@@ -54,14 +69,19 @@ def _patch_evaluator(module: Any) -> None:
         if isinstance(lm, module.lm_eval.api.model.CachingLM):
             lm = lm.lm
             _say_use_cache_is_off()
-        tasks = tasks["tasks"] if "tasks" in tasks else module._handle_back_comp(tasks)[1]
-        if results := real(**given | {"lm": CachedLM(lm, list(tasks.values()), run)}):
+        if results := real(**given | {"lm": CachedLM(lm, _each_task(module, tasks), run)}):
             results["evalcache"] = stamp(run)
         return results
 
-    _LM_EVAL.require(module, "_handle_back_comp", "__call__")
     _wrap(module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS)
     _wrap(module, "evaluate", evaluate, "lm", "task_dict", "cache_requests")
+
+
+def _each_task(evaluator: Any, given: Any) -> list[Any]:
+    if not hasattr(evaluator, "_handle_back_comp"):
+        return [output.task for output in evaluator.get_task_list(given)]
+    tasks = given["tasks"] if "tasks" in given else evaluator._handle_back_comp(given)[1]
+    return list(tasks.values())
 
 
 def _say_use_cache_is_off() -> None:

@@ -196,4 +196,8 @@ def _ranks_of(lm: Any) -> Ranks:
     )
     if world_size() > 1 and (is_split or lm.world_size == world_size()):
         return TorchRanks()
+    if lm.world_size > 1 and not hasattr(lm, "gather_object"):
+        raise AttachError(
+            "Ranks that torch.distributed does not know need lm-eval 0.4.12 or later."
+        )
     return GatheringRanks(lm.rank, lm.world_size, lm.gather_object) if lm.world_size > 1 else ALONE

@@ -72,6 +72,7 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
+        harness_code=harness_sources(cls, "lm_eval", _SHARED_SOURCES),
         doubt=_UNSEEN if is_blind else found.doubt,
         policy=POLICY.for_class(is_built_in=backends.is_built_in(cls)),
     )

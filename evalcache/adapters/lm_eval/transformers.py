@@ -32,8 +32,8 @@ def build_hollow(
         return False
     import torch
 
-    def create(pretrained: str, dtype: Any, quantization_config: Any, **options: Any) -> None:
-        if quantization_config is not None and not has_no_weights:
+    def create(pretrained: str, dtype: Any, **options: Any) -> None:
+        if getattr(lm.config, "quantization_config", None) is not None and not has_no_weights:
             raise NotImplementedError
         if dtype in ("auto", None):
             dtype = getattr(lm.config, "dtype", None)
@@ -58,7 +58,7 @@ def _stored_dtype(pretrained: str, options: dict[str, Any]) -> str:
     from safetensors import safe_open
     from transformers.utils import cached_file
 
-    where = {name: options[name] for name in ("revision", "subfolder")}
+    where = {name: options[name] for name in ("revision", "subfolder") if name in options}
     path = cached_file(pretrained, "model.safetensors", local_files_only=True, **where)
     with safe_open(path, "pt") as file:
         kinds = (file.get_slice(name).get_dtype() for name in file.keys())  # noqa: SIM118
