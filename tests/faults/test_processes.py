@@ -65,7 +65,7 @@ def test_a_killed_lock_holder_blocks_nobody(scratch):
 
 def fill_the_disk(store):
     # Room for the run's notes, and none for a segment.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2600, 2600))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
 
 def turn_read_only(store):

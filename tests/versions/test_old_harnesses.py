@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import save_tiny_model
 from tests.support.commands import ROOT, counts, environment, evalcache, run_ok
 
 INSPECT_TASK = """
@@ -60,7 +59,7 @@ def test_an_upgrade_of_inspect_hits_only_on_the_user_s_word(inspect_eval, api_se
 
 
 @pytest.mark.parametrize("backend", ["hf", "local-chat-completions"])
-def test_the_oldest_lm_eval_runs_cold_then_warm(backend, api_server, scratch):
+def test_the_oldest_lm_eval_runs_cold_then_warm(backend, api_server):
     variables = release("lm-eval-0.4.8")
     Path("words.jsonl").write_text("\n".join(json.dumps({"word": w}) for w in ("one", "two")))
     Path("tasks").mkdir()
@@ -68,7 +67,7 @@ def test_the_oldest_lm_eval_runs_cold_then_warm(backend, api_server, scratch):
     command = ["lm_eval", "--model", backend, "--include_path", "tasks", "--tasks", "words"]
     command.append("--model_args")
     if backend == "hf":
-        command += [f"pretrained={save_tiny_model(scratch / 'model')}", "--device", "cpu"]
+        command += ["pretrained=distilbert/distilgpt2", "--device", "cpu"]
     else:
         command += [f"model=m,base_url={api_server.url}/chat/completions", "--apply_chat_template"]
     reports = [run_ok(*command, flags=flags, env=variables) for flags in ([], ["--replay"])]
