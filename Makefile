@@ -7,7 +7,7 @@ HARNESSES ?= lighteval==0.13.0 lm-eval==0.4.13 inspect-ai==0.3.298
 
 OLD := $(addprefix .versions/,lm-eval-0.4.8 inspect-ai-0.3.241 inspect-ai-0.3.297)
 # The libraries of their time, where today's would not import.
-WITH_inspect-ai-0.3.241 := agent-client-protocol==0.10.1
+WITH_inspect-ai-0.3.241 := agent-client-protocol==0.10.1 openai==2.40.0
 WITH_lm-eval-0.4.8 := transformers==4.57.1 huggingface_hub==0.36.0 tokenizers==0.22.1 \
 	datasets==3.6.0 peft==0.17.1
 
