@@ -4,9 +4,16 @@ import pytest
 
 from tests.support.commands import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("patches/*.md")]
+PATTERNS = ("README.md", "docs/**/*.md", "patches/*.md", "poc/*.md")
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 EXAMPLES = [
-    pytest.param(code, id=page.name)
+    pytest.param(code, id=name_of(page))
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]
@@ -17,7 +24,7 @@ def test_an_example_runs(code):
     exec(code, {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / (file or page.name)).read_text()
@@ -28,7 +35,7 @@ def test_links_lead_somewhere(page):
 def test_every_unkeyed_setting_is_listed():
     from evalcache.identity.config import EXECUTION, OPERATIONAL
 
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/keys.md").read_text()))
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/keys.md").read_text()))
     assert listed >= OPERATIONAL | EXECUTION
 
 
@@ -37,16 +44,16 @@ def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
     from evalcache.adapters.lm_eval import state
 
     def listed(page):
-        pages = (ROOT / "docs" / name for name in (page, "keys.md"))
+        pages = (ROOT / "docs" / name for name in (page, "reference/keys.md"))
         return set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in pages)))
 
-    assert listed("lm-eval.md") >= state.POLICY.operational | state.POLICY.execution
-    assert listed("inspect.md") >= identity.POLICY.operational | identity.POLICY.execution
-    assert listed("inspect.md") >= requests.OPERATIONAL
+    assert listed("guides/lm-eval.md") >= state.POLICY.operational | state.POLICY.execution
+    assert listed("guides/inspect.md") >= identity.POLICY.operational | identity.POLICY.execution
+    assert listed("guides/inspect.md") >= requests.OPERATIONAL
 
 
 def test_every_unkeyed_header_is_listed():
     from evalcache.adapters.http.requests import UNKEYED_HEADERS
 
-    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/http.md").read_text())
+    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/guides/http.md").read_text())
     assert set(listed) >= set(UNKEYED_HEADERS)
