@@ -18,6 +18,7 @@ from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
 
 _ABSENT = object()
+_MANY_FIELDS = 10_000
 
 
 class _Change(NamedTuple):
@@ -60,6 +61,11 @@ class Observer:
             if self._calls:
                 self._note_changes(model, found)
             found.fields = self._as_before(model, found)
+        if len(found.fields) > _MANY_FIELDS:
+            run.warn(
+                f"{type(model).__name__} holds so many objects that keying them is slow. "
+                "To say what counts, give it a cache_key() method."
+            )
         if found.reads_environment and not vouched:
             warn_of_environment(run, model)
         return found

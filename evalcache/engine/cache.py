@@ -31,6 +31,9 @@ from evalcache.store.partition import Partitions
 from evalcache.store.records import said
 from evalcache.store.segment import about_of, make_rows
 
+# How old a listing may be for a quick hit. A row that `rm` has removed can be served that long.
+_HIT_SECONDS = 1
+
 
 class Cache:
     """A run's use of its stores. It writes to the first, and reads them in order."""
@@ -76,7 +79,7 @@ class Cache:
             found |= self.writer.unwritten(wanted)
             for store in self._stores:
                 if left := {k: v for k, v in wanted.items() if k not in found} if found else wanted:
-                    found |= self._read(store, folder, left, alone)
+                    found |= self._read(store, folder, left, store.files.listing_seconds * alone)
             for entry in (e for e in members if e.formerly and e.key not in found):
                 if payload := found.get(entry_key(model.id, entry.formerly, entry.draw)):
                     found[entry.key] = payload
@@ -87,6 +90,19 @@ class Cache:
                 found |= lent
                 self.borrowed |= dict.fromkeys(lent, lender)
         return found
+
+    def quick_hit(self, model: ModelIdentity, entry: Entry) -> dict[bytes, bytes]:
+        """As `lookup`, but it waits for no lock or server. Finding nothing is no miss yet."""
+        folder = layout.partition_folder(model.id, entry.task)
+        for store in self._stores if self.is_on(model) else ():
+            if store.files.listing_seconds or not store.lock.acquire(blocking=False):
+                break
+            try:
+                if found := self._read(store, folder, {entry.key: entry.request}, _HIT_SECONDS):
+                    return found
+            finally:
+                store.lock.release()
+        return {}
 
     def admit(
         self,
@@ -248,7 +264,7 @@ class Cache:
         for store in self._stores:
             if wanted := {key: entry.request for key, entry in own.items() if key not in found}:
                 folder = layout.partition_folder(lender.id, entries[0].task)
-                found |= self._read(store, folder, wanted, alone)
+                found |= self._read(store, folder, wanted, store.files.listing_seconds * alone)
         return {own[key].key: payload for key, payload in found.items()}
 
     def _note_borrowed(self, hits: Sequence[Entry], found: Mapping[bytes, bytes]) -> None:
@@ -277,11 +293,11 @@ class Cache:
         return next(filter(None, (store[folder].seconds_for_a_row for store in self._stores)), 0)
 
     def _read(
-        self, store: Partitions, folder: str, wanted: Mapping[bytes, bytes], alone: bool
+        self, store: Partitions, folder: str, wanted: Mapping[bytes, bytes], max_age: float
     ) -> dict[bytes, bytes]:
         with store.lock, layout.in_use(store.files):
             partition = store[folder]
-            found = partition.read(wanted, store.files.listing_seconds * alone)
+            found = partition.read(wanted, max_age)
             if partition.damaged and len(found) < len(wanted):
                 self.run.warn(
                     f"Damage in {plural(len(partition.damaged), 'file')}, such as "

@@ -12,17 +12,24 @@ from evalcache.keys import Entry, ModelIdentity
 
 
 class Single:
-    """Looks it up when made. Then `answer` or `fail` a miss, or `compare` a recheck.
+    """Looks it up, unless it is `found`. Then `answer` or `fail` a miss, or `compare` a recheck.
 
     Its answer is used before it is stored, so it cannot give way to that of a job which stores
     the same key first.
     """
 
     def __init__(
-        self, cache: Cache, model: ModelIdentity, entry: Entry, *, is_deterministic: bool
+        self,
+        cache: Cache,
+        model: ModelIdentity,
+        entry: Entry,
+        *,
+        is_deterministic: bool,
+        found: dict[bytes, bytes] | None = None,
     ) -> None:
         self.cache, self.model, self.entry = cache, model, entry
-        payload = (found := cache.lookup(model, [entry], alone=True)).get(entry.key)
+        found = found or cache.lookup(model, [entry], alone=True)
+        payload = found.get(entry.key)
         self.stored: Any = decode(payload) if payload else None
         cache.admit(model, [entry], found, tokens=tokens_in([self.stored]))
         self._is_sampled = not is_deterministic
@@ -33,6 +40,7 @@ class Single:
         self.is_recheck = bool(
             payload
             and is_deterministic
+            and cache.run.recheck
             and not cache.run.dry_run
             and recheck.choose(cache, model, kind, {0: entry})
         )

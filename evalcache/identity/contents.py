@@ -15,7 +15,8 @@ from string import Template
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from evalcache.canonical import digest, encode_key, is_array
+from evalcache.canonical import digest, encode_key, is_array, store_and_load
+from evalcache.errors import EncodingError
 from evalcache.identity import memory
 from evalcache.identity.held_code import is_users, name_of_code, survey_code
 from evalcache.identity.secrets import without_secrets
@@ -105,6 +106,11 @@ class _Walk:
     found: Contents = dataclasses.field(default_factory=Contents)
     seen: dict[int, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # These read files, and a model may hold thousands of objects of one class.
+        self._survey = functools.cache(survey_code)
+        self._is_users: Callable[..., bool] = functools.cache(is_users)
+
     def visit(self, at: _Place, value: Any, library_depth: int) -> None:
         if issubclass(type(value), list | dict | set | deque):
             self.found.containers[at.label] = value
@@ -167,6 +173,8 @@ class _Walk:
             return
         if kind is type(os.environ):
             return
+        if kind is dict and not library_depth and self._is_table(at, value):
+            return
         if issubclass(kind, set | frozenset) and not library_depth:
             value, kind = sorted(value, key=lambda it: name_of_code(it) or repr(it)), list
         if issubclass(kind, Mapping) and not library_depth and len(value) > 1:
@@ -189,12 +197,28 @@ class _Walk:
                     at.then(label, name) if at.label else _Place(label, name), member, library_depth
                 )
 
+    def _is_table(self, at: _Place, table: dict[Any, Any]) -> bool:
+        """Note many records of plain data by one digest, in place of fields for each."""
+        if len(table) <= _WIDEST or len(kinds := set(map(type, table.values()))) > 1:
+            return False
+        kind = kinds.pop()
+        is_all_in_vars = kind.__bases__ == (object,) and "__slots__" not in vars(kind)
+        if not (is_all_in_vars and dataclasses.is_dataclass(kind)) or declares_key(kind):
+            return False
+        try:
+            rows = store_and_load([list(table), list(map(vars, table.values()))])[0]
+        except EncodingError:
+            return False
+        self.found.fields[at.label] = "#" + digest("table", rows)
+        self._note_code(at, kind)
+        return True
+
     def _is_open(self, kind: type) -> bool:
         return (
             issubclass(kind, (self.family.base, argparse.Namespace, SimpleNamespace))
             or dataclasses.is_dataclass(kind)
             or hasattr(kind, "model_fields")
-            or is_users(kind, self.family.skipped)
+            or self._is_users(kind, self.family.skipped)
         )
 
     def note_patches(self, cls: type) -> None:
@@ -225,7 +249,7 @@ class _Walk:
         is_model = isinstance(code, type) and issubclass(code, self.family.base)
         if isinstance(code, type) and is_model:
             self.note_patches(code)
-        survey = survey_code(code, self.family.skipped, is_model=is_model)
+        survey = self._survey(code, self.family.skipped, is_model=is_model)
         self.found.sources |= survey.sources
         if not (isinstance(code, type) and declares_key(code)):
             self.found.reads_environment |= survey.reads_environment

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evalcache.canonical import Described, describe, digest
+from evalcache.identity.values import are_numbers
 
 # Names that mean a credential anywhere.
 _CREDENTIAL = re.compile(
@@ -159,7 +160,7 @@ def _rewritten(value: Any, rule: Callable[[str, str, Any], Any], name: str = "")
         }
         is_same = len(kept) == len(value) and all(kept[key] is value[key] for key in kept)
         return value if is_same else kept
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and not are_numbers(value):
         members = [_rewritten(member, rule, name) for member in value]
         return value if all(map(operator.is_, members, value)) else type(value)(members)
     if dataclasses.is_dataclass(type(value)) or hasattr(type(value), "model_fields"):

@@ -2,27 +2,35 @@
 
 import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 _SCALARS = (str, bytes, int, float, PurePath, enum.Enum)
+_NUMBERS = frozenset({type(None), bool, int, float})
+_COMMON = _NUMBERS | {str, bytes}
 
 
 def is_scalar(value: object) -> bool:
+    if type(value) in _COMMON:
+        return True
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     extra = (getattr(numpy, "generic", ()), getattr(torch, "dtype", ()))
-    return value is None or issubclass(type(value), (*_SCALARS, *extra))
+    return issubclass(type(value), (*_SCALARS, *extra))
 
 
 def is_setting(value: Any) -> bool:
     """Plain data, as opposed to a client, a lock or a network."""
     kind = type(value)
     if issubclass(kind, dict):
-        return all(map(is_setting, value.items()))
+        return is_setting(list(value)) and is_setting(list(value.values()))
     if issubclass(kind, list | tuple | set | frozenset):
-        return all(map(is_setting, value))
+        return _COMMON.issuperset(map(type, value)) or all(map(is_setting, value))
     return is_scalar(value)
+
+
+def are_numbers(values: Iterable[Any]) -> bool:
+    return _NUMBERS.issuperset(map(type, values))
 
 
 def settings_among(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,5 +47,5 @@ def detached(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: detached(member) for key, member in value.items()}
     if type(value) in (list, tuple, set):
-        return type(value)(map(detached, value))
+        return type(value)(value if are_numbers(value) else map(detached, value))
     return value

@@ -8,7 +8,10 @@ import tempfile
 
 from tests.support.commands import OFFLINE
 
-GROUPS = ["pipeline", "store", "single_calls", "model", "commands", "legacy", "leaks", "paraphrase"]
+GROUPS = [
+    *("pipeline", "lm_eval_cache", "whole_commands", "clients", "remote", "store", "single_calls"),
+    *("model", "commands", "legacy", "leaks", "paraphrase"),
+]
 
 if __name__ == "__main__":
     runpy.run_path(str(OFFLINE / "sitecustomize.py"))
@@ -18,5 +21,6 @@ if __name__ == "__main__":
         os.chdir(scratch)
         print("| Measure | Result | Target | Met |\n|---|---|---|---|")
         for group in groups:
-            for measure, result, target, met in group.run():
-                print(f"| {measure} | {result} | {target} | {'yes' if met else 'NO'} |", flush=True)
+            for measure, result, *goal in group.run():
+                target, verdict = (goal[0], "yes" if goal[1] else "NO") if goal else ("", "")
+                print(f"| {measure} | {result} | {target} | {verdict} |", flush=True)

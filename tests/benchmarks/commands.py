@@ -24,9 +24,9 @@ def run():
     yield "`--help`", f"{seconds:.2f} s", "0.3 s", seconds < 0.3
 
     store = ["--store", million_rows()]
-    seconds = min(measure_process(EVALCACHE, "ls", *store)[0] for _ in range(3))
+    seconds = measure_process(EVALCACHE, "ls", *store)[0]
     yield "`ls`, a million rows", f"{seconds:.2f} s", "2 s", seconds < 2
-    for words in (["verify"], ["export", "all.parquet"]):
-        seconds, megabytes, _ = measure_process(EVALCACHE, *words, *store)
-        result = f"{megabytes:.0f} MB, {seconds:.0f} s"
-        yield f"`{words[0]}`, a million rows", result, "500 MB", megabytes < 500
+    for words in ("verify", "export all.parquet", "export all.jsonl"):
+        seconds, megabytes, _ = measure_process(EVALCACHE, *words.split(), *store)
+        result, is_met = f"{seconds:.1f} s, {megabytes:.0f} MB", seconds <= 15 and megabytes < 500
+        yield f"`{words}`, a million rows", result, "15 s, 500 MB", is_met

@@ -3,13 +3,16 @@
 import contextlib
 import gc
 import io
+import json
 import random
 import string
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
+import evalcache
 from tests.support.commands import execute
 
 ROWS = 14_000
@@ -47,6 +50,28 @@ def timed(work, clock=time.process_time):
 def best_of(times, work, clock=time.perf_counter):
     """`work` takes the number of the attempt."""
     return min(timed(lambda attempt=attempt: work(attempt), clock) for attempt in range(times))
+
+
+def in_new_process(function, *arguments, prefix=()):
+    """What a function returns as the first thing that a Python does, as a user's would."""
+    script = (
+        f"import json, sys; from {function.__module__} import {function.__name__} as function\n"
+        "result = function(*json.loads(sys.argv[1]))\n"
+        "with open('result.json', 'w') as file: json.dump(result, file)"
+    )
+    done = execute(*prefix, sys.executable, "-c", script, json.dumps(arguments))
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(Path("result.json").read_text())
+
+
+def timed_in_session(prepare, store, clock=time.process_time):
+    """The time of the work that `prepare` returns, and of the session's start and end."""
+    with contextlib.ExitStack() as stack:
+        seconds = 0
+        if store:
+            begin = evalcache.session(store=store)
+            seconds += timed(lambda: stack.enter_context(begin), clock)
+        return seconds + timed(prepare(), clock) + timed(stack.close, clock)
 
 
 def measure_process(*command):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import sys
+import time
 from pathlib import Path
 
 import diskcache
@@ -10,10 +11,11 @@ import diskcache
 from evalcache import Model, Request, Store
 from tests.benchmarks.measuring import (
     ROWS,
-    best_of,
+    in_new_process,
     measure_process,
     prompts,
     response_fields,
+    timed,
     token_rows,
     versus,
 )
@@ -34,32 +36,26 @@ def records(count):
     return list(map(Request, prompts(count))), list(map(response_fields, token_rows(count)))
 
 
-def write_and_read(name, requests, responses):
-    def write(attempt):
-        return Store(f"{name}{attempt}").put(MODEL, requests, responses)
-
-    def read(attempt):
-        return Store(f"{name}{attempt}").get(MODEL, requests)
-
-    times = best_of(3, write), best_of(3, read)
-    assert read(0) == responses
-    return times
+def with_evalcache(rows, writes):
+    (requests, responses), store, read = records(rows), Store(f"store-{rows}"), []
+    if writes:
+        return timed(lambda: store.put(MODEL, requests, responses), time.perf_counter)
+    seconds = timed(lambda: read.extend(store.get(MODEL, requests)), time.perf_counter)
+    assert read == responses
+    return seconds
 
 
-def with_diskcache(requests, responses):
-    def key(request):
-        return hashlib.sha256(request.query.encode()).hexdigest()
+def with_diskcache(rows, writes):
+    requests, responses = records(rows)
 
-    def write(attempt):
-        with diskcache.Cache(f"diskcache{attempt}") as cache:
-            for request, response in zip(requests, responses, strict=True):
-                cache[key(request)] = response
+    def work():
+        keys = (hashlib.sha256(request.query.encode()).hexdigest() for request in requests)
+        with diskcache.Cache("diskcache") as cache:
+            if writes:
+                return list(map(cache.set, keys, responses))
+            return [cache[key] for key in keys]
 
-    def read(attempt):
-        with diskcache.Cache(f"diskcache{attempt}") as cache:
-            return [cache[key(request)] for request in requests]
-
-    return best_of(3, write), best_of(3, read)
+    return timed(work, time.perf_counter)
 
 
 @functools.cache
@@ -75,19 +71,17 @@ def million_rows():
 
 
 def run():
-    requests, responses = records(ROWS)
-    ours, theirs = write_and_read("store", requests, responses), with_diskcache(requests, responses)
-    for name, mine, other, target in zip(["Write", "Read"], ours, theirs, [3, 1.3], strict=True):
+    for name, writes, target in (("Write", True, 3), ("Read", False, 1.3)):
+        mine, other = (
+            in_new_process(way, ROWS, writes) for way in (with_evalcache, with_diskcache)
+        )
         result = versus(mine, other, "diskcache")
         yield f"{name} {ROWS:,} rows", result, f"{target}x faster", other / mine >= target
-
-    larger = write_and_read("larger", *records(10 * ROWS))
-    ratios = [big / small for big, small in zip(larger, ours, strict=True)]
-    result = "write {:.1f}x, read {:.1f}x".format(*ratios)
-    yield "Ten times the rows", result, "12x the time", max(ratios) <= 12
+        growth = in_new_process(with_evalcache, 10 * ROWS, writes) / mine
+        yield f"{name} ten times the rows", f"{growth:.1f}x the time", "12x", growth <= 12
 
     million_rows()
-    runs = [measure_process(sys.executable, "-c", LOOK_UP) for _ in range(3)]
-    seconds, megabytes = min(float(output) for *_, output in runs), max(run[1] for run in runs)
+    _, megabytes, output = measure_process(sys.executable, "-c", LOOK_UP)
+    seconds = float(output)
     result = f"{seconds:.2f} s, {megabytes:.0f} MB"
     yield "100 keys from a million rows", result, "0.5 s, 200 MB", seconds < 0.5 and megabytes < 200

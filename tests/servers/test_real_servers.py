@@ -95,7 +95,7 @@ def test_a_setting_of_the_server_counts(first):
 
 
 def test_answers_from_after_a_swap_do_not_stay_under_the_old_identity(first, second, monkeypatch):
-    monkeypatch.setattr("evalcache.adapters.http.exchange._SERVER_SECONDS", 1000)
+    monkeypatch.setattr("evalcache.adapters.http.requests._SERVER_SECONDS", 1000)
     [port] = free_ports(1)
     with evalcache.session() as session:
         for weights, question in ((first, "before"), (second, "after")):

@@ -43,9 +43,10 @@ class Draws:
     def take(self, key: bytes) -> int:
         """The lowest draw of this request that nobody has."""
         with self._lock:
-            self._append(key, _TAKE)
-            self._file.seek(self._read)
-            data = self._file.readall()
+            data = self._append(key, _TAKE)
+            if self._file.tell() != self._read + len(data):  # More has been written since.
+                self._file.seek(self._read)
+                data = self._file.readall()
             whole = len(data) - len(data) % _ENTRY.size
             self._read += whole
             own = 0
@@ -65,11 +66,12 @@ class Draws:
         with self._lock:
             self._append(key, draw)
 
-    def _append(self, key: bytes, draw: int) -> None:
+    def _append(self, key: bytes, draw: int) -> bytes:
         try:
-            self._file.write(_ENTRY.pack(key, self._name, draw))
+            self._file.write(entry := _ENTRY.pack(key, self._name, draw))
         except OSError as error:
             raise EvalcacheError(
                 f"Cannot number a request in the temporary folder: {error.strerror}. "
                 "Make room there, or name another in TMPDIR."
             ) from error
+        return entry

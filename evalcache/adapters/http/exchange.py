@@ -1,7 +1,7 @@
 """One HTTP call on its way through the cache. Each client's stub, and the proxy, goes the same way:
 
 1. `begin` gives an Exchange, or None for a call that passes untouched.
-2. `look_up` may block. If it gives a Reply, that is the answer.
+2. `quick_hit` waits for nothing, and `look_up` may block. If one gives a Reply, that is the answer.
 3. Else the stub sends the call, and tells the Exchange: `head`, `feed` for each part, and `end`.
 """
 
@@ -17,19 +17,16 @@ from evalcache.adapters.http import replies, requests, routes
 from evalcache.adapters.http.draws import Draws
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import is_computing
-from evalcache.engine.served import as_served
 from evalcache.engine.single import Single
 from evalcache.engine.stopping import end_dry_run_from, spend
 from evalcache.errors import EvalcacheError, ReplayMissError
-from evalcache.keys import Entry, ModelIdentity, make_entry, redrawn
+from evalcache.keys import Entry, make_entry, redrawn
 from evalcache.run.state import Run
 
 LARGEST_BODY = 64 << 20
 # Tells the proxy that a call has been dealt with in the process that makes it.
 SEEN = "x-evalcache-seen"
 _KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
-# How long a server is taken to be what it was. Its answers are checked before they are stored.
-_SERVER_SECONDS = 1
 _TOO_LARGE = f"is larger than {LARGEST_BODY >> 20} MiB"
 
 
@@ -45,8 +42,11 @@ class Exchange:
     def __init__(self, reply: Reply | None) -> None:
         self._reply = reply
 
-    def look_up(self) -> Reply | None:
+    def quick_hit(self) -> Reply | None:
         return self._reply
+
+    def look_up(self) -> Reply | None:
+        return None
 
     def head(self, status: int, headers: Mapping[str, str]) -> None: ...
 
@@ -107,18 +107,16 @@ def begin_at(
         return None
     if len(content) > LARGEST_BODY:
         return _uncached(run, f"whose body {_TOO_LARGE}")
-    route, match = found
+    (route, match), authorization = found, headers.get("authorization")
     try:
-        model = requests.identify(
-            run, match, body, None if SEEN in headers else headers.get("host")
-        )
+        host = None if SEEN in headers else headers.get("host")
+        endpoint = requests.Endpoint.of(run, match, body, host)
         request = requests.to_request(route, match, query, headers.items(), body)
-        exchange = _ModelCall(
-            run, route, body, model, make_entry(model.id, request), headers.get("authorization")
-        )
+        first = make_entry(endpoint.named.id, request)
+        exchange = _ModelCall(run, route, body, endpoint, first, authorization)
     except EvalcacheError as error:
         return Exchange(_refusal(run, error))
-    if "accept-encoding" not in headers.get("authorization", ""):  # AWS may have signed it.
+    if "accept-encoding" not in (authorization or ""):  # AWS may have signed it.
         headers["accept-encoding"] = "identity"
     return exchange
 
@@ -129,30 +127,40 @@ class _ModelCall(Exchange):
         run: Run,
         route: routes.Route,
         body: routes.Body,
-        model: ModelIdentity,
+        endpoint: requests.Endpoint,
         first: Entry,
         authorization: str | None,
     ) -> None:
         self._run, self._route, self._body = run, route, body
-        self._model, self._first = model, first
+        self._endpoint, self._first, self._authorization = endpoint, first, authorization
         self._asker = threading.current_thread()
         # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
         self._draw = run.held(Draws).take(first.key)
-        self._server = model.keyed["url"], model.name, authorization
         self._single: Single | None = None
         self._headers: dict[str, str] = {}
         self._received = bytearray()
         self._is_open = True
 
+    def quick_hit(self) -> Reply | None:
+        return self._look_up(is_quick=True)
+
     def look_up(self) -> Reply | None:
-        run, stopped = self._run, self._run.held(_Stopped)
+        return None if self._single else self._look_up(is_quick=False)
+
+    def _look_up(self, *, is_quick: bool) -> Reply | None:
+        run, stopped, endpoint = self._run, self._run.held(_Stopped), self._endpoint
         try:
             if stopped.error and not run.replay:
                 raise stopped.error
-            model = as_served(run, self._model, *self._server, max_age=_SERVER_SECONDS)
-            entry = redrawn(model.id, self._first, self._draw)
+            model = endpoint.just_seen() if is_quick else endpoint.served(self._authorization)
+            if not model:
+                return None
+            cache, entry = Cache.of(run), redrawn(model.id, self._first, self._draw)
+            found = cache.quick_hit(model, entry) if is_quick else None
+            if is_quick and not found:
+                return None
             is_deterministic = requests.is_deterministic(self._route, self._body)
-            single = Single(Cache.of(run), model, entry, is_deterministic=is_deterministic)
+            single = Single(cache, model, entry, is_deterministic=is_deterministic, found=found)
         except EvalcacheError as error:
             self.end()
             return _refusal(run, error)

@@ -131,7 +131,7 @@ async def _forward(
         exchange = begin_at(run, url, headers, body)
     exchange = exchange or Exchange(None)
     with exchange.ending_on_error():
-        if reply := await asyncio.to_thread(exchange.look_up):
+        if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):
             return await _send(request, reply)
         try:
             upstream = await client.request(

@@ -33,8 +33,10 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 def pieces(body: str, content_type: str) -> list[bytes]:
     """A reply as a server sends it: an event or a line at a time, if it is a stream."""
+    if not _is_stream(content_type):
+        return [body.encode()]
     end = _EVENT_END if "event-stream" in content_type else _LINE_END
-    cuts = [match.end() for match in end.finditer(body)] if _is_stream(content_type) else []
+    cuts = [match.end() for match in end.finditer(body)]
     parts = (body[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
     return [part.encode() for part in parts if part]
 

@@ -1,11 +1,16 @@
 """An HTTP call of a model, as our model and request."""
 
+import functools
+import itertools
+import math
 import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from evalcache.adapters.http.routes import EMBEDDINGS, Body, Route
+from evalcache.engine.served import as_served
 from evalcache.identity.config import build_identity
 from evalcache.identity.secrets import is_secret, masked, without_credentials, without_secrets
 from evalcache.keys import ModelIdentity, Request
@@ -29,24 +34,44 @@ _READABLE_QUERIES = ("api-version", "alt", "beta")
 # What the model reads is stored as it is, even where it looks like a credential.
 _PROMPTS = ("messages", "input", "contents", "prompt", "system", "instructions")
 _TEXT_FIELDS = ("content", "parts", "text")
+# A server is taken to be what it was for twice this long at most. Its answers are checked before
+# they are stored.
+_SERVER_SECONDS = 0.5
 
 
-def identify(run: Run, match: re.Match[str], body: Body, host: str | None) -> ModelIdentity:
-    address = match.string[: match.start()]
-    # A Host header can choose among the servers behind one address.
-    host = None if host and f"//{host}/" in f"{without_secrets(address)}/" else host
-    return run.held(_identity, _name(match, body), address, host)
+class Endpoint:
+    """A model's name at an address, and what was last found behind it."""
+
+    def __init__(self, run: Run, name: str, address: str, host: str | None) -> None:
+        self._run = run
+        facts = {"harness": "http", "name": name, "url": address}
+        # A Host header can choose among the servers behind one address.
+        if host and f"//{host}/" not in f"{without_secrets(address)}/":
+            facts["host"] = host
+        options: dict[str, Any] = {"verified": False, "strict": False, "version": run.model_version}
+        self.named = build_identity(name, {}, facts=facts, runtime={}, **options)
+        self._last = self.named, -math.inf
+
+    @staticmethod
+    def of(run: Run, match: re.Match[str], body: Body, host: str | None) -> "Endpoint":
+        return run.held(Endpoint, _name(match, body), match.string[: match.start()], host)
+
+    def just_seen(self) -> ModelIdentity | None:
+        model, when = self._last
+        return model if time.monotonic() - when < _SERVER_SECONDS else None
+
+    def served(self, authorization: str | None) -> ModelIdentity:
+        """It may ask the server."""
+        if not (model := self.just_seen()):
+            server = self.named.keyed["url"], self.named.name, authorization
+            model = as_served(self._run, self.named, *server, max_age=_SERVER_SECONDS)
+            if not model.doubt:
+                self._last = model, time.monotonic()
+        return model
 
 
 def _name(match: re.Match[str], body: Body) -> str:
     return unquote(match.groupdict().get("model") or "") or str(body.get("model", "(unnamed)"))
-
-
-def _identity(run: Run, name: str, address: str, host: str | None) -> ModelIdentity:
-    facts = {"harness": "http", "name": name, "url": address} | ({"host": host} if host else {})
-    return build_identity(
-        name, {}, facts=facts, runtime={}, verified=False, strict=False, version=run.model_version
-    )
 
 
 def to_request(
@@ -63,12 +88,12 @@ def to_request(
     # A name of ours has a space, and so the rare field that has one gets another.
     params = {name.replace(" ", "  "): value for name, value in fields.items()}
     params["url path"] = unquote(match[0]).rstrip("/")
-    for name, value in parse_qsl(query, keep_blank_values=True):
+    for name, value in parse_qsl(query, keep_blank_values=True) if query else ():
         if name not in ("key", "sig", "signature") and not is_secret(name, value, is_setting=True):
             params.setdefault(f"url {name}=", []).append(
                 value if name in _READABLE_QUERIES else masked(value)
             )
-    for name, value in _keyed_headers(headers):
+    for name, value in filter(None, itertools.starmap(_keyed_header, headers)):
         params.setdefault(f"header {name}", []).append(value)
     return Request(question, task=route.name, params=params)
 
@@ -94,13 +119,14 @@ def is_deterministic(route: Route, body: Body) -> bool:
     return route is EMBEDDINGS or (isinstance(options, dict) and options.get("temperature") == 0)
 
 
-def _keyed_headers(headers: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
-    for given, value in headers:
-        name = given.lower()
-        if name in _READABLE_HEADERS:
-            yield name, value
-        elif not (_UNKEYED.fullmatch(name) or is_secret(name, value, parent="headers")):
-            yield name, without_credentials({"headers": {name: value}})["headers"]
+@functools.lru_cache(maxsize=256)
+def _keyed_header(given: str, value: str) -> tuple[str, Any] | None:
+    name = given.lower()
+    if name in _READABLE_HEADERS:
+        return name, value
+    if _UNKEYED.fullmatch(name) or is_secret(name, value, parent="headers"):
+        return None
+    return name, without_credentials({"headers": {name: value}})["headers"]
 
 
 def _last_user_message(prompt: Any) -> tuple[Any, Any]:

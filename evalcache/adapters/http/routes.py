@@ -1,6 +1,7 @@
 """Which HTTP requests are calls of a model. The path and the body must both say so."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,7 @@ _UNCACHED = (
 _STATEFUL_FIELDS = ("conversation", "background", "container")
 
 
+@functools.lru_cache(maxsize=256)
 def find_route(path: str) -> tuple[Route, re.Match[str]] | None:
     for route, pattern in _ROUTES:
         if match := pattern.search(path):

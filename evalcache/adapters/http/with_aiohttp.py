@@ -40,7 +40,7 @@ async def _through_the_cache(request: Any, send: Any) -> Any:
     if exchange is None:
         return await send(request)
     with exchange.ending_on_error():
-        if reply := await asyncio.to_thread(exchange.look_up):
+        if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):
             return _response(request, reply)
         response = await send(request)
     exchange.head(response.status, response.headers)

@@ -16,7 +16,7 @@ def send(real: Any, transport: Any, request: Any) -> Any:
     if not (is_candidate and (exchange := _begin(transport, request, request.read()))):
         return real(request)
     with exchange.ending_on_error():
-        if reply := exchange.look_up():
+        if reply := exchange.quick_hit() or exchange.look_up():
             return _response(request, reply)
         return _watched(request, real(request), exchange)
 
@@ -28,7 +28,7 @@ async def asend(real: Any, transport: Any, request: Any) -> Any:
     if not (is_candidate and (exchange := _begin(transport, request, await request.aread()))):
         return await real(request)
     with exchange.ending_on_error():
-        if reply := await anyio.to_thread.run_sync(exchange.look_up):
+        if reply := exchange.quick_hit() or await anyio.to_thread.run_sync(exchange.look_up):
             return _response(request, reply)
         return _watched(request, await real(request), exchange)
 

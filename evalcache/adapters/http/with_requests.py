@@ -22,7 +22,7 @@ def send(real: Any, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> An
     if exchange is None:
         return real(request, *args, **kwargs)
     with exchange.ending_on_error():
-        if reply := exchange.look_up():
+        if reply := exchange.quick_hit() or exchange.look_up():
             raw = _Replayed(
                 io.BytesIO(b"".join(reply.pieces)),
                 reply.headers,

@@ -94,7 +94,7 @@ class Call:
             self._limits = [transformers.PromptLimit(tokens, True, None)] * len(self.docs)
 
     def run(self) -> list[Any]:
-        with self._progress() as advance:
+        with self._answering() as advance:
             for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
@@ -103,7 +103,7 @@ class Call:
         return self.plan.results(requests.response_builder())
 
     async def run_async(self) -> list[Any]:
-        with self._progress() as advance:
+        with self._answering() as advance:
             for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
@@ -120,10 +120,15 @@ class Call:
             self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
         )
 
-    def _progress(self) -> contextlib.AbstractContextManager[Advance]:
-        if self.advance:
-            return contextlib.nullcontext(self.advance)
-        return one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[Advance]:
+        """Around all the chunks, as it looks through the whole model at each end."""
+        with contextlib.ExitStack() as stack:
+            if self.chunks and not self.plan.run.off:
+                stack.enter_context(live.answering(self._model))
+            yield self.advance or stack.enter_context(
+                one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
+            )
 
     def _ask(self, docs: list[Any]) -> Any:
         method = getattr(self._model, self.method)
@@ -151,8 +156,6 @@ class Call:
         with gc_paused():
             docs = [requests.for_backend(self.docs[index]) for index in chunk]
         with State.of(model).working(), contextlib.ExitStack() as stack:
-            if not self.plan.run.off:
-                stack.enter_context(live.answering(model))
             at_backends.update(ids := set(map(id, docs)))
             stack.callback(at_backends.difference_update, ids)
             if getattr(sys.modules.get("litellm"), "cache", None) is not None:

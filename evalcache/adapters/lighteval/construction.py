@@ -56,7 +56,8 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
     backend, survey = backend_of(cls), identity.survey_of(cls)
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
     plain = before_answering(cls, arguments)
-    objects = {k: v for k, v in arguments.items() if v is not config and not is_setting(v)}
+    keyed = {} if declares_key(cls) else arguments
+    objects = {k: v for k, v in keyed.items() if v is not config and not is_setting(v)}
     given = contents_of(objects, family(), with_globals=not run.model_version, with_digests=False)
     held = {name[1:]: value for name, value in given.fields.items() if name != ".order"}
     state.config, state.arguments, state.sources = (
