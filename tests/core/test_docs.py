@@ -12,6 +12,11 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def anchor_of(heading):
+    """As GitHub makes it."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 EXAMPLES = [
     pytest.param(code, id=name_of(page))
     for page in PAGES
@@ -29,7 +34,7 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / (file or page.name)).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in map(anchor_of, headings)
 
 
 def test_every_unkeyed_setting_is_listed():
@@ -43,17 +48,14 @@ def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
     from evalcache.adapters.inspect_ai import identity, requests
     from evalcache.adapters.lm_eval import state
 
-    def listed(page):
-        pages = (ROOT / "docs" / name for name in (page, "reference/keys.md"))
-        return set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in pages)))
-
-    assert listed("guides/lm-eval.md") >= state.POLICY.operational | state.POLICY.execution
-    assert listed("guides/inspect.md") >= identity.POLICY.operational | identity.POLICY.execution
-    assert listed("guides/inspect.md") >= requests.OPERATIONAL
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/keys.md").read_text()))
+    assert listed >= state.POLICY.operational | state.POLICY.execution
+    assert listed >= identity.POLICY.operational | identity.POLICY.execution
+    assert listed >= requests.OPERATIONAL
 
 
 def test_every_unkeyed_header_is_listed():
     from evalcache.adapters.http.requests import UNKEYED_HEADERS
 
-    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/guides/http.md").read_text())
+    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/reference/http.md").read_text())
     assert set(listed) >= set(UNKEYED_HEADERS)
