@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from evalcache import errors
 from evalcache._boot import evalcache_watch
+from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache
 from evalcache.engine.stopping import DryRunEnded
 from evalcache.engine.writer import left_behind
@@ -26,7 +27,6 @@ from evalcache.run.state import Run, enclosing, entered
 from evalcache.run.terminal import say
 from evalcache.sharing import packs
 from evalcache.store import runs
-from evalcache.store.layout import open_store
 
 _FAILED_FIRST = "The command failed first, so no request reached the cache."
 _COPIES = (
@@ -51,13 +51,14 @@ class Session:
     @property
     def report(self) -> dict[str, Any]:
         """The counts so far, as `evalcache run --report` writes them."""
-        if self._final is None:
-            self._run.flush()
-        return self._final or self._report(list(self._run.events()))
+        if self._final:
+            return self._final
+        self._run.flush()
+        return self._report(events := list(self._run.events()), used_in(events))
 
-    def _report(self, events: list[dict[str, Any]]) -> dict[str, Any]:
+    def _report(self, events: list[dict[str, Any]], used: runs.Used) -> dict[str, Any]:
         report, run = build_report(self._id, events), self._run
-        receipt = None if run.off else receipt_of(used_in(events))
+        receipt = None if run.off else receipt_of(used)
         for name in sorted({event["vouched"] for event in events if "vouched" in event}):
             report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
             for model in report["models"]:
@@ -77,9 +78,11 @@ class Session:
         for batch in left_behind(run):
             Cache.of(run, batch.store).writer.write_soon(batch)
         run.flush(at_end=True)
-        self._final = report = self._report(events := list(run.events()))
+        with gc_paused():
+            used = used_in(events := list(run.events()))
+            self._final = report = self._report(events, used)
         is_used = report["requests"] or report["stored"]
-        if is_used and not self._save(events, command) and run.tag:
+        if is_used and not self._save(events, used, command) and run.tag:
             report["warnings"].append(f"The run was not recorded, so it has no tag {run.tag}.")
         # Rank 0 counts for all, so another rank's own session has nothing to sum up.
         if is_used or not any("follower" in event for event in events):
@@ -90,11 +93,11 @@ class Session:
         if report_file:
             _write_report(report_file, report)
 
-    def _save(self, events: list[dict[str, Any]], command: Sequence[str]) -> bool:
+    def _save(self, events: list[dict[str, Any]], used: runs.Used, command: Sequence[str]) -> bool:
         with contextlib.suppress(OSError, EvalcacheError):  # The store may be read-only.
             if (run := self._run).writes:
                 record = record_of(run, self.report, events, command, self._config.sources)
-                runs.save(open_store(run.store), record, used_in(events))
+                runs.save(Cache.of(run).files, record, used)
                 return True
         return False
 

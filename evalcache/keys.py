@@ -140,7 +140,8 @@ def make_entries(
 
 
 def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
-    return entry._replace(key=entry_key(model_id, entry.request, draw), draw=draw)
+    key = entry_key(model_id, entry.request, draw)
+    return Entry(key, entry.task, entry.split, entry.request, draw, *entry[5:])
 
 
 def describe_request(encoded: bytes) -> str:

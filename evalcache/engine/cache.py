@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,12 +28,18 @@ from evalcache.run.report import count
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural, say
 from evalcache.store import layout
+from evalcache.store.files import Files
 from evalcache.store.partition import Partitions
 from evalcache.store.records import said
 from evalcache.store.segment import about_of, make_rows
 
+# By partition: keys, each with its request.
+_Wanted = dict[str, dict[bytes, bytes]]
+
 # How old a listing may be for a quick hit. A row that `rm` has removed can be served that long.
 _HIT_SECONDS = 1
+# Enough for another reader to finish. With less, calls would drive one another into threads.
+_MOMENT_SECONDS = 0.005
 
 
 class Cache:
@@ -60,6 +67,11 @@ class Cache:
     def of(run: Run, location: str | None = None) -> "Cache":
         return run.held(Cache, location or run.store)
 
+    @property
+    def files(self) -> Files:
+        """Those of the store that it writes."""
+        return self._stores[0].files
+
     @functools.cached_property
     def writer(self) -> Writer:
         return Writer(self.run, self._stores[0])
@@ -71,15 +83,17 @@ class Cache:
         self, model: ModelIdentity, entries: Sequence[Entry], *, alone: bool = False
     ) -> dict[bytes, bytes]:
         """The stored payloads, by key. A request that comes `alone` may go by a recent listing."""
-        found: dict[bytes, bytes] = {}
-        for task, members in by_task(entries if self.is_on(model) else ()).items():
-            folder = layout.partition_folder(model.id, task)
-            wanted = {entry.key: entry.request for entry in members}
-            wanted |= {entry_key(model.id, e.formerly, e.draw): b"" for e in members if e.formerly}
-            found |= self.writer.unwritten(wanted)
-            for store in self._stores:
-                if left := {k: v for k, v in wanted.items() if k not in found} if found else wanted:
-                    found |= self._read(store, folder, left, store.files.listing_seconds * alone)
+        tasks, found = by_task(entries if self.is_on(model) else ()), dict[bytes, bytes]()
+        wanted: _Wanted = {}
+        for task, members in tasks.items():
+            own = {entry.key: entry.request for entry in members}
+            own |= {entry_key(model.id, e.formerly, e.draw): b"" for e in members if e.formerly}
+            wanted[layout.partition_folder(model.id, task)] = own
+            found |= self.writer.unwritten(own)
+        for store in self._stores:
+            if wanted := _without(wanted, found):
+                found |= self._read(store, wanted, store.files.listing_seconds * alone)
+        for task, members in tasks.items():
             for entry in (e for e in members if e.formerly and e.key not in found):
                 if payload := found.get(entry_key(model.id, entry.formerly, entry.draw)):
                     found[entry.key] = payload
@@ -92,13 +106,13 @@ class Cache:
         return found
 
     def quick_hit(self, model: ModelIdentity, entry: Entry) -> dict[bytes, bytes]:
-        """As `lookup`, but it waits for no lock or server. Finding nothing is no miss yet."""
-        folder = layout.partition_folder(model.id, entry.task)
+        """As `lookup`, but it waits for no writer or server. Finding nothing is no miss yet."""
+        wanted = {layout.partition_folder(model.id, entry.task): {entry.key: entry.request}}
         for store in self._stores if self.is_on(model) else ():
-            if store.files.listing_seconds or not store.lock.acquire(blocking=False):
+            if store.files.listing_seconds or not store.lock.acquire(timeout=_MOMENT_SECONDS):
                 break
             try:
-                if found := self._read(store, folder, {entry.key: entry.request}, _HIT_SECONDS):
+                if found := self._read(store, wanted, _HIT_SECONDS):
                     return found
             finally:
                 store.lock.release()
@@ -120,17 +134,14 @@ class Cache:
             note_versions(run)
         for task, members in by_task(entries).items() if run.journals else ():
             hits = [(entry.key, found[entry.key]) for entry in members if entry.key in found]
-            counts = {
-                "requests": len(members),
-                "hits": len(hits),
-                "misses": len(members) - len(hits),
-            }
-            saved = {
-                "seconds": len(hits) and len(hits) * self._seconds(model, task),
-                **(tokens or {}),
-            }
             own = [hit for hit in hits if hit[0] not in self.borrowed] if self.borrowed else hits
-            count(run, model, task, counts, used=uses(own), saved=saved)
+            counts, more = {"requests": len(members)}, dict[str, Any]()
+            if len(hits) < len(members):
+                counts["misses"] = len(members) - len(hits)
+            if hits:
+                counts["hits"], seconds = len(hits), len(hits) * self._seconds(model, task)
+                more = {"used": uses(own), "saved": {"seconds": seconds, **(tokens or {})}}
+            count(run, model, task, counts, **more)
             if len(own) < len(hits):
                 self._note_borrowed([e for e in members if e.key in found], found)
         if model.doubt and not run.off:
@@ -160,7 +171,7 @@ class Cache:
         folders = {layout.partition_folder(model.id, task) for task in tasks if writes}
         for folder in sorted(folders - self._writable):
             try:
-                layout.retried(self._stores[0].files.check_writable, folder)
+                layout.retried(self.files.check_writable, folder)
             except OSError as error:
                 # Once the run is under way, it must outlast a failure that may pass.
                 if not self._writable or isinstance(error, PermissionError):
@@ -264,7 +275,7 @@ class Cache:
         for store in self._stores:
             if wanted := {key: entry.request for key, entry in own.items() if key not in found}:
                 folder = layout.partition_folder(lender.id, entries[0].task)
-                found |= self._read(store, folder, wanted, store.files.listing_seconds * alone)
+                found |= self._read(store, {folder: wanted}, store.files.listing_seconds * alone)
         return {own[key].key: payload for key, payload in found.items()}
 
     def _note_borrowed(self, hits: Sequence[Entry], found: Mapping[bytes, bytes]) -> None:
@@ -292,19 +303,25 @@ class Cache:
         folder = layout.partition_folder(model.id, task)
         return next(filter(None, (store[folder].seconds_for_a_row for store in self._stores)), 0)
 
-    def _read(
-        self, store: Partitions, folder: str, wanted: Mapping[bytes, bytes], max_age: float
-    ) -> dict[bytes, bytes]:
-        with store.lock, layout.in_use(store.files):
+    def _read(self, store: Partitions, wanted: _Wanted, max_age: float) -> dict[bytes, bytes]:
+        def read(folder: str) -> dict[bytes, bytes]:
             partition = store[folder]
-            found = partition.read(wanted, max_age)
-            if partition.damaged and len(found) < len(wanted):
+            own = partition.read(wanted[folder], max_age)
+            if partition.damaged and len(own) < len(wanted[folder]):
                 self.run.warn(
                     f"Damage in {plural(len(partition.damaged), 'file')}, such as "
                     f"{partition.path(min(partition.damaged))}. No damaged row is served. "
                     f"To clear it, run: {layout.command(store.files, 'verify --fix')}"
                 )
-        return found
+            return own
+
+        with store.lock, layout.in_use(store.files):
+            return functools.reduce(operator.ior, store.files.each(read, wanted))
+
+
+def _without(wanted: _Wanted, found: Mapping[bytes, bytes]) -> _Wanted:
+    left = ((f, {k: v for k, v in own.items() if k not in found}) for f, own in wanted.items())
+    return {folder: own for folder, own in left if own} if found else wanted
 
 
 def payload_of(response: Any) -> tuple[bytes, Any]:

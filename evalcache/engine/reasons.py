@@ -155,6 +155,8 @@ def _changed_requests(
     began: float,
 ) -> Iterator[tuple[_Miss, Reason]]:
     """Compare with this model's rows that have the same query, or stood in the same place."""
+    if not neighbours.has_rows(store, model.id):
+        return
     clues = [clues_of(miss.entry) for miss in misses]
     missed_keys = {miss.entry.key for miss in misses}
     # Requests that come on their own all share a place, so the run's own rows would all be near.

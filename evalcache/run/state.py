@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from platformdirs import user_cache_dir
 
@@ -23,6 +23,8 @@ from evalcache.run.terminal import say
 from evalcache.store.layout import DIGESTS
 
 T = TypeVar("T")
+
+_to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,9 +73,8 @@ class Run:
         if self._process != os.getpid():  # A fork's copy is the parent's work, and its locks.
             self.__post_init__()
         name = (make, *arguments)
-        if name not in self._held:
-            self._held.setdefault(name, make(self, *arguments))
-        return cast("T", self._held[name])
+        part: T | None = self._held.get(name)
+        return self._held.setdefault(name, make(self, *arguments)) if part is None else part
 
     def flush(self, *, at_end: bool = False) -> None:
         """Store and count all that is pending."""
@@ -104,7 +105,7 @@ class Run:
 
     def note(self, event: dict[str, Any]) -> None:
         # The newline comes first, to end a line that a full disk cut short.
-        line = f"\n{json.dumps(event)}".encode()
+        line = f"\n{_to_json(event)}".encode()
         for file in self.held(_open_journals):
             with contextlib.suppress(OSError):  # Counts are not worth failing a run.
                 file.write(line)

@@ -7,14 +7,16 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from filelock import SoftFileLease
 
 if sys.platform != "win32":
     import fcntl
+
+T = TypeVar("T")
 
 LOCK_TIMEOUT_SECONDS = 60
 LEASE_SECONDS = 30
@@ -44,6 +46,9 @@ class Files(Protocol):
 
     def open(self, name: str, version: str = "") -> Any:
         """A file that pyarrow can seek in. Raises FileNotFoundError if it is gone."""
+
+    def each(self, read: Callable[[str], T], names: Collection[str]) -> list[T]:
+        """Do the reading for each name, side by side where that saves waiting."""
 
     def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         """Add the segment that `build` makes, given the folder. Returns its name and version.
@@ -101,6 +106,9 @@ class LocalFiles:
             if path.is_dir() or path.is_symlink():  # It is there, and holds no bytes.
                 return io.BytesIO()
             raise
+
+    def each(self, read: Callable[[str], T], names: Collection[str]) -> list[T]:
+        return list(map(read, names))
 
     def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         path = self._root / folder

@@ -33,6 +33,10 @@ class OtherModel(NamedTuple):
     first_stored: float
 
 
+def has_rows(store: Partitions, model_id: str) -> bool:
+    return any(_segments(store, layout.partitions_of(store.files, model_id)))
+
+
 def rows_with_clues(
     store: Partitions, model_id: str, clues: Iterable[bytes], before: float
 ) -> Iterator[Neighbour]:

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from cachetools import LRUCache
-
 from evalcache.errors import AmbiguousEntryError, StoreError
 from evalcache.keys import describe_request
 from evalcache.store import layout, notes
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection, read_footer
+from evalcache.store.kept import Kept
 from evalcache.store.segment import (
     ROW_GROUP_SIZE,
     Footer,
@@ -54,8 +53,8 @@ class Partitions:
         self.files = files
         self.lock = threading.RLock()
         self.opened: dict[str, Partition] = {}
-        # The payloads of the groups that were used last, and their size.
-        self.kept = LRUCache[_Group, tuple[dict[bytes, bytes], int]](_KEPT_BYTES, lambda g: g[1])
+        # The payloads of the groups that were used last.
+        self.kept = Kept[dict[bytes, bytes]](_KEPT_BYTES)
 
     def __getitem__(self, folder: str) -> "Partition":
         return self.opened.get(folder) or self.opened.setdefault(folder, Partition(self, folder))
@@ -156,12 +155,17 @@ class Partition:
             for name in [n for n in self.footers if versions.get(n) != self.versions.get(n)]:
                 self._forget(name)
             self._forbidden = set()
-            for name in layout.segment_names(versions.keys() - self.footers.keys()):
+
+            def read(name: str) -> Footer | None:
                 try:
-                    footer = read_footer(self._files, f"{self.folder}/{name}", versions[name])
+                    return read_footer(self._files, f"{self.folder}/{name}", versions[name])
                 except PermissionError:
                     self._forbidden.add(name)
-                else:
+                    return None
+
+            new = layout.segment_names(versions.keys() - self.footers.keys())
+            for name, footer in zip(new, self._files.each(read, new), strict=True):
+                if name not in self._forbidden:
                     self._learn(name, versions[name], footer)
             self.versions = dict(versions)
         self.listed_at = time.monotonic()
@@ -222,7 +226,7 @@ class Partition:
             unread = []
             for group in members:
                 if kept := self._kept.get(group):
-                    yield name, kept[0]
+                    yield name, kept
                 else:
                     unread.append(group)
             if unread:
@@ -239,9 +243,7 @@ class Partition:
         payloads = dict(intact)
         if len(payloads) < len(intact):  # `compact` keeps both answers to an ambiguous key.
             return [dict([pair]) for pair in intact]
-        size = sum(map(len, payloads.values())) + 128 * len(payloads)
-        if size <= _KEPT_BYTES:
-            self._kept[group] = payloads, size
+        self._kept.put(group, payloads, sum(map(len, payloads.values())) + 128 * len(payloads))
         return [payloads]
 
     def _publish(self, rows: list[Row], about: bytes, *, all_of_them: bool) -> dict[bytes, bytes]:

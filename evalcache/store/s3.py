@@ -10,23 +10,29 @@ import io
 import random
 import re
 import secrets
+import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import boto3
 from botocore import exceptions
-from cachetools import LRUCache
+from botocore.config import Config
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
 from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo, Versions
+from evalcache.store.kept import Kept
+
+T = TypeVar("T")
 
 # Holds a small segment whole, and the footer of a large one.
 _TAIL_SIZE = 512 * 1024
 _KEPT_BYTES = 128 << 20
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _RACES = 200
+_READERS, _READER = 32, "evalcache-s3"
 # Deleting a segment frees its number for a writer whose listing is older than that segment. So no
 # writer deletes one this young, and a writer that took longer than this looks again.
 SETTLE_SECONDS = 2
@@ -41,12 +47,13 @@ class S3Files:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         # By name and version: an object's last bytes, and its size.
-        self._kept = LRUCache[tuple[str, str], tuple[bytes, int]](_KEPT_BYTES, lambda o: len(o[0]))
+        self._kept = Kept[tuple[bytes, int]](_KEPT_BYTES)
         self._settled: dict[str, set[str]] = {}
         self._last: dict[str, int] = {}
         self._may_delete: bool | None = None
         with self._errors():
-            self._client = boto3.session.Session().client("s3")
+            config = Config(max_pool_connections=_READERS)
+            self._client = boto3.session.Session().client("s3", config=config)
 
     def versions(self, folder: str) -> Versions:
         return {name: info.version for name, info in self.listing(folder).items()}
@@ -70,6 +77,14 @@ class S3Files:
 
     def open(self, name: str, version: str = "") -> Any:
         return _Object(self, name, version)
+
+    def each(self, read: Callable[[str], T], names: Collection[str]) -> list[T]:
+        # Python starts no pool once its main thread has ended, and a run may still be writing then.
+        is_ending = not threading.main_thread().is_alive()
+        if len(names) < 2 or is_ending or threading.current_thread().name.startswith(_READER):
+            return list(map(read, names))
+        with ThreadPoolExecutor(_READERS, _READER) as pool:
+            return list(pool.map(read, names))
 
     def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
         for lost in range(_RACES):
@@ -173,8 +188,8 @@ class S3Files:
         return int(name[16:32], 16) if is_numbered and name[:16] == self._prefix_of(folder) else 0
 
     def _keep(self, name: str, version: str, data: bytes, size: int) -> None:
-        if version and len(data) <= _KEPT_BYTES:
-            self._kept[name, version] = data, size
+        if version:
+            self._kept.put((name, version), (data, size), len(data))
 
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}

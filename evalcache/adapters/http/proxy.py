@@ -99,8 +99,7 @@ async def _serve(proxy: Proxy, run: Run, stop: asyncio.Event) -> None:
         steps = re.split(r"[/\\]", unquote(match[3] or "")) if match else []
         if not match or match[1] not in upstreams or ".." in steps:
             return web.Response(status=404)
-        with computing(threads=False, processes=False):  # So our own call is left alone.
-            return await _forward(run, client, request, upstreams[match[1]] + match[2])
+        return await _forward(run, client, request, upstreams[match[1]] + match[2])
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -134,13 +133,14 @@ async def _forward(
         if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):
             return await _send(request, reply)
         try:
-            upstream = await client.request(
-                request.method,
-                URL(url, encoded=True),
-                headers=headers,
-                data=body,
-                allow_redirects=False,
-            )
+            with computing(threads=False, processes=False):  # So our own call is left alone.
+                upstream = await client.request(
+                    request.method,
+                    URL(url, encoded=True),
+                    headers=headers,
+                    data=body,
+                    allow_redirects=False,
+                )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             exchange.end()
             message = f"evalcache's proxy got no reply from the server: {type(error).__name__}"

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 import re
 import time
@@ -83,7 +84,7 @@ def to_request(
         for name, value in body.items()
         if name not in _PROMPTS and (name != "model" or value != _name(match, body))
     }
-    fields = without_credentials(options) | {k: body[k] for k in _PROMPTS if k in body}
+    fields = _cleaned(json.dumps(options))[0] | {k: body[k] for k in _PROMPTS if k in body}
     question, fields[route.prompt] = _last_user_message(body.get(route.prompt))
     # A name of ours has a space, and so the rare field that has one gets another.
     params = {name.replace(" ", "  "): value for name, value in fields.items()}
@@ -100,10 +101,14 @@ def to_request(
 
 def credentials_in(body: Body) -> set[str]:
     """The texts among its options that are kept out of the store. Short ones occur by chance."""
-    options = {name: value for name, value in body.items() if name not in _PROMPTS}
-    if (clean := without_credentials(options)) is options:
-        return set()
-    return {text for text in set(_texts(options)) - set(_texts(clean)) if len(text) >= 12}
+    return _cleaned(json.dumps({k: v for k, v in body.items() if k not in _PROMPTS}))[1]
+
+
+@functools.lru_cache(maxsize=16)
+def _cleaned(text: str) -> tuple[Body, set[str]]:
+    """A run's calls mostly have the same options, which hold all their tools."""
+    clean = without_credentials(options := json.loads(text))
+    return clean, {each for each in set(_texts(options)) - set(_texts(clean)) if len(each) >= 12}
 
 
 def _texts(value: Any) -> Iterator[str]:
