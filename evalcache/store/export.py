@@ -2,17 +2,22 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import json
+import math
+import operator
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalcache.canonical import jsonable
+from evalcache.canonical import Described, jsonable
 from evalcache.errors import EvalcacheError
 from evalcache.store.records import COLUMNS
 
@@ -22,6 +27,9 @@ _ALWAYS_JSON = ("choices", "params", "response")
 _TYPES = {"draw": pa.int64(), "verified": pa.bool_(), "migrated": pa.bool_()}
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _PARQUET_BATCH_BYTES = 8 << 20
+_REPEATED = ["model", "model_id", "task", "split", "method", "draw", "time"]
+_encode_json = msgspec.json.Encoder().encode
+_dump = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
 def export(records: Records, path: Path) -> int:
@@ -50,23 +58,44 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         raise EvalcacheError(f"Cannot export to {path}: {error.strerror or error}.") from error
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: Any) -> bytes:
+    if _is_ordinary(value):
+        with contextlib.suppress(UnicodeEncodeError, TypeError):
+            return _encode_json(value)
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=jsonable)
+        spelled = _dump(value, allow_nan=False, default=jsonable)
     except (ValueError, TypeError):
-        return json.dumps(jsonable(value), ensure_ascii=False)
+        spelled = _dump(jsonable(value))
+    return _as_utf8(spelled)  # A lone surrogate becomes \\udXXX, which is also its JSON escape.
+
+
+def _is_ordinary(value: Any) -> bool:
+    """msgspec is ten times as fast, but writes NaN as null and a Described as any dataclass."""
+    if (kind := type(value)) is dict:
+        return all(map(_is_ordinary, value.values()))
+    if kind is list or kind is tuple:
+        if value and type(value[0]) in (int, float):
+            with contextlib.suppress(TypeError, OverflowError):
+                return math.isfinite(sum(value))
+        return all(map(_is_ordinary, value))
+    return math.isfinite(value) if kind is float else kind is not Described
+
+
+def _as_utf8(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
 
 
 def _flat(records: Records) -> Iterator[dict[str, Any]]:
+    """Nested values become the bytes of their JSON."""
     for record in records:
-        nested = [*_ALWAYS_JSON, *(() if isinstance(record["query"], str) else ["query"])]
-        yield record | {name: _to_json(record[name]) for name in nested}
+        for name in _ALWAYS_JSON if type(record["query"]) is str else (*_ALWAYS_JSON, "query"):
+            record[name] = _to_json(record[name])
+        yield record
 
 
 def _write_jsonl(records: Records, path: Path) -> None:
-    # A lone surrogate becomes \udXXX, which is also its JSON escape.
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(_to_json(record) + "\n" for record in records)
+    with path.open("wb", buffering=1 << 20) as file:
+        file.writelines(_to_json(record) + b"\n" for record in records)
 
 
 def _write_csv(records: Records, path: Path) -> None:
@@ -77,6 +106,7 @@ def _write_csv(records: Records, path: Path) -> None:
 
 
 def _as_text_cell(value: Any) -> Any:
+    value = value.decode() if type(value) is bytes else value
     if not isinstance(value, str):
         return value
     is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
@@ -85,23 +115,38 @@ def _as_text_cell(value: Any) -> Any:
 
 def _write_parquet(records: Records, path: Path) -> None:
     schema = pa.schema((name, _TYPES.get(name, pa.string())) for name in COLUMNS)
-    with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    options = {"compression": "zstd", "use_dictionary": _REPEATED, "write_statistics": _REPEATED}
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, **options) as writer,
+        ThreadPoolExecutor(1) as compressor,
+    ):
+        writing = compressor.submit(lambda: None)
         for batch in _batches(_flat(records)):
-            columns = [[_as_utf8(row[name]) for row in batch] for name in COLUMNS]
-            writer.write_table(pa.table(columns, schema=schema))
+            columns = zip(*map(operator.itemgetter(*COLUMNS), batch), strict=True)
+            table = pa.table(list(map(_as_column, columns, schema.types)), schema=schema)
+            writing.result()
+            writing = compressor.submit(writer.write_table, table)
+        writing.result()
 
 
 def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    for first in rows:
-        batch, size = [first], 0
-        while size < _PARQUET_BATCH_BYTES and (row := next(rows, None)):
-            batch.append(row)
-            size += 1024 + sum(len(row[name]) for name in ("query", *_ALWAYS_JSON))
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += 1024 + len(row["query"]) + len(row["params"]) + len(row["response"])
+        if size >= _PARQUET_BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 
-def _as_utf8(value: Any) -> Any:
-    return value.encode("utf-8", "backslashreplace") if isinstance(value, str) else value
+def _as_column(values: Sequence[Any], kind: Any) -> Any:
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:
+        return pa.array([_as_utf8(v) if type(v) is str else v for v in values], kind)
 
 
 _WRITERS: dict[str, Callable[[Records, Path], None]] = {

@@ -73,7 +73,7 @@ class Inspection:
             self.flawed, contexts = True, [NO_CONTEXT] * len(answers)
         for answer, context in zip(answers, contexts, strict=True):
             if is_intact(*answer):
-                row = Row(*answer, *context)
+                row = Row._make(answer + context)
                 if context != NO_CONTEXT and not _explains(row, model_id):
                     # The response is still good. Only what explains it is lost.
                     self.flawed, row = True, Row._make((*answer, *NO_CONTEXT))
@@ -82,11 +82,17 @@ class Inspection:
 
 def _explains(row: Row, model_id: Any) -> bool:
     try:
-        decode(row.split)
         return (
-            "time" in decode(row.origin)
+            _are_readable(row.split, row.origin)
             and len(row.clues) == len(NO_CONTEXT[-1])
             and (model_id is None or entry_key(model_id, row.request, row.draw) == row.key)
         )
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError):
         return False
+
+
+@functools.lru_cache(maxsize=64)
+def _are_readable(split: bytes, origin: bytes) -> bool:
+    """The rows of one write share these."""
+    decode(split)
+    return "time" in decode(origin)

@@ -2,8 +2,9 @@
 
 import sys
 
-from tests.benchmarks.measuring import measure_process
-from tests.benchmarks.store import million_rows
+from tests.benchmarks.floors import responses_to_json
+from tests.benchmarks.measuring import in_new_process, measure_process
+from tests.benchmarks.store import MILLION, million_rows
 from tests.support.commands import EVALCACHE
 
 STARTS = """
@@ -30,3 +31,5 @@ def run():
         seconds, megabytes, _ = measure_process(EVALCACHE, *words.split(), *store)
         result, is_met = f"{seconds:.1f} s, {megabytes:.0f} MB", seconds <= 15 and megabytes < 500
         yield f"`{words}`, a million rows", result, "15 s, 500 MB", is_met
+    seconds = in_new_process(responses_to_json, MILLION)
+    yield "Only turning their responses into JSON, with msgspec", f"{seconds:.1f} s"

@@ -7,6 +7,7 @@ from lighteval.models.model_output import ModelResponse
 from lighteval.tasks.requests import SamplingMethod
 from lighteval.utils.cache_management import SampleCache, cached
 
+from tests.benchmarks.floors import run_of_a_harness
 from tests.benchmarks.measuring import (
     ROWS,
     in_new_process,
@@ -71,5 +72,8 @@ def run():
     for name, start, stop, target in steps:
         theirs, mine = (in_new_process(measure, store, start, stop) for store in (None, "pipeline"))
         yield name, versus(mine, theirs, "stock"), f"{target}x less", theirs / mine >= target
+        if not start:
+            floor = in_new_process(run_of_a_harness, name.startswith("Cold"))
+            yield "The same with the bare libraries", versus(floor, theirs, "stock")
     seconds = in_new_process(measure, "held", 0, ROWS, False)
     yield "Cold run of a model that holds all its responses, CPU", f"{seconds:.1f} s"

@@ -121,6 +121,24 @@ def test_odd_values_stay_exact_in_a_frame_and_valid_in_files():
     assert json.loads(pd.read_parquet("out.parquet")["response"][0]) == row["response"]
 
 
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ({"odds": [[-0.5, math.nan]], "none": None}, {"odds": [[-0.5, "NaN"]], "none": None}),
+        ([1, 10**400, math.inf], [1, 10**400, "Infinity"]),
+        ([1, "a", (2.5, b"\0")], [1, "a", [2.5, "AA=="]]),
+        ({1: 2, None: 3}, {"1": 2, "null": 3}),
+        (["\ud800"], ["\ud800"]),
+    ],
+)
+def test_each_kind_of_value_is_exported_as_itself(response, expected):
+    Store().put(MODEL, [Request("q", params={"file": Path("a")})], [response])
+    assert command("export", "out.jsonl")[0] == command("export", "out.parquet")[0] == 0
+    row, table = json.loads(Path("out.jsonl").read_bytes()), pd.read_parquet("out.parquet")
+    assert row["response"] == json.loads(table["response"][0]) == expected
+    assert row["params"] == json.loads(table["params"][0]) == {"file": {"path": "a"}}
+
+
 def test_no_csv_cell_is_a_formula():
     formulas = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "\r=1"]
     Store().put(Model("=m"), [Request(text, task="=t") for text in formulas], formulas)

@@ -1,6 +1,7 @@
 """A model of the user's own is known by what can be seen of it, in every harness."""
 
 import argparse
+import dataclasses
 
 import pytest
 from inspect_ai.model import ModelAPI, ModelOutput, get_model, modelapi
@@ -9,6 +10,7 @@ from lm_eval.api.model import LM
 
 import evalcache
 from tests.support import harness, inspect_runs, lm_eval_runs
+from tests.support.stores import as_json
 
 LIMITS = {"tokens": 8}
 CALLS = 0
@@ -146,3 +148,27 @@ def test_a_model_that_reorders_its_requests_in_place_is_refused(build, monkeypat
     monkeypatch.setattr(harness.Echo, "greedy_until", reversing(harness.Echo.greedy_until))
     with pytest.raises(evalcache.EvalcacheError, match="changed the list"):
         build()[1]()
+
+
+@dataclasses.dataclass
+class Record:
+    tokens: list
+
+
+def test_a_large_table_of_records_counts_whole_as_one_field(build):
+    def hits(last):
+        model, ask = build()
+        model.table = {f"row {n}": Record([n, 1]) for n in range(500)} | {"last": Record([last])}
+        return ask()[1]
+
+    assert [hits(1), hits(1), hits(2)] == [0, 2, 0]
+    key = evalcache.Store().to_dataframe().key[0]
+    assert len(as_json("show", key)["model_fields"]) < 50
+
+
+def test_a_model_that_is_slow_to_key_is_told_of_cache_key(build, capfd, monkeypatch):
+    monkeypatch.setattr("evalcache.adapters.objects._MANY_FIELDS", 100)
+    model, ask = build()
+    model.records = [Record([n]) for n in range(100)]
+    ask()
+    assert "give it a cache_key()" in capfd.readouterr().err

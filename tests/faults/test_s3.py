@@ -1,5 +1,6 @@
 import itertools
 import random
+import threading
 import time
 
 import pytest
@@ -197,3 +198,16 @@ def test_no_segment_s_name_comes_back_after_rm(s3_store):
         names += layout.segment_names(files.versions(next(layout.partition_folders(files))))
         as_json("rm", "--all", "--store", s3_store)
     assert len(set(names)) == 3
+
+
+def test_the_tasks_of_a_run_are_fetched_side_by_side(s3_store, monkeypatch):
+    asked = [request for task in "abcd" for request in requests(range(3), task)]
+    Store(s3_store).put(MODEL, asked, stored := [f"{r.task} {r.query}" for r in asked])
+    real, all_four = s3.S3Files.fetch, threading.Barrier(4, timeout=30)
+
+    def fetch(*arguments):
+        all_four.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(s3.S3Files, "fetch", fetch)
+    assert Store(s3_store).get(MODEL, asked) == stored

@@ -16,6 +16,7 @@ from evalcache.store.partition import Partition
 from tests.http_adapter import clients
 from tests.http_adapter.clients import ASKED, CLIENTS, KEY, ask
 from tests.support.commands import counts, tree
+from tests.support.stores import command
 
 every_client = pytest.mark.parametrize("client", CLIENTS)
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -164,3 +165,17 @@ def test_tasks_get_their_draws_in_order_and_a_slow_store_does_not_stall_them(ser
             runs.append(asyncio.run(repeats()))
     assert (runs[0], len(set(runs[0]))) == (runs[1], 12)
     assert threads and threading.main_thread() not in threads
+
+
+def test_a_removed_row_stops_being_a_quick_hit(server, monkeypatch):
+    def ask_each():
+        return [ask(CLIENTS[0], server.root, False) for _ in range(2)]
+
+    with evalcache.session():
+        stored = ask_each()
+    monkeypatch.setattr("evalcache.engine.cache._HIT_SECONDS", 0.2)
+    with evalcache.session():
+        assert ask(CLIENTS[0], server.root, False) == stored[0]
+        assert command("rm", "--all")[0] == 0
+        time.sleep(0.2)
+        assert ask(CLIENTS[0], server.root, False) not in stored
