@@ -46,6 +46,8 @@ class Session:
         self._run, self._config, self._packs = run, config, given
         self._id = secrets.token_hex(4)
         self._failed = False
+        # The error that the block ends with, which its caller will see.
+        self._raised = ""
         self._final: dict[str, Any] | None = None
 
     @property
@@ -90,6 +92,9 @@ class Session:
                 report["warnings"].append(_FAILED_FIRST if self._failed else _UNUSED)
             for line in summary(report, run):
                 say(line)
+            for error in report["errors"]:
+                if error != self._raised and run.is_first_to_tell(error):
+                    say(f"ERROR: {error}")
         if report_file:
             _write_report(report_file, report)
 
@@ -184,8 +189,8 @@ def running(
         try:
             with entered(run):
                 yield opened
-        except Exception:
-            opened._failed = True
+        except Exception as error:
+            opened._failed, opened._raised = True, str(error)
             raise
         finally:
             opened._end(command, report_file)

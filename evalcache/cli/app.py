@@ -8,16 +8,18 @@ import typer
 
 from evalcache import __version__
 from evalcache.cli import contents, explain, leaks, legacy, options, run, sharing, upkeep
+from evalcache.cli.help import Command, Commands
 from evalcache.errors import EvalcacheError
 
 app = typer.Typer(
+    cls=Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(cls=Command, context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
     explain.explain,
     sharing.runs,
@@ -34,7 +36,7 @@ for _command in (
     legacy.repair,
     legacy.migrate,
 ):
-    app.command()(_command)
+    app.command(cls=Command)(_command)
 app.command(cls=leaks.SeveralValues)(leaks.leaks)
 
 
@@ -50,7 +52,11 @@ def evalcache(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """A response cache for LLM evaluation harnesses that never serves a wrong answer."""
+    """A response cache for LLM evaluations. Put `evalcache run --` before your usual command.
+
+    It keys each answer by the model and the whole request. It cannot see the weights behind a
+    hosted API, so it reports such a model as unverified.
+    """
 
 
 def main() -> None:

@@ -129,7 +129,7 @@ def export(
     task: options.Task = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one row for each entry. Exits 1 if the store is damaged."""
+    """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
     from evalcache.run.report import narrowed
     from evalcache.run.terminal import plural, say, tracked
     from evalcache.sharing.rows import records_of
@@ -140,15 +140,15 @@ def export(
     if run is None:
         with output.existing_store(store) as files:
             partitions = catalog.survey(files, model, task)
-            total = sum(each["rows"] for each in catalog.listing(partitions))
-            rows = write(tracked(records.records(files, partitions, damaged.append), total), file)
+            found = records.records(files, partitions, damaged.append)
+            rows = write(tracked(found, catalog.total_rows(partitions), "rows"), file)
     else:
         with recorded(store, run) as (record, stores):
             chosen = narrowed(record, model, task)["models"]
             wanted = {
                 (each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]
             }
-            found = tracked(records_of(record, stores), record["requests"])
+            found = tracked(records_of(record, stores), record["requests"], "rows")
             rows = write((row for row in found if (row["model_id"], row["task"]) in wanted), file)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})

@@ -69,9 +69,9 @@ def explain(
 
 def _print_example(example: dict[str, Any], model: str) -> None:
     nearest = example["nearest_key"]
-    against = f", against stored {nearest[:12]}" if nearest else ""
+    against = f", compared with stored key {nearest[:12]}" if nearest else ""
     against += f" of {other}" if (other := example.get("nearest_model")) else ""
-    output.line(f"    such as {example['key'][:12]}{against}")
+    output.line(f"    such as key {example['key'][:12]}{against}")
     if not any(difference["field"] == "query" for difference in example["differences"]):
         query = str(example["query"])
         output.wrapped(query if len(query) <= 120 else f"... {query[-120:]}", "    query: ")

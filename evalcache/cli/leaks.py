@@ -3,9 +3,9 @@
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from evalcache.cli import options, output
+from evalcache.cli.help import Command
 from evalcache.errors import EvalcacheError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -15,7 +15,7 @@ _TAKE_SEVERAL = (
 )  # fmt: skip
 
 
-class SeveralValues(TyperCommand):
+class SeveralValues(Command):
     """Lets an option take all the words up to the next one, as a shell's glob needs."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -43,10 +43,16 @@ Name = str | None
 
 
 def leaks(
-    train: Annotated[list[str], _option("--train", "PATH...", "Files, folders, globs or s3://.")],
-    evals: Annotated[Several, _option("--eval", "PATH...", "Each is reported by itself.")] = None,
+    train: Annotated[
+        list[str],
+        _option("--train", "PATH...", "The training data: files, folders, globs or s3://."),
+    ],
+    evals: Annotated[
+        Several, _option("--eval", "PATH...", "The eval sets. Each is reported by itself.")
+    ] = None,
     eval_run: Annotated[
-        Several, _option("--eval-run", "RUN...", "The questions that a recorded run asked.")
+        Several,
+        _option("--eval-run", "RUN...", "Take the questions of a recorded run as an eval set."),
     ] = None,
     store: options.Store = None,
     exclude: Annotated[
@@ -55,16 +61,21 @@ def leaks(
     field: Annotated[
         Name, _option("--field", "A,B", "The fields with the text, on both sides.")
     ] = None,
-    train_field: Annotated[Name, _option("--train-field", "A,B", "The same, for one side.")] = None,
-    eval_field: Annotated[Name, _option("--eval-field", "A,B", "The same, for one side.")] = None,
+    train_field: Annotated[
+        Name, _option("--train-field", "A,B", "Those of the training data.")
+    ] = None,
+    eval_field: Annotated[Name, _option("--eval-field", "A,B", "Those of the eval sets.")] = None,
     id_field: Annotated[Name, _option("--id-field", "NAME", "Block on a shared id.")] = None,
     source_field: Annotated[
         Name, _option("--source-field", "NAME", "Block on a shared source document.")
     ] = None,
     tag_field: Annotated[
-        Name, _option("--tag-field", "NAME", "Compare the shares of tags.")
+        Name, _option("--tag-field", "NAME", "Compare how common each tag is on the two sides.")
     ] = None,
-    max_skew: Annotated[float, _option("--max-skew", "RATIO", "Flag shares further apart.")] = 2,
+    max_skew: Annotated[
+        float,
+        _option("--max-skew", "RATIO", "Flag a tag that is this much more common on one side."),
+    ] = 2,
     answer_field: Annotated[
         Name, _option("--answer-field", "NAME", "Compare the answers of duplicates.")
     ] = None,
@@ -72,17 +83,20 @@ def leaks(
         bool, typer.Option("--paraphrase", help="Look for rewordings too. Slow.")
     ] = False,
     paraphrase_model: Annotated[
-        Name, _option("--paraphrase-model", "MODEL", "A Hub name or a folder.")
+        Name, _option("--paraphrase-model", "MODEL", "The embedding model: a Hub name or a folder.")
     ] = None,
     teacher: Annotated[
-        Several, _option("--teacher", "MODEL...", "Who wrote the training data.")
+        Several, _option("--teacher", "MODEL...", "The models that wrote the training data.")
     ] = None,
-    judge: Annotated[Several, _option("--judge", "MODEL...", "Who grades the answers.")] = None,
+    judge: Annotated[
+        Several, _option("--judge", "MODEL...", "The models that grade the answers.")
+    ] = None,
     draw: Annotated[
         Several, _option("--draw", "FILE...", "Lists of ids drawn from an eval set.")
     ] = None,
     scores: Annotated[
-        Several, _option("--scores", "FILE...", "Split a run's score: clean and leaked.")
+        Several,
+        _option("--scores", "FILE...", "Score a run's results apart on clean and leaked items."),
     ] = None,
     write_clean: Annotated[
         Name, _option("--write-clean", "PATH", "A folder or file for the rows without leaks.")
@@ -97,12 +111,12 @@ def leaks(
         Name, _option("--tokenizer", "NAME", "Read tokens as text: a Hub name or a folder.")
     ] = None,
     trust_tokenizer: Annotated[
-        bool, typer.Option("--trust-tokenizer", help="Even if the text encodes to other tokens.")
+        bool, typer.Option("--trust-tokenizer", help="Use it even if it seems to be the wrong one.")
     ] = False,
     bos: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=0, max=2**31 - 1, help="The token that parts the documents in a shard."
+            metavar="N", min=0, max=2**31 - 1, help="The token between the documents of a shard."
         ),
     ] = None,
     jobs: Annotated[
@@ -111,7 +125,7 @@ def leaks(
     ray: Annotated[Name, _option("--ray", "ADDRESS", "Scan on a Ray cluster.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check that no eval item is in the training data.
+    """Look for eval items in training data.
 
     Example: evalcache leaks --train data/ --eval gsm8k.jsonl
     """

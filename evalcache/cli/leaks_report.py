@@ -82,7 +82,7 @@ def _print_set(each: dict[str, Any], report: dict[str, Any]) -> None:
 def _print_pair(finding: dict[str, Any]) -> None:
     alike = f" ({finding['similarity']:.2f})" if finding["similarity"] else ""
     where = f"{finding['train_file']}, row {finding['train_row']:,}"
-    wrapped(f"{finding['eval_id']} | {where}", f"  {finding['kind']}{alike}: ", "    ")
+    wrapped(f"item {finding['eval_id']} | {where}", f"  {finding['kind']}{alike}: ", "    ")
     width = max(shutil.get_terminal_size().columns - 7, 40) // 2
     sides = [
         textwrap.wrap(printable(" ".join(text.split())), width, max_lines=_LINES_OF_TEXT)

@@ -1,5 +1,6 @@
 """`evalcache audit`, `repair` and `migrate`."""
 
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -147,6 +148,9 @@ def migrate(
         for reason, count in result["left"].items():
             hint = " (add --trust-model)" if reason in ("sampled", "another task config") else ""
             output.line(f"{count:>9,}  left behind: {reason}{hint}")
+        if result["imported"]:
+            flags = shlex.join(["--store", store]) + " " if store else ""
+            output.line(f"To use them, run: evalcache run {flags}-- YOUR LIGHTEVAL COMMAND")
     rescued = result["imported"] or result["already_stored"]
     raise typer.Exit(0 if rescued and not any(file["refusal"] for file in result["files"]) else 1)
 

@@ -4,7 +4,10 @@ from typing import Annotated
 
 import typer
 
-STORE_HELP = "The store. Default: $EVALCACHE_STORE, the project's file, or the user's cache folder."
+STORE_HELP = (
+    "A folder or s3://BUCKET/PREFIX. Default: $EVALCACHE_STORE, else `store` in evalcache.toml, "
+    "else a folder in your cache."
+)
 Store = Annotated[str | None, typer.Option("--store", metavar="STORE", help=STORE_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Model = Annotated[

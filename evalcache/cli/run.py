@@ -11,7 +11,8 @@ from evalcache.cli import options
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="Your usual command, after --.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="Your usual command, with all its arguments."),
     ],
     store: Annotated[
         list[str] | None, typer.Option("--store", metavar="STORE", help=options.STORE_HELP)
@@ -23,7 +24,7 @@ def run(
         ),
     ] = None,
     tag: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Name the run, and keep its answers from rm.")
+        str | None, typer.Option(metavar="NAME", help="Name the run. `rm` then spares its answers.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Count hits and misses, and call no model.")
@@ -40,7 +41,7 @@ def run(
     strict: Annotated[
         bool | None,
         typer.Option(
-            "--strict/--no-strict", help="Key batch size, device and library versions too."
+            "--strict/--no-strict", help="Miss on a new batch size, device or library version too."
         ),
     ] = None,
     model_version: options.ModelVersion = None,
@@ -48,18 +49,23 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="WHAT",
-            help="Vouch that a change of harness, code, url or server does not matter.",
+            help="Reuse answers though this has changed: harness, code, url or server.",
         ),
     ] = None,
     checkpoint_every: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Store responses after every N requests; 0 for one call."),
+        typer.Option(
+            metavar="N", help="Store answers after every N requests. 0 sends all at once."
+        ),
     ] = None,
     recheck: Annotated[
-        int, typer.Option(metavar="N", help="Compute N deterministic hits again, and compare.")
+        int,
+        typer.Option(
+            metavar="N", help="Compute N deterministic hits again, and stop if they differ."
+        ),
     ] = 0,
     report: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the counts there as JSON.")
+        str | None, typer.Option(metavar="FILE", help="Write the counts and reasons as JSON.")
     ] = None,
     proxy: Annotated[
         list[str] | None,
@@ -72,13 +78,14 @@ def run(
         bool, typer.Option("--no-http", help="Leave the calls of Python's HTTP clients alone.")
     ] = False,
 ) -> None:
-    """Run a command with evalcache as the cache of its model calls.
+    """Run a command, and cache its model calls.
 
     Example: evalcache run -- lighteval accelerate model_name=gpt2 gsm8k
     """
     from evalcache._session import running, settle
     from evalcache.cli.process import exit_like, run_command
     from evalcache.run.state import Run
+    from evalcache.run.terminal import say
 
     options.warn_of_several_stores(len(store or ()))
     config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)
@@ -115,4 +122,6 @@ def run(
             status = 2
         elif (status > 0 or status == -signal.SIGTERM) and any(opened._run.events("stopped")):
             status = 0  # The dry run itself ended it.
+    if status < 0:
+        say("The command was killed. Run it again, and it resumes from what is stored.")
     exit_like(status)

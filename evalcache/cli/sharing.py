@@ -62,18 +62,17 @@ def pack(
     as_json: options.Json = False,
 ) -> None:
     """Write a run into one file, from which anyone can replay it."""
-    from evalcache.run.terminal import plural, say
+    from evalcache.run.terminal import counting, plural, say
     from evalcache.sharing import packs
 
-    with recorded(store, run) as (record, stores):
-        packed = packs.write(record, stores, file)
+    with recorded(store, run) as (record, stores), counting("rows", record["requests"]) as advance:
+        packed = packs.write(record, stores, file, advance)
     if as_json:
         output.print_json(packed | {"run": record["run"], "receipt": record["receipt"]})
     else:
-        rows, files = (
-            plural(packed["rows"], "response"),
-            plural(packed["small_files"], "small file"),
-        )
+        contents = plural(packed["rows"], "response")
+        if packed["small_files"]:
+            contents += f" and {plural(packed['small_files'], 'config or tokenizer file')}"
         flags = ["--strict"] * record["options"]["strict"]
         flags += (
             ["--model-version", version] if (version := record["options"]["model_version"]) else []
@@ -90,7 +89,7 @@ def pack(
             "--",
             *record["command"],
         ]
-        output.line(f"Wrote {rows} and {files} to {file}")
+        output.line(f"Wrote {contents} to {file}")
         output.line(f"Receipt {record['receipt']}")
         output.line(f"To replay it, run: {shlex.join(command)}")
     say("The pack holds the run's prompts and responses, and no weights.")
@@ -112,7 +111,7 @@ def diff(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare two runs: their models, prompts and answers, and with --scores their scores."""
+    """Compare the models, prompts, answers and scores of two runs."""
     from evalcache.run.terminal import say
     from evalcache.sharing import answers
 

@@ -23,13 +23,15 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every row of a store. Exits 1 if findings remain."""
-    from evalcache.run.terminal import plural, tracked
+    from evalcache.run.terminal import counting, plural
     from evalcache.store import catalog, layout
     from evalcache.store.verify import verify as verify_store
 
     with output.existing_store(store) as files:
-        folders = [partition.folder for partition in catalog.survey(files, model, task)]
-        verdict = verify_store(files, fix=fix, folders=tracked(folders, len(folders)))
+        partitions = catalog.survey(files, model, task)
+        folders = [partition.folder for partition in partitions]
+        with counting("rows", catalog.total_rows(partitions)) as advance:
+            verdict = verify_store(files, fix=fix, folders=folders, advance=advance)
     findings, command = verdict.findings, layout.command(files, "verify --fix")
 
     if as_json:
@@ -142,7 +144,7 @@ def compact(
 
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=True)
-        result = upkeep.compact(files, tracked(partitions, len(partitions)))
+        result = upkeep.compact(files, tracked(partitions, len(partitions), "tasks"))
     if as_json:
         output.print_json(vars(result))
     else:
@@ -167,21 +169,24 @@ def merge(
 ) -> None:
     """Bring another store's rows into yours. Where both have a key, yours stays."""
     from evalcache.run.state import store_location
-    from evalcache.run.terminal import plural, tracked
+    from evalcache.run.terminal import counting, plural
     from evalcache.sharing.packs import stores_at
     from evalcache.store import catalog, layout, upkeep
 
     target = layout.open_store(store_location(store))
     with stores_at([store_location(source)]) as [files], layout.in_use(target):
-        folders = [partition.folder for partition in catalog.survey(files, model, task)]
-        result = upkeep.merge(files, tracked(folders, len(folders)), target)
+        partitions = catalog.survey(files, model, task)
+        folders = [partition.folder for partition in partitions]
+        with counting("rows", catalog.total_rows(partitions)) as advance:
+            result = upkeep.merge(files, folders, target, advance)
     if as_json:
         output.print_json(vars(result))
     else:
-        output.line(
-            f"Added {plural(result.added, 'row')}. Kept {result.already_stored:,} of yours, "
-            f"{result.different:,} of which the source answers otherwise."
-        )
+        output.line(f"Added {plural(result.added, 'row')}.")
+        if result.already_stored:
+            output.line(f"Your store already had {result.already_stored:,}, and keeps its own.")
+        if result.different:
+            output.line(f"The source has a different response to {result.different:,} of those.")
         if result.damaged:
             output.line(f"The source has {plural(result.damaged, 'damaged segment')}.")
     raise typer.Exit(1 if result.damaged else 0)

@@ -295,8 +295,8 @@ class Cache:
                         return  # Another thread has said it.
                     flags = " ".join(f"--reuse-across {kind}" for kind in lender.across)
                     say(
-                        f"answers that {model.name} lacks are stored with another "
-                        f"{' and '.join(lender.across)}. If that does not matter, add: {flags}"
+                        f"The store has answers that {model.name} needs, from before its "
+                        f"{' and '.join(lender.across)} changed. To reuse them, add: {flags}"
                     )
 
     def _seconds(self, model: ModelIdentity, task: str) -> float:

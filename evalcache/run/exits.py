@@ -31,7 +31,8 @@ def _explain_if_uncaught(expected: EvalcacheError) -> None:
             fallback(kind, error, traceback)
             return
         run.note({"error": str(error)})
-        say(f"ERROR: {error}")
+        if run.is_first_to_tell(str(error)):
+            say(f"ERROR: {error}")
         raise SystemExit(2)
 
     sys.excepthook = explain

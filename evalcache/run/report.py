@@ -138,7 +138,6 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             "empty answer for each. None was stored: run the same command to retry them."
         )
     yield from (f"WARNING: {message}" for message in report["warnings"])
-    yield from (f"ERROR: {message}" for message in report["errors"])
 
 
 def _savings(saved: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from platformdirs import user_cache_dir
 
 from evalcache._boot import evalcache_watch
+from evalcache.canonical import digest
 from evalcache.identity.files import FileDigests
 from evalcache.run.config import PathLike, configured, location
 from evalcache.run.terminal import say
@@ -102,6 +103,14 @@ class Run:
             self._warned.add(message)
             say(f"WARNING: {message}")
             self.note({"warning": message})
+
+    def is_first_to_tell(self, error: str) -> bool:
+        """True once for each error, among all the processes of the outermost run."""
+        try:
+            Path(self.journals[0], f"told-{digest('error', error)[:16]}").touch(exist_ok=False)
+        except OSError as failure:
+            return not isinstance(failure, FileExistsError)
+        return True
 
     def note(self, event: dict[str, Any]) -> None:
         # The newline comes first, to end a line that a full disk cut short.

@@ -2,10 +2,14 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# How often progress is shown on a terminal, and in a log.
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 10
 
 
 def say(message: str) -> None:
@@ -43,15 +47,42 @@ def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def tracked(items: Iterable[T], total: int) -> Iterator[T]:
-    """A progress bar on stderr, if that is a terminal."""
+@contextlib.contextmanager
+def counting(noun: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances it. Work that is soon over shows nothing."""
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    if console.is_terminal:
-        items = track(items, "evalcache", total, console=console, transient=True)
-    yield from items
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    task, done = bar.add_task(noun, total=total), 0
+    pause = _BAR_SECONDS if console.is_terminal else _LOG_SECONDS
+    due = time.monotonic() + pause
+
+    def advance(count: int) -> None:
+        nonlocal done, due
+        done += count
+        if (now := time.monotonic()) >= due:
+            due = now + pause
+            if console.is_terminal:
+                bar.start()
+                bar.update(task, completed=done, refresh=True)
+            else:
+                say(f"{done:,} of {total:,} {noun}")
+
+    try:
+        yield advance
+    finally:
+        if console.is_terminal:
+            bar.stop()
+
+
+def tracked(items: Iterable[T], total: int, noun: str = "files") -> Iterator[T]:
+    with counting(noun, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 @contextlib.contextmanager

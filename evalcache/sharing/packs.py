@@ -8,7 +8,7 @@ import re
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,9 @@ class Pack:
         }
 
 
-def write(record: runs.Record, stores: Sequence[Files], path: Path) -> dict[str, Any]:
+def write(
+    record: runs.Record, stores: Sequence[Files], path: Path, advance: Callable[[int], None]
+) -> dict[str, Any]:
     """Returns what went in. The file appears whole or not at all."""
     if path.suffix.lower() != ".zip":
         raise InputError(f"Name a file that ends in .zip, not {path.name}.")
@@ -88,6 +90,7 @@ def write(record: runs.Record, stores: Sequence[Files], path: Path) -> dict[str,
             for part in segmentfuls(row for _, _, row in members):
                 data, rows = build_segment(part, about)[0], rows + len(part)
                 add(f"{folder}/{blake3(data).hexdigest(16)}.parquet", data)
+                advance(len(part))
         for number, checkpoint in enumerate(checkpoints):
             for name, (source, digest) in checkpoint.pop("files").items():
                 add(f"files/{number}/{name}", _unchanged(source, digest))

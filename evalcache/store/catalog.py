@@ -63,6 +63,10 @@ def survey(
     return partitions
 
 
+def total_rows(partitions: list[PartitionInfo]) -> int:
+    return int(_totals(partitions)["rows"])
+
+
 def names_task(given: str, task: str) -> bool:
     return given in (task, task.rpartition("|")[0] or task)
 

@@ -116,7 +116,9 @@ def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
     return result
 
 
-def merge(source: Files, folders: Iterable[str], target: Files) -> Merger:
+def merge(
+    source: Files, folders: Iterable[str], target: Files, advance: Callable[[int], None]
+) -> Merger:
     """Where both stores have a key, the target's response stays."""
     result, partitions = Merger(), Partitions(target)
     notes.copy_server_notes(source, target)
@@ -135,6 +137,7 @@ def merge(source: Files, folders: Iterable[str], target: Files) -> Merger:
                 result.added += len(rows) - len(earlier)
                 result.already_stored += len(earlier)
                 result.different += sum(rows[key].payload != kept for key, kept in earlier.items())
+                advance(len(part))
             result.damaged += found.is_damaged
     return result
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from evalcache.keys import describe_request
@@ -27,12 +27,18 @@ class Verdict:
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
 
-def verify(files: Files, *, fix: bool, folders: Iterable[str] | None = None) -> Verdict:
+def verify(
+    files: Files,
+    *,
+    fix: bool,
+    folders: Iterable[str] | None = None,
+    advance: Callable[[int], None] = lambda rows: None,
+) -> Verdict:
     """With `fix`, good rows are written anew before their segment is set aside, never deleted."""
     verdict = Verdict()
     for folder in layout.partition_folders(files) if folders is None else folders:
         with files.exclusive(folder) if fix else contextlib.nullcontext():
-            findings = list(_check_partition(files, folder, verdict))
+            findings = list(_check_partition(files, folder, verdict, advance))
             verdict.findings += findings
             ambiguous = {bytes.fromhex(finding.key) for finding in findings if finding.key}
             for name in sorted({name for finding in findings for name in finding.files if fix}):
@@ -45,7 +51,9 @@ def verify(files: Files, *, fix: bool, folders: Iterable[str] | None = None) -> 
     return verdict
 
 
-def _check_partition(files: Files, folder: str, verdict: Verdict) -> Iterator[Finding]:
+def _check_partition(
+    files: Files, folder: str, verdict: Verdict, advance: Callable[[int], None]
+) -> Iterator[Finding]:
     first_seen: dict[bytes, bytes] = {}
     ambiguous: dict[bytes, str] = {}
     for found in inspections(files, folder):
@@ -54,6 +62,7 @@ def _check_partition(files: Files, folder: str, verdict: Verdict) -> Iterator[Fi
                 ambiguous[row.key] = f"Different responses to {describe_request(row.request)}."
         verdict.segments += 1
         verdict.rows += found.intact
+        advance(found.intact + found.lost)
         if found.is_damaged and not found.footer:
             yield Finding(
                 "unreadable_segment", [found.path], "It is cut short or is not a segment."
