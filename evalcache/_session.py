@@ -68,6 +68,8 @@ class Session:
         if _are_all_copies(events):
             report["warnings"].append(_COPIES)
         claims = [(pack.file, pack.record["receipt"]) for pack in self._packs if run.replay]
+        if run.replay and report["misses"]:
+            receipt = None  # Its hits alone could pass for the whole of another run.
         return report | {
             "receipt": receipt,
             "packs": [{"file": f, "receipt": own, "matches": own == receipt} for f, own in claims],

@@ -124,8 +124,10 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
         if report["receipt"] and not run.dry_run:
             yield f"  receipt {report['receipt']}"
         for pack in report["packs"]:
-            verdict = "matches" if pack["matches"] else f"DOES NOT MATCH {pack['receipt']},"
-            yield f"  the receipt {verdict} that of {pack['file']}"
+            if pack["matches"]:
+                yield f"  the receipt matches that of {pack['file']}"
+            else:
+                yield f"  this run DOES NOT MATCH {pack['file']}, with receipt {pack['receipt']}"
     if report["config"]:
         yield f"  settings from {report['config']}"
     if run.dry_run:

@@ -79,6 +79,15 @@ def test_a_replay_takes_the_model_on_the_pack_s_word_and_says_so(receipt, capsys
     assert "DOES NOT MATCH" in capsys.readouterr().err
 
 
+def test_a_replay_that_asks_for_more_than_the_pack_holds_does_not_match(receipt, capsys):
+    with evalcache.session(store="own", sources=["../run.zip"], replay=True) as session:
+        Store().get_or_compute(MODEL, requests([0, 1]), None)
+        with pytest.raises(evalcache.ReplayMissError):
+            Store().get_or_compute(MODEL, requests([2]), None)
+    assert (session.report["receipt"], session.report["packs"][0]["matches"]) == (None, False)
+    assert "receipt matches" not in capsys.readouterr().err
+
+
 def test_its_word_counts_only_in_a_replay_and_only_for_files_that_are_not_here(receipt):
     with (
         pytest.raises(evalcache.EvalcacheError, match="neither a local path"),
