@@ -127,7 +127,8 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             if pack["matches"]:
                 yield f"  the receipt matches that of {pack['file']}"
             else:
-                yield f"  this run DOES NOT MATCH {pack['file']}, with receipt {pack['receipt']}"
+                yield f"  this run DOES NOT MATCH {pack['file']}"
+                yield f"    which has the receipt {pack['receipt']}"
     if report["config"]:
         yield f"  settings from {report['config']}"
     if run.dry_run:

@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -22,7 +23,7 @@ def compare(first: str, second: str, warnings: list[str]) -> dict[str, Any]:
     files = [_by_task(path, warnings) for path in (first, second)]
     if len(files[0]) == len(files[1]) == 1:  # Whatever the two are called.
         files[1] = dict(zip(files[0], files[1].values(), strict=True))
-    old, new = map(_questions, files)
+    old, new = _told_apart(*map(_questions, files))
     shared = [question for question in old if question in new]
     if not shared:
         raise InputError(f"{first} and {second} have no question in common.")
@@ -68,8 +69,21 @@ def _questions(tasks: dict[str, list[Result]]) -> _Questions:
     questions: _Questions = defaultdict(list)
     for task, results in tasks.items():
         for result in results:
-            questions[task, tuple(dict.fromkeys(result.texts or [result.id]))].append(result)
+            questions[task, tuple(dict.fromkeys(result.texts or [result.doc or result.id]))].append(
+                result
+            )
     return questions
+
+
+def _told_apart(*runs: _Questions) -> Iterator[_Questions]:
+    """Rows that share their text may differ in a number, and are then no repeats."""
+    vague = {q for run in runs for q, results in run.items() if len({r.doc for r in results}) > 1}
+    for run in runs:
+        questions: _Questions = defaultdict(list)
+        for (task, texts), results in run.items():
+            for result in results:
+                questions[task, (result.doc,) if (task, texts) in vague else texts].append(result)
+        yield questions
 
 
 def _means(repeats: list[Result]) -> dict[str, float]:

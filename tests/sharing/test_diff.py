@@ -94,6 +94,20 @@ def test_repeats_of_a_question_are_one_cluster():
     )
 
 
+@pytest.mark.parametrize("text", [{}, {"operation": "double"}], ids=["no text", "the same text"])
+def test_rows_that_differ_only_in_a_number_are_different_questions(text):
+    for tag, numbers, wrong in (("old", [1, 2, 3], None), ("new", [3, 2, 1], 3)):
+        run(tag, ["q"])
+        rows = (
+            {"doc_id": place, "doc": text | {"n": n}, "metrics": ["acc"], "acc": int(n != wrong)}
+            for place, n in enumerate(numbers)
+        )
+        Path(f"{tag}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = diff("--scores", "old.jsonl", "new.jsonl")[1]["scores"]
+    assert result["questions"] == 3
+    assert [json.loads(flip["question"])["n"] for flip in result["flips"]] == [3]
+
+
 @pytest.mark.parametrize(("degrees", "published"), [(10, 2.228), (30, 2.042), (1000, 1.962)])
 def test_the_interval_follows_student_s_t(degrees, published):
     assert _t(degrees) == pytest.approx(published, abs=0.001)

@@ -42,6 +42,8 @@ class Result(NamedTuple):
     id: str
     texts: list[str]
     metrics: dict[str, float]
+    # The whole row of the data set as JSON, where a harness logs it.
+    doc: str = ""
 
 
 class Columns(NamedTuple):
@@ -97,7 +99,8 @@ def _read(source: Source, named: Columns, warnings: list[str]) -> list[Result] |
 
 def _of_lm_eval(row: Row, suffix: str) -> Result:
     values = {f"{name}{suffix}": row.get(name) for name in row["metrics"]}
-    return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values))
+    doc = json.dumps(row["doc"], ensure_ascii=False, sort_keys=True, default=str)
+    return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values), doc)
 
 
 def _of_lighteval(row: Row) -> Result:
