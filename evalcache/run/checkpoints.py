@@ -43,32 +43,17 @@ def stand_in(run: Run, name: str) -> dict[str, Any] | None:
 
 
 def note_use(run: Run, name: str, folder: Path, ids: dict[str, str]) -> None:
-    noted = run.held(_Noted)
-    if (
-        run.journals
-        and (mark := (name, *ids.items())) not in noted
-        and without_credentials(name) == name
-    ):
+    if not run.journals or without_credentials(name) != name:
+        return
+    # A Hub model's folder fills up as its parts are first loaded, so it is listed each time.
+    listed = sorted(folder.iterdir()) if folder.is_dir() else []
+    paths = [path for path in listed if SMALL_FILE.fullmatch(path.name)]
+    if (mark := (name, *ids.items(), *paths)) not in (noted := run.held(_Noted)):
         noted.add(mark)
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
-        small = [
-            p
-            for p in paths
-            if SMALL_FILE.fullmatch(p.name)
-            and p.is_file()
-            and p.stat().st_size <= LARGEST_SMALL_FILE
-        ]
+        small = (p for p in paths if p.is_file() and p.stat().st_size <= LARGEST_SMALL_FILE)
         files = {path.name: run.digests.of_path(path) for path in small}
-        run.note(
-            {
-                "checkpoint": {
-                    "name": name,
-                    "ids": ids,
-                    "folder": str(folder.absolute()),
-                    "files": files,
-                }
-            }
-        )
+        use = {"name": name, "ids": ids, "folder": str(folder.absolute()), "files": files}
+        run.note({"checkpoint": use})
 
 
 class _Noted(set[tuple[Any, ...]]):

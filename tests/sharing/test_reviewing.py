@@ -3,13 +3,14 @@
 import json
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 from inspect_ai.log import list_eval_logs, read_eval_log
 
 from tests.support import model_server, openai_server
-from tests.support.commands import ROOT, counts, evalcache, tree
+from tests.support.commands import ROOT, counts, evalcache, run_ok, tree
 from tests.upgrade.test_released_keys import LM_EVAL_TASK
 
 GRADED = """
@@ -114,3 +115,17 @@ def test_a_dry_run_of_inspect_counts_the_new_epochs_in_a_few_lines(api_server):
     assert (counts(report), report["reasons"]) == ((4, 8), {"new epoch": 8})
     assert len((done.stdout + done.stderr).splitlines()) <= 10
     assert (len(api_server.requests), (tree("logs"), tree("store"))) == (4, before)
+
+
+def test_a_pack_holds_the_tokenizer_of_a_model_that_the_run_downloaded(scratch):
+    script = (
+        "import evalcache, lm_eval.evaluator, transformers\n"
+        "for part in (transformers.AutoConfig, transformers.AutoTokenizer):\n"
+        "    part.from_pretrained('distilbert/distilgpt2', cache_dir='first-download')\n"
+        "evalcache.Store().get_or_compute(evalcache.Model('m'), [evalcache.Request('q')], "
+        "lambda asked: ['a'])"
+    )
+    run_ok("python", "-c", script, flags=["--tag", "paper"])
+    assert evalcache("pack", "paper", "paper.zip").returncode == 0
+    with zipfile.ZipFile("paper.zip") as pack:
+        assert "tokenizer.json" in {Path(name).name for name in pack.namelist()}
