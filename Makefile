@@ -11,7 +11,14 @@ WITH_inspect-ai-0.3.241 := agent-client-protocol==0.10.1 openai==2.40.0
 WITH_lm-eval-0.4.8 := transformers==4.57.1 huggingface_hub==0.36.0 tokenizers==0.22.1 \
 	datasets==3.6.0 peft==0.17.1
 
-.PHONY: test test-versions test-vllm lint demo bench
+# As after an install, or each of the many processes that tests start would compile the package.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: check test test-versions test-vllm lint demo bench
+
+check: lint
+	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
+		$(addprefix tests/,core cli faults sharing leaks http_adapter docs/test_pages.py)
 
 test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile

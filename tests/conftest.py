@@ -1,5 +1,6 @@
 import os
 import runpy
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,9 +30,8 @@ def scratch(tmp_path, tmp_path_factory, monkeypatch):
 def datasets_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
     os.environ["HF_DATASETS_CACHE"] = str(folder)
-    import datasets
-
-    datasets.config.HF_DATASETS_CACHE = folder
+    if datasets := sys.modules.get("datasets"):  # It has read the variable already.
+        datasets.config.HF_DATASETS_CACHE = folder
 
 
 @pytest.fixture(scope="session")
@@ -56,7 +56,7 @@ def s3_store(s3_server, monkeypatch, scratch):
     return f"s3://{s3_server.bucket}/{scratch.name}"
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def any_store(request, monkeypatch):
     """Makes the default store each kind in turn."""
     if request.param == "s3":

@@ -94,6 +94,7 @@ def tidy_until_killed(pipe, store, doomed):
         upkeep.compact(files, partitions)
 
 
+@pytest.mark.slow
 def test_upkeep_is_safe_beside_readers_and_writers(scratch):
     store = str(scratch / "store")
     fill(store, range(1000, 1200))

@@ -22,6 +22,7 @@ def flip_a_bit(path, rng):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_never_served_and_costs_only_its_own_segment():
     fill("clean", range(ROWS))
     [victim] = segments("clean")
@@ -37,6 +38,7 @@ def test_a_flipped_bit_is_never_served_and_costs_only_its_own_segment():
     assert {0, 1, ROWS} <= set(costs)
 
 
+@pytest.mark.slow
 def test_verify_fix_keeps_every_row_that_a_run_could_use():
     fill("clean", range(ROWS))
     rng = random.Random(2)

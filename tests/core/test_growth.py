@@ -17,6 +17,7 @@ from tests.support.stores import MODEL, as_json, fill, recomputed, requests, seg
 
 
 @pytest.mark.parametrize("one_store", [True, False])
+@pytest.mark.slow
 def test_single_calls_leave_few_files(one_store):
     store = Store()
     for number in range(300):
@@ -48,6 +49,7 @@ def test_a_writer_does_not_merge_a_damaged_segment():
     assert (len(segments("store")) < 20, recomputed("store", range(40))) == (True, 1)
 
 
+@pytest.mark.slow
 def test_long_prompts_do_not_make_upkeep_take_much_memory():
     for start in range(0, 6000, 100):
         asked = [Request(f"{n} " + "word " * 20_000) for n in range(start, start + 100)]

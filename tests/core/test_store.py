@@ -106,12 +106,14 @@ def test_a_store_acts_like_a_dict_whose_first_writer_wins(tmp_path_factory, batc
         lambda: Path("store/format-1/responses").touch(),
     ],
 )
+@pytest.mark.slow
 def test_the_command_that_a_store_s_error_names_gets_the_run_through(spoil):
     Path("store/format-1").mkdir(parents=True)
     spoil()
     usual = [sys.executable, "-c", "from tests.support.stores import *; recomputed(None, [0])"]
     stopped = evalcache("run", "--", *usual)
     assert (stopped.returncode, "Traceback" in stopped.stderr) == (2, False)
-    words = stopped.stderr.splitlines()[-1].rpartition(": evalcache ")[2].split()
+    [error] = [line for line in stopped.stderr.splitlines() if "ERROR" in line]
+    words = error.rpartition(": evalcache ")[2].split()
     assert words[-1] == "COMMAND"
     assert evalcache(*words[:-1], *usual).returncode == 0

@@ -73,6 +73,7 @@ def test_a_read_that_keeps_failing_stops_the_run_before_inference(monkeypatch):
 
 
 @pytest.mark.parametrize("words", [["verify", "--fix"], ["compact"], ["rm", "--key"]])
+@pytest.mark.slow
 def test_upkeep_loses_no_row_to_a_failed_read(monkeypatch, words):
     for numbers in (range(200), [200]):
         fill("clean", numbers)
@@ -100,6 +101,7 @@ def test_rm_leaves_a_damaged_segment_as_it_is():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.slow
 def test_a_lack_of_memory_is_not_damage():
     rng = random.Random(0)
     Store().put(MODEL, requests(range(2)), [rng.randbytes(1000) * 100_000 for _ in range(2)])

@@ -28,6 +28,7 @@ def write_until_killed(pipe, store):
         evalcache.Store().get_or_compute(MODEL, requests(range(3000)), compute)
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_point_loses_no_committed_row(scratch):
     rng, store, committed = random.Random(0), str(scratch / "store"), []
     for _ in range(50):

@@ -15,6 +15,8 @@ from evalcache.store.verify import verify
 from tests.support.processes import check_race
 from tests.support.stores import MODEL, answer, as_json, fill, recomputed, requests
 
+pytestmark = pytest.mark.slow
+
 
 def test_racing_writers_and_a_restart_lose_nothing(s3_server, s3_store):
     stored = check_race(s3_store, [range(60), range(60)])

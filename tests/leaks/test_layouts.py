@@ -186,6 +186,7 @@ VALUES = st.recursive(
 
 
 @given(st.lists(st.dictionaries(NAMES, VALUES, min_size=1, max_size=4), min_size=1, max_size=5))
+@pytest.mark.slow
 def test_a_set_of_any_shape_is_refused_or_found_in_itself(rows):
     path = write_rows("any.jsonl", rows)
     status, output = command("leaks", "--train", path, "--eval", path, "--json")

@@ -19,6 +19,7 @@ from tests.support.stores import as_json, command
 
 
 @pytest.mark.parametrize("form", ["shards", "text"])
+@pytest.mark.slow
 def test_training_that_begins_inside_the_validation_documents(form):
     documents = token_documents(70_000) if form == "shards" else sentences(70_000, words=12)
 

@@ -15,6 +15,8 @@ from tests.support.commands import evalcache, execute, tree
 from tests.support.corpora import leaks, sentences, write_rows
 from tests.support.stores import command
 
+pytestmark = pytest.mark.slow
+
 ITEMS = sentences(40)
 
 

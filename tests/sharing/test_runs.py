@@ -156,6 +156,7 @@ def test_a_mistake_in_the_file_is_named(project, text, message):
     assert (status, message in output, "evalcache.toml" in output) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_max_misses_counts_across_processes():
     done = cli(
         "run",

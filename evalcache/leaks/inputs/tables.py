@@ -35,8 +35,8 @@ class Record(NamedTuple):
 def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
     """`expected` are names that give the header away."""
     csv.field_size_limit(2**31 - 1)
-    with source.open() as (stream, _):
-        sample = _as_text(stream).read(_SAMPLE_CHARACTERS)
+    with source.open() as (stream, _), _as_text(stream) as start:
+        sample = start.read(_SAMPLE_CHARACTERS)
     if "\0" in sample[:8]:
         raise not_utf8(source.path)
     known = {*map(plain_name, expected), *CONTENT, "id"}
@@ -86,9 +86,9 @@ def _is_filled(cells: list[str]) -> bool:
 
 
 def _quotes_balance(source: Source, options: dict[str, Any]) -> bool:
-    with source.open() as (stream, _):
+    with source.open() as (stream, _), _as_text(stream) as text:
         try:
-            for _ in csv.reader(_as_text(stream), **options):
+            for _ in csv.reader(text, **options):
                 pass
         except csv.Error:
             return False
