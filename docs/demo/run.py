@@ -1,4 +1,4 @@
-"""Runs the real lighteval command on a two-split task: stock, then under evalcache, twice."""
+"""`make demo`: a crash of stock lighteval mended, a script that pays once, and a replay."""
 
 import json
 import os
@@ -9,51 +9,80 @@ import sys
 import tempfile
 from pathlib import Path
 
+import paid_api
+
 HERE = Path(__file__).resolve().parent
 MODEL = "model_name=distilbert/distilgpt2,batch_size=2,cache_dir=stock-cache"
-LIGHTEVAL = ["lighteval", "accelerate", MODEL, "names", "--custom-tasks", "task.py"]
-PREFIX = ["evalcache", "run", "--store", "store", "--report", "report.json", "--"]
+LIGHTEVAL = f"lighteval accelerate {MODEL} names --custom-tasks task.py"
+SCRIPT = "python capitals.py"
 
 
-def run(title, command, folder):
-    print(f"\n{title}\n$ {shlex.join(command)}", flush=True)
-    shutil.rmtree(folder / "results", ignore_errors=True)
-    environment = os.environ | {
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": str(HERE / "offline"),
-        "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "TYPER_STANDARD_TRACEBACK": "1",
-    }
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+def run(title, command):
+    print(f"\n{title}\n$ {command}", flush=True)
+    return subprocess.run(shlex.split(command), capture_output=True, text=True)
 
 
-def cached_run(title, folder):
-    done = run(title, PREFIX + LIGHTEVAL, folder)
-    if done.returncode:
-        sys.exit(done.stderr)
-    [results] = (folder / "results").rglob("results_*.json")
+def succeed(title, command, *, show_stdout=True):
+    """Shows evalcache's messages without the harness's log, and returns the command's stdout."""
+    done = run(title, command)
+    expect(done.returncode == 0, done.stderr)
+    messages = [line for line in done.stderr.splitlines() if line.startswith("evalcache:")]
+    print(*(done.stdout.splitlines() if show_stdout else ()), *messages, sep="\n")
+    return done.stdout
+
+
+def expect(condition, complaint):
+    if not condition:
+        sys.exit(f"The demo went wrong: {complaint}")
+
+
+def cached_lighteval(title):
+    shutil.rmtree("results", ignore_errors=True)
+    succeed(title, f"evalcache run --report report.json -- {LIGHTEVAL}", show_stdout=False)
+    [results] = Path("results").rglob("results_*.json")
     score = json.loads(results.read_text())["results"]["all"]["em"]
-    print(*(line for line in done.stderr.splitlines() if line.startswith("evalcache:")), sep="\n")
     print(f"exact match: {score}")
-    return score, json.loads((folder / "report.json").read_text())["misses"]
+    return score, json.loads(Path("report.json").read_text())["misses"]
+
+
+def mend_a_crash():
+    stock = run("1. Stock lighteval, on a task with two splits", LIGHTEVAL)
+    error = stock.stderr[stock.stderr.rfind("TypeError") :].strip()
+    expect(stock.returncode and error.startswith("TypeError"), f"no crash.\n{stock.stderr}")
+    print(f"{error}\nexit status {stock.returncode}, after all inference, and no score")
+
+    score, _ = cached_lighteval("2. The same command under evalcache")
+    expect(cached_lighteval("3. Again") == (score, 0), "the rerun missed, or has another score.")
+
+
+def pay_once_and_replay():
+    with paid_api.serving() as (url, bill):
+        os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_KEY="demo")
+        for title in ("4. A plain SDK script, against a stand-in for a paid API", "5. Again"):
+            score = succeed(title, f"evalcache run --tag paper -- {SCRIPT}")
+            print(f"calls paid for so far: {len(bill)}")
+        expect(len(bill) == len(set(bill)), "a question was paid for twice.")
+        succeed("6. Pack that run for a reviewer", "evalcache pack paper paper.zip")
+
+    del os.environ["OPENAI_API_KEY"]
+    title = "7. The reviewer replays it: no server, no key, and an empty store"
+    replayed = succeed(title, f"evalcache run --store empty --from paper.zip --replay -- {SCRIPT}")
+    expect(replayed == score, "the replay has another score.")
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        shutil.copy(HERE / "task.py", folder)
-        shutil.copytree(HERE / "data", folder / "data")
-
-        stock = run("1. Stock lighteval", LIGHTEVAL, folder)
-        error = stock.stderr[stock.stderr.rfind("TypeError") :].strip()
-        if not (stock.returncode and error.startswith("TypeError")):
-            sys.exit(f"{stock.stderr}\nStock lighteval did not fail in the way this demo shows.")
-        print(f"{error}\nexit status {stock.returncode}, after all inference, and no score")
-
-        cold, _ = cached_run("2. The same command under evalcache", folder)
-        warm, misses = cached_run("3. Again", folder)
-        if warm != cold or misses:
-            sys.exit("The rerun should have had the same score and no misses.")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(HERE, folder, dirs_exist_ok=True)
+        os.chdir(folder)
+        os.environ.update(
+            PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            PYTHONPATH=str(HERE / "offline"),
+            EVALCACHE_STORE=f"{folder}/store",
+            HF_DATASETS_CACHE=f"{folder}/datasets",
+            TYPER_STANDARD_TRACEBACK="1",
+        )
+        mend_a_crash()
+        pay_once_and_replay()
 
 
 if __name__ == "__main__":
