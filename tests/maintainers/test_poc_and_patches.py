@@ -22,8 +22,8 @@ def table(page):
 
 
 def published(column, lighteval=True):
-    """The README's table is what these runs must show."""
-    rows = table("README.md").items()
+    """The suite's own table is what these runs must show."""
+    rows = table("poc/README.md").items()
     return {name: cells[column] for name, cells in rows if (name in LIGHTEVAL_CASES) == lighteval}
 
 
