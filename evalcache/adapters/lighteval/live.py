@@ -68,7 +68,7 @@ def answering(model: Any) -> Iterator[None]:
     """What changes in a custom model during this block, and in those it wraps, is its own doing."""
     with contextlib.ExitStack() as stack:
         if not (is_built_in(type(model)) or State.of(model).load):
-            stack.enter_context(State.of(model).working())
+            stack.enter_context(State.of(model).occupied())
             stack.enter_context(State.of(model).observer.answering(model))
             for _, inner in inner_models(model):
                 if not State.of(inner).busy:

@@ -74,12 +74,20 @@ class State:
             return None
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def occupied(self) -> Iterator[None]:
         """Mark what happens to the model as ours or its own, in any thread."""
         self.busy += 1
-        token = inside.set(True)
         try:
             yield
         finally:
-            inside.reset(token)
             self.busy -= 1
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """As `occupied`, and any request made from this block is part of the model's work."""
+        token = inside.set(True)
+        try:
+            with self.occupied():
+                yield
+        finally:
+            inside.reset(token)
