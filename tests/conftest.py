@@ -1,6 +1,8 @@
+import atexit
 import os
 import runpy
 import sys
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionfinish():
+    # LiteLLM warns in its exit handlers, when pytest's filters are gone. The last one runs first.
+    atexit.register(warnings.simplefilter, "ignore")
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,9 @@ def flipped_bit(evidence):
     config = new_config()
     with _files_written() as written:
         evaluate(Wordy(config))
-    [file] = {path for path in written if path.suffix == ".parquet" and path.exists()}
+    # A cache may also be writing an earlier case's answers, in the background.
+    files = (path for path in written if path.suffix == ".parquet" and path.exists())
+    file = max(files, key=os.path.getsize)
     intact = file.read_bytes()
     flipped = bytearray(intact)
     flipped[len(flipped) // 3] ^= 1
