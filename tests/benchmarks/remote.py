@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -70,6 +71,9 @@ def measure(store, is_cold):
 def run():
     from tests.support.s3_server import serving
 
+    if not shutil.which("weed"):
+        yield "A warm run from S3", "not measured: it needs SeaweedFS's `weed` on PATH"
+        return
     Path("s3").mkdir()
     with serving(Path("s3").absolute()) as s3, Delayer(s3.ports["-s3.port"]) as delayer:
         threading.Thread(target=delayer.serve_forever, daemon=True).start()
