@@ -24,8 +24,10 @@ test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # The contract suite on the oldest harnesses, and then on the newest.
+# lm-eval 0.4.8 takes no images with an API model.
 test-versions: $(OLD)
-	PYTHONPATH=$(CURDIR)/.versions/lm-eval-0.4.8 $(BIN)/pytest tests/contract -k "lm_eval or LmEval"
+	PYTHONPATH=$(CURDIR)/.versions/lm-eval-0.4.8 $(BIN)/pytest tests/contract \
+		-k "(lm_eval or LmEval) and not equal_image"
 	PYTHONPATH=$(CURDIR)/.versions/inspect-ai-0.3.241 $(BIN)/pytest tests/contract -k inspect
 	$(BIN)/pytest tests/contract tests/versions
 

@@ -16,10 +16,11 @@ EVALCACHE = str(BIN / "evalcache")
 
 
 def environment(**variables):
+    older_harness = [path for path in sys.path if Path(path).parent == ROOT / ".versions"]
     return {
         **os.environ,
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": f"{OFFLINE}{os.pathsep}{ROOT}",
+        "PYTHONPATH": os.pathsep.join([str(OFFLINE), str(ROOT), *older_harness]),
         **variables,
     }
 

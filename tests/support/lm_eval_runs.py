@@ -6,11 +6,13 @@ from unittest import mock
 
 import datasets
 import lm_eval
+from lm_eval.api.task import ConfigurableTask, TaskConfig
 from lm_eval.tasks import TaskManager
 
 import evalcache
 
 KINDS = ("generate_until", "multiple_choice", "loglikelihood_rolling")
+IS_OLD = not hasattr(TaskConfig, "custom_dataset")
 
 
 def task(rows, kind="generate_until", name=None, split="test", **config):
@@ -26,13 +28,21 @@ def task(rows, kind="generate_until", name=None, split="test", **config):
     data = datasets.DatasetDict({split: datasets.Dataset.from_list(rows)})
     return {
         "task": name or kind,
-        "custom_dataset": lambda **metadata: data,
+        **_loading(data, split),
         "test_split": split,
         "output_type": kind,
         "doc_to_text": "q",
         **defaults,
         **config,
     }
+
+
+def _loading(data, split):
+    if not IS_OLD:
+        return {"custom_dataset": lambda **metadata: data}
+    # lm-eval 0.4.8 must load some file, whose rows are then replaced.
+    file = {"dataset_path": "text", "dataset_kwargs": {"data_files": {split: __file__}}}
+    return file | {"process_docs": lambda rows: data[split]}
 
 
 def hf(checkpoint, **arguments):
@@ -64,6 +74,8 @@ class Outcome:
 
 def simple_evaluate(model, *tasks, **options):
     model = model if isinstance(model, dict) else {"model": model}
+    if IS_OLD:  # It loses the name of a task that is given as a dict.
+        tasks = [ConfigurableTask(config=dict(task)) for task in tasks]
     # These two list the installed packages and ask the Hub, which takes seconds.
     with (
         mock.patch("lm_eval.evaluator.add_env_info"),
