@@ -33,7 +33,7 @@ from evalcache.run.state import Run, current, store_location
 from evalcache.sharing.packs import stores_at
 from evalcache.store.catalog import survey
 from evalcache.store.layout import in_use, open_store
-from evalcache.store.records import COLUMNS, records
+from evalcache.store.records import COLUMNS, records, stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -169,7 +169,7 @@ class Store:
             warnings.warn(f"{path} is damaged: rows or fields may be missing.", stacklevel=1)
 
         with in_use(files):
-            rows = list(records(files, survey(files, model, task), warn))
+            rows = list(records(stored(files, survey(files, model, task), warn)))
         # As objects, or pandas would refuse text with lone surrogates.
         frame = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object)
         return frame.astype({"draw": int, "verified": bool, "migrated": bool})

@@ -131,8 +131,8 @@ def export(
 ) -> None:
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
     from evalcache.run.report import narrowed
-    from evalcache.run.terminal import plural, say, tracked
-    from evalcache.sharing.rows import records_of
+    from evalcache.run.terminal import counting, plural, say
+    from evalcache.sharing.rows import placed_rows
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
 
@@ -140,16 +140,19 @@ def export(
     if run is None:
         with output.existing_store(store) as files:
             partitions = catalog.survey(files, model, task)
-            found = records.records(files, partitions, damaged.append)
-            rows = write(tracked(found, catalog.total_rows(partitions), "rows"), file)
+            with counting("rows", total := catalog.total_rows(partitions)) as advance:
+                rows = write(
+                    records.stored(files, partitions, damaged.append), file, total, advance
+                )
     else:
         with recorded(store, run) as (record, stores):
             chosen = narrowed(record, model, task)["models"]
             wanted = {
                 (each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]
             }
-            found = tracked(records_of(record, stores), record["requests"], "rows")
-            rows = write((row for row in found if (row["model_id"], row["task"]) in wanted), file)
+            found = (each for each in placed_rows(record, stores) if each[:2] in wanted)
+            with counting("rows", record["requests"]) as advance:
+                rows = write(found, file, record["requests"], advance)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})
     else:

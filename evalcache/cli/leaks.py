@@ -169,10 +169,11 @@ def leaks(
 
 def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
     from evalcache.cli.sharing import recorded
-    from evalcache.sharing.rows import records_of
+    from evalcache.sharing.rows import placed_rows
+    from evalcache.store.records import records
 
     with recorded(store, name) as (record, stores):
-        return [row | {"response": None} for row in records_of(record, stores)]
+        return [row | {"response": None} for row in records(placed_rows(record, stores))]
 
 
 def _listed(text: str | None) -> list[str]:

@@ -1,15 +1,15 @@
 """The rows that a recorded run used."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from evalcache.canonical import decode
 from evalcache.errors import StoreError
 from evalcache.run.terminal import plural
 from evalcache.store import layout, runs
-from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files
-from evalcache.store.records import as_record
+from evalcache.store.records import Placed
 from evalcache.store.segment import Row, key_prefixes
 from evalcache.store.upkeep import inspections
 
@@ -40,10 +40,7 @@ def rows_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[tuple[str,
         )
 
 
-def records_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[dict[str, Any]]:
-    """With the columns of `export`."""
-    partitions: dict[str, PartitionInfo] = {}
-    for folder, about, row in rows_of(record, stores):
-        if folder not in partitions:
-            partitions[folder] = PartitionInfo(folder, decode(about))
-        yield as_record(partitions[folder], row)
+def placed_rows(record: runs.Record, stores: Sequence[Files]) -> Iterator[Placed]:
+    for encoded, members in itertools.groupby(rows_of(record, stores), operator.itemgetter(1)):
+        about = decode(encoded)
+        yield Placed(str(about["model_id"]), str(about["task"]), (row for *_, row in members))

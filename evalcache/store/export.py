@@ -1,8 +1,10 @@
 """Writes records as JSONL, CSV or parquet, without holding them all."""
 
+import codecs
 import contextlib
 import csv
 import functools
+import io
 import itertools
 import json
 import math
@@ -11,7 +13,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import pyarrow as pa
@@ -19,28 +21,54 @@ import pyarrow.parquet as pq
 
 from evalcache.canonical import Described, jsonable
 from evalcache.errors import EvalcacheError
-from evalcache.store.records import COLUMNS
+from evalcache.store.records import COLUMNS, Placed, records
+from evalcache.store.segment import Row
+from evalcache.workers import Workers, cores, processes
 
 Records = Iterable[dict[str, Any]]
+# Model ids and tasks, each with its rows. Those travel as MessagePack, as pickles would be slow.
+_Batch = list[tuple[str, str | None, bytes]]
 
 _ALWAYS_JSON = ("choices", "params", "response")
 _TYPES = {"draw": pa.int64(), "verified": pa.bool_(), "migrated": pa.bool_()}
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_PARQUET_BATCH_BYTES = 8 << 20
+_SCHEMA = pa.schema((name, _TYPES.get(name, pa.string())) for name in COLUMNS)
+_BATCH_BYTES = 4 << 20
+# Starting processes would take longer than rendering this many.
+_ROWS_IN_PROCESS = 20_000
+# The one process that reads and checks the rows keeps no more busy.
+_MOST_WORKERS = 3
 _REPEATED = ["model", "model_id", "task", "split", "method", "draw", "time"]
+_PLAIN = frozenset({type(None), bool, int, str})
+_pack_rows, _unpack_rows = msgspec.msgpack.encode, msgspec.msgpack.Decoder(list[Row]).decode
 _encode_json = msgspec.json.Encoder().encode
 _dump = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
-def export(records: Records, path: Path) -> int:
+def export(
+    places: Iterable[Placed], path: Path, expected: int, advance: Callable[[int], None]
+) -> int:
     """Returns the number of rows. The file appears whole or not at all."""
-    write = _WRITERS.get(path.suffix.lower())
-    if write is None:
-        raise EvalcacheError(f"Name a file that ends in {', '.join(_WRITERS)}, not {path.name}.")
-    counter = itertools.count()
-    with whole_or_nothing(path) as temporary:
-        write((record for record, _ in zip(records, counter, strict=False)), temporary)
-    return next(counter)
+    if path.suffix.lower() not in _FORMATS:
+        raise EvalcacheError(f"Name a file that ends in {', '.join(_FORMATS)}, not {path.name}.")
+    render, write = _FORMATS[path.suffix.lower()]
+    count = 1 if expected < _ROWS_IN_PROCESS else min(cores(), _MOST_WORKERS)
+    rows = 0
+
+    def parts(workers: Workers) -> Iterator[Any]:
+        nonlocal rows
+        for _, (size, part) in workers.map(_rendered, _batches(places), ahead=2):
+            yield part
+            rows += size
+            advance(size)
+
+    with (
+        whole_or_nothing(path) as temporary,
+        processes(render, count, "Allow the command more, and run it again.") as workers,
+        temporary.open("wb") as file,
+    ):
+        write(parts(workers), file)
+    return rows
 
 
 @contextlib.contextmanager
@@ -58,6 +86,27 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         raise EvalcacheError(f"Cannot export to {path}: {error.strerror or error}.") from error
 
 
+def _batches(places: Iterable[Placed]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    size = 0
+    for model_id, task, rows in places:
+        part = []
+        for row in rows:
+            part.append(row)
+            size += 1024 + len(row.request) + len(row.payload)
+            if size >= _BATCH_BYTES:
+                yield [*batch, (model_id, task, _pack_rows(part))]
+                batch, part, size = [], [], 0
+        batch.append((model_id, task, _pack_rows(part)))
+    if size:
+        yield batch
+
+
+def _rendered(render: Callable[[Records], Any], batch: _Batch) -> tuple[int, Any]:
+    parts = [(model_id, task, _unpack_rows(rows)) for model_id, task, rows in batch]
+    return sum(len(rows) for _, _, rows in parts), render(records(map(Placed._make, parts)))
+
+
 def _to_json(value: Any) -> bytes:
     if _is_ordinary(value):
         with contextlib.suppress(UnicodeEncodeError, TypeError):
@@ -72,37 +121,40 @@ def _to_json(value: Any) -> bytes:
 def _is_ordinary(value: Any) -> bool:
     """msgspec is ten times as fast, but writes NaN as null and a Described as any dataclass."""
     if (kind := type(value)) is dict:
-        return all(map(_is_ordinary, value.values()))
-    if kind is list or kind is tuple:
-        if value and type(value[0]) in (int, float):
-            with contextlib.suppress(TypeError, OverflowError):
-                return math.isfinite(sum(value))
-        return all(map(_is_ordinary, value))
-    return math.isfinite(value) if kind is float else kind is not Described
+        value = value.values()
+    elif kind is not list and kind is not tuple:
+        return math.isfinite(value) if kind is float else kind is not Described
+    elif value and type(value[0]) in (int, float):
+        try:
+            return math.isfinite(sum(value))
+        except (TypeError, OverflowError):
+            pass
+    return all([_is_ordinary(each) for each in value if type(each) not in _PLAIN])  # noqa: C419
 
 
 def _as_utf8(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _flat(records: Records) -> Iterator[dict[str, Any]]:
+def _flat(found: Records) -> Iterator[dict[str, Any]]:
     """Nested values become the bytes of their JSON."""
-    for record in records:
+    for record in found:
         for name in _ALWAYS_JSON if type(record["query"]) is str else (*_ALWAYS_JSON, "query"):
             record[name] = _to_json(record[name])
         yield record
 
 
-def _write_jsonl(records: Records, path: Path) -> None:
-    with path.open("wb", buffering=1 << 20) as file:
-        file.writelines(_to_json(record) + b"\n" for record in records)
+def _as_jsonl(found: Records) -> bytes:
+    return b"\n".join([*map(_to_json, found), b""])
 
 
-def _write_csv(records: Records, path: Path) -> None:
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(COLUMNS)
-        writer.writerows(map(_as_text_cell, record.values()) for record in _flat(records))
+def _as_csv(found: Records) -> bytes:
+    return _csv_lines(map(_as_text_cell, record.values()) for record in _flat(found))
+
+
+def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows)
+    return _as_utf8(text.getvalue())
 
 
 def _as_text_cell(value: Any) -> Any:
@@ -113,33 +165,9 @@ def _as_text_cell(value: Any) -> Any:
     return ("'" if is_formula else "") + value.replace("\0", "\\x00")
 
 
-def _write_parquet(records: Records, path: Path) -> None:
-    schema = pa.schema((name, _TYPES.get(name, pa.string())) for name in COLUMNS)
-    options = {"compression": "zstd", "use_dictionary": _REPEATED, "write_statistics": _REPEATED}
-    with (
-        path.open("wb") as file,
-        pq.ParquetWriter(file, schema, **options) as writer,
-        ThreadPoolExecutor(1) as compressor,
-    ):
-        writing = compressor.submit(lambda: None)
-        for batch in _batches(_flat(records)):
-            columns = zip(*map(operator.itemgetter(*COLUMNS), batch), strict=True)
-            table = pa.table(list(map(_as_column, columns, schema.types)), schema=schema)
-            writing.result()
-            writing = compressor.submit(writer.write_table, table)
-        writing.result()
-
-
-def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += 1024 + len(row["query"]) + len(row["params"]) + len(row["response"])
-        if size >= _PARQUET_BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _as_table(found: Records) -> Any:
+    columns = zip(*map(operator.itemgetter(*COLUMNS), _flat(found)), strict=True)
+    return pa.table(list(map(_as_column, columns, _SCHEMA.types)), schema=_SCHEMA)
 
 
 def _as_column(values: Sequence[Any], kind: Any) -> Any:
@@ -149,8 +177,25 @@ def _as_column(values: Sequence[Any], kind: Any) -> Any:
         return pa.array([_as_utf8(v) if type(v) is str else v for v in values], kind)
 
 
-_WRITERS: dict[str, Callable[[Records, Path], None]] = {
-    ".jsonl": _write_jsonl,
-    ".csv": _write_csv,
-    ".parquet": _write_parquet,
+def _write_csv(parts: Iterable[bytes], file: BinaryIO) -> None:
+    file.writelines(itertools.chain([codecs.BOM_UTF8, _csv_lines([COLUMNS])], parts))
+
+
+def _write_parquet(tables: Iterable[Any], file: BinaryIO) -> None:
+    options = {"compression": "zstd", "use_dictionary": _REPEATED, "write_statistics": _REPEATED}
+    with pq.ParquetWriter(file, _SCHEMA, **options) as writer, ThreadPoolExecutor(1) as compressor:
+        writing = None  # Its thread must start after the workers, which may be forks.
+        for table in tables:
+            if writing:
+                writing.result()
+            writing = compressor.submit(writer.write_table, table)
+        if writing:
+            writing.result()
+
+
+# For each: what makes a part of the file from records, and what joins the parts.
+_FORMATS: dict[str, tuple[Callable[[Records], Any], Callable[[Iterable[Any], BinaryIO], None]]] = {
+    ".jsonl": (_as_jsonl, lambda parts, file: file.writelines(parts)),
+    ".csv": (_as_csv, _write_csv),
+    ".parquet": (_as_table, _write_parquet),
 }

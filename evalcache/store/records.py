@@ -1,9 +1,10 @@
 """Stored rows as records that people and other programs can read."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.canonical import decode
 from evalcache.keys import sample_id
@@ -20,20 +21,32 @@ COLUMNS = (
 )  # fmt: skip
 
 
-def records(
+class Placed(NamedTuple):
+    """Rows of one model and task."""
+
+    model_id: str
+    task: str | None
+    rows: Iterable[Row]
+
+
+def stored(
     files: Files, partitions: Sequence[PartitionInfo], on_damage: Callable[[str], None]
-) -> Iterator[dict[str, Any]]:
-    """One for each entry, holding a group of rows in memory at a time."""
+) -> Iterator[Placed]:
+    """One row for each entry, holding a group of rows in memory at a time."""
     for partition in partitions:
-        for row, _ in _rows(files, partition, on_damage, None):
-            yield as_record(partition, row)
+        rows = map(operator.itemgetter(0), _rows(files, partition, on_damage, None))
+        yield Placed(partition.model_id, partition.task, rows)
+
+
+def records(places: Iterable[Placed]) -> Iterator[dict[str, Any]]:
+    return (_record(model_id, task, row) for model_id, task, rows in places for row in rows)
 
 
 def one_record(files: Files, partition: PartitionInfo, key: bytes) -> dict[str, Any] | None:
     """An entry, with its model's keyed fields and its origin. None if it is damaged."""
     for row, path in list(_rows(files, partition, lambda path: None, key)):
         return {
-            **as_record(partition, row),
+            **_record(partition.model_id, partition.task, row),
             "model_fields": partition.about and partition.about["model"],
             "execution": _origin(row.origin).get("execution"),
             "source": _origin(row.origin).get("migrated_from"),
@@ -84,21 +97,21 @@ def _origin(encoded: bytes) -> dict[str, Any]:
     return {**origin, "time": written.isoformat(timespec="seconds")}
 
 
-def as_record(partition: PartitionInfo, row: Row) -> dict[str, Any]:
+def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
     request = decode(row.request) if row.request else {}
     origin, response = _origin(row.origin), decode(row.payload)
-    question = [request.get(field) for field in ("split", "query", "choices")]
+    split, query, choices = request.get("split"), request.get("query"), request.get("choices")
     return {
         "key": row.key.hex(),
         "model": origin.get("model_name"),
-        "model_id": partition.model_id,
-        "task": partition.task,
-        "split": request.get("split"),
+        "model_id": model_id,
+        "task": task,
+        "split": split,
         "method": request.get("method"),
-        "sample_id": sample_id(*question) if request else None,  # type: ignore[arg-type]
+        "sample_id": sample_id(request["split"], query, choices) if request else None,
         "draw": row.draw,
-        "query": request.get("query"),
-        "choices": request.get("choices"),
+        "query": query,
+        "choices": choices,
         "params": request.get("params"),
         "text": first_text(response),
         "response": response,

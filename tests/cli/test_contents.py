@@ -89,6 +89,20 @@ def test_export_writes_each_entry_once(filled, suffix):
     )
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_workers_export_what_one_process_does(monkeypatch, suffix):
+    for task in ("a", "b\ud800", ""):
+        fill("store", range(40), task)
+    as_json("export", f"one.{suffix}")
+    for name, value in {"_ROWS_IN_PROCESS": 0, "_BATCH_BYTES": 8000, "cores": lambda: 2}.items():
+        monkeypatch.setattr(f"evalcache.store.export.{name}", value)
+    assert as_json("export", f"many.{suffix}")["rows"] == 120
+    read = (
+        (lambda path: pd.read_parquet(path).to_dict()) if suffix == "parquet" else Path.read_bytes
+    )
+    assert read(Path(f"many.{suffix}")) == read(Path(f"one.{suffix}"))
+
+
 def test_export_counts_copies_once_and_refuses_to_choose_between_answers():
     fill("store", range(3))
     fill("copy", range(3))
