@@ -306,7 +306,7 @@ class Cache:
     def _read(self, store: Partitions, wanted: _Wanted, max_age: float) -> dict[bytes, bytes]:
         def read(folder: str) -> dict[bytes, bytes]:
             partition = store[folder]
-            own = partition.read(wanted[folder], max_age)
+            own = partition.read(wanted[folder], max_age, listed.get(folder))
             if partition.damaged and len(own) < len(wanted[folder]):
                 self.run.warn(
                     f"Damage in {plural(len(partition.damaged), 'file')}, such as "
@@ -316,6 +316,7 @@ class Cache:
             return own
 
         with store.lock, layout.in_use(store.files):
+            listed = layout.retried(store.files.versions_at_once, wanted)
             return functools.reduce(operator.ior, store.files.each(read, wanted))
 
 

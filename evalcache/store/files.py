@@ -42,6 +42,9 @@ class Files(Protocol):
     def versions(self, folder: str) -> Versions:
         """Empty if there is no such folder."""
 
+    def versions_at_once(self, folders: Collection[str]) -> Mapping[str, Versions]:
+        """The same for many folders, if that is quicker than asking for each. Else nothing."""
+
     def listing(self, folder: str) -> dict[str, FileInfo]: ...
 
     def open(self, name: str, version: str = "") -> Any:
@@ -89,6 +92,9 @@ class LocalFiles:
             return dict.fromkeys(os.listdir(f"{self.location}/{folder}"), "")  # noqa: PTH208
         except FileNotFoundError:
             return {}
+
+    def versions_at_once(self, folders: Collection[str]) -> Mapping[str, Versions]:
+        return {}
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
         found = {}

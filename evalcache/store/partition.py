@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from evalcache.errors import AmbiguousEntryError, StoreError
 from evalcache.keys import describe_request
@@ -83,9 +83,23 @@ class Partition:
         self._writes_until_merge: float = 0
         self._rows, self._seconds = 0, 0.0
 
-    def read(self, wanted: Mapping[bytes, bytes], max_age: float = 0) -> dict[bytes, bytes]:
-        """The intact payloads of these keys, each of which comes with its request."""
-        found = self._persistently(lambda: self._list(max_age) or self._search(wanted))
+    def read(
+        self, wanted: Mapping[bytes, bytes], max_age: float = 0, listed: Versions | None = None
+    ) -> dict[bytes, bytes]:
+        """The intact payloads of these keys, each of which comes with its request.
+
+        `listed` is what the folder held a moment ago, if the caller knows.
+        """
+        listings = [] if listed is None else [listed]  # For the first attempt alone.
+
+        def attempt() -> dict[bytes, bytes]:
+            if listings:
+                self._see(listings.pop())
+            else:
+                self._list(max_age)
+            return self._search(wanted)
+
+        found = self._persistently(attempt)
         if self._forbidden and len(found) < len(wanted):
             # Someone's paid work, not damage: computing it again would make a key ambiguous.
             raise StoreError(
@@ -146,7 +160,7 @@ class Partition:
                     raise
                 time.sleep(layout.RETRY_SECONDS[repeats - 1] * (repeats > 1))
 
-    def _list(self, max_age: float) -> Any:
+    def _list(self, max_age: float) -> None:
         if time.monotonic() - self.listed_at >= max_age:
             self._see(self._files.versions(self.folder))
 

@@ -7,12 +7,13 @@ gets it. If the last is deleted, a marker keeps its number, so no name comes bac
 import contextlib
 import errno
 import io
+import posixpath
 import random
 import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -32,6 +33,8 @@ _TAIL_SIZE = 512 * 1024
 _KEPT_BYTES = 128 << 20
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _RACES = 200
+# One listing of all a model's tasks stands for many, unless it would be too long to parse.
+_FEWEST_AT_ONCE, _NAMES_FOR_A_REQUEST = 8, 16
 _READERS, _READER = 32, "evalcache-s3"
 # Deleting a segment frees its number for a writer whose listing is older than that segment. So no
 # writer deletes one this young, and a writer that took longer than this looks again.
@@ -57,6 +60,21 @@ class S3Files:
 
     def versions(self, folder: str) -> Versions:
         return {name: info.version for name, info in self.listing(folder).items()}
+
+    def versions_at_once(self, folders: Collection[str]) -> Mapping[str, Versions]:
+        if len(folders) < _FEWEST_AT_ONCE:
+            return {}
+        with self._errors():
+            page = self._client.list_objects_v2(
+                Bucket=self._bucket,
+                Prefix=f"{self._prefix}{posixpath.commonpath(list(folders))}/",
+                MaxKeys=min(1000, _NAMES_FOR_A_REQUEST * len(folders)),
+            )
+        found: dict[str, dict[str, str]] = {folder: {} for folder in folders}
+        for item in page.get("Contents", ()):
+            folder, _, name = item["Key"].removeprefix(self._prefix).rpartition("/")
+            found.get(folder, {})[name] = item["ETag"]
+        return {} if page["IsTruncated"] else found
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
         prefix = self._prefix + (f"{folder}/" if folder else "")

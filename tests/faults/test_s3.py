@@ -213,3 +213,37 @@ def test_the_tasks_of_a_run_are_fetched_side_by_side(s3_store, monkeypatch):
 
     monkeypatch.setattr(s3.S3Files, "fetch", fetch)
     assert Store(s3_store).get(MODEL, asked) == stored
+
+
+def _of_many_tasks(store):
+    asked = [request for task in range(10) for request in requests(range(3), str(task))]
+    Store(store).put(MODEL, asked, stored := [f"{r.task} {r.query}" for r in asked])
+    return asked, stored
+
+
+@pytest.mark.parametrize(("names", "listings"), [(16, 1), (1, 12)])
+def test_many_tasks_share_one_listing_unless_it_is_cut_short(
+    s3_store, calls, monkeypatch, names, listings
+):
+    asked, stored = _of_many_tasks(s3_store)
+    for other in range(5):
+        fill(s3_store, [0], f"other {other}")
+    monkeypatch.setattr(s3, "_NAMES_FOR_A_REQUEST", names)
+    calls.clear()
+    assert Store(s3_store).get(MODEL, [*asked, *requests([0], "new")]) == [*stored, None]
+    assert sum("/responses/" in given.get("Prefix", "") for _, given in calls) == listings
+
+
+def test_a_segment_replaced_after_the_shared_listing_is_still_found(s3_store, monkeypatch):
+    asked, stored = _of_many_tasks(s3_store)
+    fill(s3_store, [7], "0")
+    real = s3.S3Files.versions_at_once
+
+    def overtaken(*arguments):
+        listed = real(*arguments)
+        as_json("compact", "--store", s3_store)
+        assert listed != real(*arguments)
+        return listed
+
+    monkeypatch.setattr(s3.S3Files, "versions_at_once", overtaken)
+    assert Store(s3_store).get(MODEL, asked) == stored
