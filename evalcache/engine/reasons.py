@@ -31,7 +31,7 @@ _CANDIDATES_COMPARED = 16
 _MORE_ROWS = 20_000
 _REASONS_WITH_EXAMPLES = 10
 # Reasons are put off while finding them takes more than this share of the run.
-_SHARE_OF_RUN = 0.05
+_SHARE_OF_RUN = 0.02
 
 
 class Reason(NamedTuple):
@@ -97,17 +97,20 @@ class Explainer:
         if self._run.off or model.doubt:
             reason = Reason("cache off" if self._run.off else "model cannot be identified")
             return [_Miss(entry, now, reason) for entry in entries]
-        misses, store = [], self._stores[0]
+        misses, store, troubles = [], self._stores[0], {}
         with store.lock:
+            for task in {entry.task for entry in entries}:
+                partition = store[layout.partition_folder(model.id, task)]
+                unreadable = any(not partition.footers[name] for name in partition.damaged)
+                guess = Reason("damaged, or a new question" if unreadable else NEW_QUESTION)
+                troubles[task] = partition.lost, partition.failed, guess
             for entry, prefix in zip(entries, key_prefixes(e.key for e in entries), strict=True):
-                partition = store[layout.partition_folder(model.id, entry.task)]
-                if prefix in partition.lost or prefix in partition.failed:
-                    text = "damaged" if prefix in partition.lost else "failed last time"
+                lost, failed, guess = troubles[entry.task]
+                if prefix in lost or prefix in failed:
+                    text = "damaged" if prefix in lost else "failed last time"
                     misses.append(_Miss(entry, now, Reason(text)))
                 else:
-                    unreadable = any(not partition.footers[name] for name in partition.damaged)
-                    text = "damaged, or a new question" if unreadable else NEW_QUESTION
-                    misses.append(_Miss(entry, now, Reason(text), is_settled=False))
+                    misses.append(_Miss(entry, now, guess, is_settled=False))
         return misses
 
     def _explain(self, model: ModelIdentity, misses: list[_Miss], asked: Sequence[Entry]) -> None:

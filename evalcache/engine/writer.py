@@ -5,6 +5,7 @@ a pool's workers are, the process that began the run stores them.
 """
 
 import contextlib
+import io
 import os
 import secrets
 import shlex
@@ -51,7 +52,7 @@ class Writer:
         self._rescued: dict[bytes, bytes] = {}
         self._failed: dict[str, list[bytes]] = {}
         self._copies: list[Path] = []
-        self._copy: Path | None = None
+        self._copy: io.FileIO | None = None
         self._timer: threading.Timer | None = None
         self._failure: Exception | None = None
         self._fails_slowly = False
@@ -95,6 +96,8 @@ class Writer:
         with self._flushing:
             with self._queueing:
                 batches, self._waiting = _combined(self._waiting), []
+                if self._copy:
+                    self._copy.close()
                 copies, self._copies, self._copy = self._copies, [], None
                 failed, self._failed = self._failed, {}
                 if self._timer:
@@ -181,15 +184,16 @@ class Writer:
 
     def _keep_a_copy(self, batch: Batch) -> None:
         for folder in self._run.journals[-1:]:
-            if self._copy is None:
-                self._copy = Path(folder, f"{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
-                self._copies.append(self._copy)
             # With no credential, which the process that began the run may not need.
             server, sighting = batch.server or (None, None)
             origin = server and [server.root, server.model, sighting]
             data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:4], origin])
-            with contextlib.suppress(OSError), self._copy.open("ab") as file:
-                file.write(len(data).to_bytes(8, "big") + data)
+            with contextlib.suppress(OSError):
+                if self._copy is None:
+                    path = Path(folder, f"{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
+                    self._copy = io.FileIO(path, "a")
+                    self._copies.append(path)
+                self._copy.write(len(data).to_bytes(8, "big") + data)
 
     def _flush_within(self, seconds: float) -> None:
         if self._timer is None or (seconds < self._timer.interval and not self._failure):

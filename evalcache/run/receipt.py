@@ -8,13 +8,11 @@ from evalcache.canonical import hasher
 from evalcache.run.state import Run
 from evalcache.store import layout
 from evalcache.store.runs import USE_SIZE, Used
-from evalcache.store.segment import checksum
 
 
-def uses(answers: Iterable[tuple[bytes, bytes]]) -> str:
-    """Keys with their payloads, for the journal."""
-    block = b"".join([key + checksum(key, payload) for key, payload in answers])
-    return base64.b64encode(block).decode()
+def uses(answers: Iterable[bytes]) -> str:
+    """For the journal. Each is a key, followed by its row's checksum."""
+    return base64.b64encode(b"".join(answers)).decode()
 
 
 def used_in(events: Iterable[dict[str, Any]]) -> Used:

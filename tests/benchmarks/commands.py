@@ -1,10 +1,11 @@
 """The store's commands on a million rows, and what `run` adds to a Python's start."""
 
 import sys
+from pathlib import Path
 
-from tests.benchmarks.floors import responses_to_json
+from tests.benchmarks.floors import exporting
 from tests.benchmarks.measuring import in_new_process, measure_process
-from tests.benchmarks.store import MILLION, million_rows
+from tests.benchmarks.store import million_rows
 from tests.support.commands import EVALCACHE
 
 STARTS = """
@@ -31,5 +32,6 @@ def run():
         seconds, megabytes, _ = measure_process(EVALCACHE, *words.split(), *store)
         result, is_met = f"{seconds:.1f} s, {megabytes:.0f} MB", seconds <= 15 and megabytes < 500
         yield f"`{words}`, a million rows", result, "15 s, 500 MB", is_met
-    seconds = in_new_process(responses_to_json, MILLION)
-    yield "Only turning their responses into JSON, with msgspec", f"{seconds:.1f} s"
+        Path(words.split()[-1]).unlink(missing_ok=True)
+    seconds = in_new_process(exporting, str(million_rows()))
+    yield "The export with the bare libraries, on all cores", f"{seconds:.1f} s"

@@ -1,6 +1,12 @@
 """The work that no cache of this format can avoid, done by its libraries alone."""
 
+import dataclasses
+import itertools
+import operator
 import os
+import time
+import zlib
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -13,6 +19,14 @@ from tests.benchmarks.measuring import ROWS, prompts, response_fields, timed, to
 
 CHUNK = 256
 pack, unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+to_json = msgspec.json.Encoder().encode
+AS_A_SEGMENT = {
+    "compression": {"payload": "zstd", "request": "zstd"},
+    "row_group_size": 128,
+    "write_page_checksum": True,
+    "write_statistics": False,
+    "use_dictionary": False,
+}
 
 
 def run_of_a_harness(is_cold):
@@ -45,7 +59,94 @@ def run_of_a_harness(is_cold):
         return timed(write if is_cold else read)
 
 
-def responses_to_json(count):
-    payloads = [pack(response_fields(row)) for row in token_rows(1000)]
-    to_json = msgspec.json.Encoder().encode
-    return timed(lambda: sum(len(to_json(unpack(payloads[n % 1000]))) for n in range(count)))
+def checked_cold_run():
+    """The same with what the keys, the format and the checks ask for, each in one flat pass."""
+    from lighteval.models.model_output import ModelResponse
+
+    from tests.support.harness import doc
+
+    docs = list(map(doc, prompts(ROWS)))
+    responses = [ModelResponse(**response_fields(row)) for row in token_rows(ROWS)]
+    names = [field.name for field in dataclasses.fields(docs[0])]
+    read, plain = operator.attrgetter(*names), {type(None), bool, int, str, list, dict}
+    Path("checked").mkdir()
+    folder = os.open("checked", os.O_RDONLY)
+    pa.array([])
+
+    def write():
+        for start in range(0, ROWS, CHUNK):
+            asked = list(map(read, docs[start : start + CHUNK]))
+            answers = list(map(vars, responses[start : start + CHUNK]))
+            copies = list(itertools.starmap(type(docs[0]), asked))
+            members = itertools.chain(*asked, *map(dict.values, answers))
+            assert plain.issuperset(map(type, members))
+            assert all(type(sum(answer["input_tokens"])) is int for answer in answers)
+            requests = [pack(dict(zip(names, values, strict=True))) for values in asked]
+            payloads = list(map(pack, answers))
+            columns = {
+                "key": [blake3(request).digest() for request in requests],
+                "sum": [blake3(payload).digest() for payload in payloads],
+                "clue": [zlib.crc32(each.query.encode()) for each in copies],
+                "payload": payloads,
+                "request": requests,
+            }
+            with (path := Path("checked/part")).open("wb") as file:
+                pq.write_table(pa.table(columns), file, **AS_A_SEGMENT)
+                file.flush()
+                os.fsync(file.fileno())
+            path.rename(f"checked/{start}")
+            os.fsync(folder)
+
+    with gc_paused():
+        return timed(write)
+
+
+def decoding(count):
+    """Wall time to make the responses from bytes that are in memory already."""
+    payloads = [pack(response_fields(row)) for row in token_rows(count)]
+    with gc_paused():
+        return timed(lambda: list(map(unpack, payloads)), time.perf_counter)
+
+
+def fetching(bucket, prefix):
+    """Wall time to import boto3, list and fetch the segments, and decode their responses."""
+
+    def work():
+        import boto3
+        from botocore.config import Config
+
+        client = boto3.client("s3", config=Config(max_pool_connections=32))
+
+        def fetch(item):
+            data = client.get_object(Bucket=bucket, Key=item["Key"])["Body"].read()
+            table = pq.ParquetFile(pa.BufferReader(data)).read(["payload"], use_threads=False)
+            return list(map(unpack, table[0].to_pylist()))
+
+        listed = client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]
+        with ThreadPoolExecutor(32) as pool:
+            parts = list(pool.map(fetch, [i for i in listed if i["Key"].endswith(".parquet")]))
+        assert sum(map(len, parts)) == ROWS
+        return parts
+
+    with gc_paused():
+        return timed(work, time.perf_counter)
+
+
+def exporting(store):
+    """Wall time, on all cores, to read and hash the rows and write their responses as JSON."""
+
+    def work():
+        with ProcessPoolExecutor() as pool:
+            return sum(pool.map(_responses_as_json, Path(store).rglob("*.parquet")))
+
+    return timed(work, time.perf_counter)
+
+
+def _responses_as_json(path):
+    table = pq.ParquetFile(path).read(["payload", "request"], use_threads=False)
+    with Path(f"floor-{os.getpid()}.jsonl").open("ab") as file:
+        for payload, request in zip(*table.to_pydict().values(), strict=True):
+            blake3(payload).digest()
+            blake3(request).digest()
+            file.write(to_json([unpack(request), unpack(payload)]))
+    return len(table)

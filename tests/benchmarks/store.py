@@ -9,6 +9,7 @@ from pathlib import Path
 import diskcache
 
 from evalcache import Model, Request, Store
+from tests.benchmarks.floors import decoding
 from tests.benchmarks.measuring import (
     ROWS,
     in_new_process,
@@ -79,6 +80,8 @@ def run():
         yield f"{name} {ROWS:,} rows", result, f"{target}x faster", other / mine >= target
         growth = in_new_process(with_evalcache, 10 * ROWS, writes) / mine
         yield f"{name} ten times the rows", f"{growth:.1f}x the time", "12x", growth <= 12
+    few, many = (in_new_process(decoding, rows) for rows in (ROWS, 10 * ROWS))
+    yield "Only decode ten times the responses", f"{many / few:.1f}x the time"
 
     million_rows()
     _, megabytes, output = measure_process(sys.executable, "-c", LOOK_UP)
