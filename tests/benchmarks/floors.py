@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 import os
 import time
@@ -133,20 +134,23 @@ def fetching(bucket, prefix):
 
 
 def exporting(store):
-    """Wall time, on all cores, to read and hash the rows and write their responses as JSON."""
+    """Wall time, on all cores, to read the rows, hash them, and write them as JSON."""
 
     def work():
         with ProcessPoolExecutor() as pool:
-            return sum(pool.map(_responses_as_json, Path(store).rglob("*.parquet")))
+            return sum(pool.map(_as_json, Path(store).rglob("*.parquet")))
 
     return timed(work, time.perf_counter)
 
 
-def _responses_as_json(path):
-    table = pq.ParquetFile(path).read(["payload", "request"], use_threads=False)
+def _as_json(path):
+    table = pq.ParquetFile(path).read(["key", "checksum", "payload", "request"], use_threads=False)
     with Path(f"floor-{os.getpid()}.jsonl").open("ab") as file:
-        for payload, request in zip(*table.to_pydict().values(), strict=True):
+        for key, _, payload, request in zip(*table.to_pydict().values(), strict=True):
             blake3(payload).digest()
             blake3(request).digest()
-            file.write(to_json([unpack(request), unpack(payload)]))
+            record, response = unpack(request), unpack(payload)
+            assert math.isfinite(sum(response["input_tokens"]))  # msgspec would write NaN as null.
+            sample = blake3(pack(record["query"])).hexdigest()
+            file.write(to_json([key.hex(), sample, record, response]))
     return len(table)
