@@ -97,7 +97,8 @@ class Writer:
             with self._queueing:
                 batches, self._waiting = _combined(self._waiting), []
                 if self._copy:
-                    self._copy.close()
+                    with contextlib.suppress(OSError):  # NFS reports a full disk only now.
+                        self._copy.close()
                 copies, self._copies, self._copy = self._copies, [], None
                 failed, self._failed = self._failed, {}
                 if self._timer:
