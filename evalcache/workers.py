@@ -16,6 +16,7 @@ from evalcache.errors import EvalcacheError
 
 T = TypeVar("T")
 
+_TASKS_FOR_WORKER = 16
 # In a worker: what all its tasks share.
 _on_worker: dict[str, Any] = {}
 
@@ -26,7 +27,7 @@ class Workers(NamedTuple):
     size: int
 
     def map(
-        self, work: Callable[[Any, T], Any], tasks: Iterable[T], ahead: int = 16
+        self, work: Callable[[Any, T], Any], tasks: Iterable[T], ahead: int = _TASKS_FOR_WORKER
     ) -> Iterator[tuple[T, Any]]:
         """In the order of the tasks, with so many under way for each worker."""
         running: deque[tuple[T, Callable[[], Any]]] = deque()

@@ -31,7 +31,7 @@ from evalcache.store import layout
 from evalcache.store.files import Files
 from evalcache.store.partition import Partitions
 from evalcache.store.records import said
-from evalcache.store.segment import about_of, checksum, make_rows
+from evalcache.store.segment import Row, about_of, make_rows
 
 # By partition: keys, each with its request.
 _Wanted = dict[str, dict[bytes, bytes]]
@@ -133,15 +133,14 @@ class Cache:
             self._models.add(model.id)
             note_versions(run)
         for task, members in by_task(entries).items() if run.journals else ():
-            hits = [entry.key for entry in members if entry.key in found]
-            own = [key for key in hits if key not in self.borrowed] if self.borrowed else hits
+            hits = [(entry.key, found[entry.key]) for entry in members if entry.key in found]
+            own = [hit for hit in hits if hit[0] not in self.borrowed] if self.borrowed else hits
             counts, more = {"requests": len(members)}, dict[str, Any]()
             if len(hits) < len(members):
                 counts["misses"] = len(members) - len(hits)
             if hits:
                 counts["hits"], seconds = len(hits), len(hits) * self._seconds(model, task)
-                used = uses([key + checksum(key, found[key]) for key in own])
-                more = {"used": used, "saved": {"seconds": seconds, **(tokens or {})}}
+                more = {"used": uses(own), "saved": {"seconds": seconds, **(tokens or {})}}
             count(run, model, task, counts, **more)
             if len(own) < len(hits):
                 self._note_borrowed([e for e in members if e.key in found], found)
@@ -207,18 +206,17 @@ class Cache:
         """
         earlier: dict[bytes, bytes] = {}
         for task, members in by_task(entries).items():
-            rows = make_rows(model, ((e, answers[e.key]) for e in members), **history)
+            rows: list[Row] = []
             if self.is_on(model) and self.run.writes:
                 folder = layout.partition_folder(model.id, task)
                 if folder not in self._abouts:
                     self._abouts[folder] = about_of(model, task)
+                rows = make_rows(model, ((e, answers[e.key]) for e in members), **history)
                 batch = Batch(self.location, folder, self._abouts[folder], rows, model.server)
                 earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
             if self.run.journals:
-                used = uses(
-                    r.key + (checksum(r.key, earlier[r.key]) if r.key in earlier else r.checksum)
-                    for r in rows
-                )
+                known = {row.key: row.checksum for row in rows if row.key not in earlier}
+                used = uses(((e.key, earlier.get(e.key) or answers[e.key]) for e in members), known)
                 count(self.run, model, task, {}, used=used)
         return earlier
 
@@ -286,8 +284,7 @@ class Cache:
         """They are used under the lender's keys, where a pack or a tag will find them."""
         for lender in {each.id: each for e in hits if (each := self.borrowed.get(e.key))}.values():
             lent = [entry for entry in hits if self.borrowed.get(entry.key) == lender]
-            theirs = {entry_key(lender.id, e.request, e.draw): found[e.key] for e in lent}
-            used = uses(key + checksum(key, payload) for key, payload in theirs.items())
+            used = uses((entry_key(lender.id, e.request, e.draw), found[e.key]) for e in lent)
             where = {"model": {"id": lender.id}, "task": hits[0].task, "used": used}
             self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
 

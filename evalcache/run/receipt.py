@@ -1,18 +1,20 @@
 """The responses that a run used, and the digest that stands for them."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evalcache.canonical import hasher
 from evalcache.run.state import Run
 from evalcache.store import layout
 from evalcache.store.runs import USE_SIZE, Used
+from evalcache.store.segment import checksum
 
 
-def uses(answers: Iterable[bytes]) -> str:
-    """For the journal. Each is a key, followed by its row's checksum."""
-    return base64.b64encode(b"".join(answers)).decode()
+def uses(answers: Iterable[tuple[bytes, bytes]], known: Mapping[bytes, bytes] = {}) -> str:
+    """Keys with their payloads, for the journal. `known` has checksums that need no working out."""
+    block = b"".join([key + (known.get(key) or checksum(key, payload)) for key, payload in answers])
+    return base64.b64encode(block).decode()
 
 
 def used_in(events: Iterable[dict[str, Any]]) -> Used:

@@ -40,7 +40,7 @@ _ROWS_IN_PROCESS = 20_000
 _MOST_WORKERS = 3
 _REPEATED = ["model", "model_id", "task", "split", "method", "draw", "time"]
 _PLAIN = frozenset({type(None), bool, int, str})
-_pack_rows, _unpack_rows = msgspec.msgpack.encode, msgspec.msgpack.Decoder(list[Row]).decode
+_pack_rows, _unpack_rows = msgspec.msgpack.encode, msgspec.msgpack.decode
 _encode_json = msgspec.json.Encoder().encode
 _dump = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
@@ -103,7 +103,9 @@ def _batches(places: Iterable[Placed]) -> Iterator[_Batch]:
 
 
 def _rendered(render: Callable[[Records], Any], batch: _Batch) -> tuple[int, Any]:
-    parts = [(model_id, task, _unpack_rows(rows)) for model_id, task, rows in batch]
+    parts = [
+        (model_id, task, list(map(Row._make, _unpack_rows(rows)))) for model_id, task, rows in batch
+    ]
     return sum(len(rows) for _, _, rows in parts), render(records(map(Placed._make, parts)))
 
 
@@ -129,7 +131,7 @@ def _is_ordinary(value: Any) -> bool:
             return math.isfinite(sum(value))
         except (TypeError, OverflowError):
             pass
-    return all([_is_ordinary(each) for each in value if type(each) not in _PLAIN])  # noqa: C419
+    return all(_is_ordinary(each) for each in value if type(each) not in _PLAIN)
 
 
 def _as_utf8(text: str) -> bytes:

@@ -100,7 +100,8 @@ def _origin(encoded: bytes) -> dict[str, Any]:
 def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
     request = decode(row.request) if row.request else {}
     origin, response = _origin(row.origin), decode(row.payload)
-    split, query, choices = request.get("split"), request.get("query"), request.get("choices")
+    split: Any = request.get("split")
+    query, choices = request.get("query"), request.get("choices")
     return {
         "key": row.key.hex(),
         "model": origin.get("model_name"),
@@ -108,7 +109,7 @@ def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
         "task": task,
         "split": split,
         "method": request.get("method"),
-        "sample_id": sample_id(request["split"], query, choices) if request else None,
+        "sample_id": sample_id(split, query, choices) if request else None,
         "draw": row.draw,
         "query": query,
         "choices": choices,
