@@ -107,13 +107,17 @@ class Cache:
 
     def quick_hit(self, model: ModelIdentity, entry: Entry) -> dict[bytes, bytes]:
         """As `lookup`, but it waits for no writer or server. Finding nothing is no miss yet."""
-        wanted = {layout.partition_folder(model.id, entry.task): {entry.key: entry.request}}
+        folder = layout.partition_folder(model.id, entry.task)
         for store in self._stores if self.is_on(model) else ():
             if store.files.listing_seconds or not store.lock.acquire(timeout=_MOMENT_SECONDS):
                 break
             try:
-                if found := self._read(store, wanted, _HIT_SECONDS):
+                partition = store[folder]
+                found = partition.glance({entry.key: entry.request}, _HIT_SECONDS)
+                if found or partition.is_in_doubt:
                     return found
+            except (OSError, MemoryError):  # `lookup` tries again, and says what is wrong.
+                break
             finally:
                 store.lock.release()
         return {}

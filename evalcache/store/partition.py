@@ -93,10 +93,9 @@ class Partition:
         listings = [] if listed is None else [listed]  # For the first attempt alone.
 
         def attempt() -> dict[bytes, bytes]:
-            if listings:
-                self._see(listings.pop())
-            else:
-                self._list(max_age)
+            if not listings:
+                return self.glance(wanted, max_age)
+            self._see(listings.pop())
             return self._search(wanted)
 
         found = self._persistently(attempt)
@@ -108,6 +107,16 @@ class Partition:
                 "evalcache run --store STORE -- COMMAND"
             )
         return found
+
+    def glance(self, wanted: Mapping[bytes, bytes], max_age: float) -> dict[bytes, bytes]:
+        """One attempt at `read`, which never sleeps."""
+        self._list(max_age)
+        return self._search(wanted)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a key that is not found may be here all the same."""
+        return bool(self.damaged or self._forbidden)
 
     def refresh(self, max_age: float) -> None:
         self._persistently(lambda: self._list(max_age))

@@ -4,7 +4,7 @@ Many programs import a client and call no model, so the rest loads with the firs
 """
 
 import functools
-import importlib
+import pkgutil
 from typing import Any
 
 import wrapt
@@ -13,12 +13,12 @@ from evalcache._boot.evalcache_watch import run_settings
 
 # Module, the method that sends a request over a connection, and our stub for it.
 SEAMS = (
-    ("httpx._transports.default", "HTTPTransport.handle_request", "with_httpx.send"),
-    ("httpx._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx.asend"),
-    ("httpx2._transports.default", "HTTPTransport.handle_request", "with_httpx.send"),
-    ("httpx2._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx.asend"),
-    ("requests.adapters", "HTTPAdapter.send", "with_requests.send"),
-    ("aiohttp.client", "ClientSession._request", "with_aiohttp.request"),
+    ("httpx._transports.default", "HTTPTransport.handle_request", "with_httpx:send"),
+    ("httpx._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx:asend"),
+    ("httpx2._transports.default", "HTTPTransport.handle_request", "with_httpx:send"),
+    ("httpx2._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx:asend"),
+    ("requests.adapters", "HTTPAdapter.send", "with_requests:send"),
+    ("aiohttp.client", "ClientSession._request", "with_aiohttp:request"),
 )
 
 
@@ -29,13 +29,12 @@ def attach() -> None:
 
 
 def _patch(method: str, stub: str, module: Any) -> None:
-    home, _, name = stub.partition(".")
+    load = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{stub}"))
 
     def wrapper(real: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else kwargs.get("request", kwargs.get("method"))
         if not run_settings() or str(getattr(first, "method", first)).upper() != "POST":
             return real(*args, **kwargs)
-        stubs = importlib.import_module(f"{__package__}.{home}")
-        return getattr(stubs, name)(real, instance, *args, **kwargs)
+        return load()(real, instance, *args, **kwargs)
 
     wrapt.wrap_function_wrapper(module, method, wrapper)

@@ -3,6 +3,8 @@
 1. `begin` gives an Exchange, or None for a call that passes untouched.
 2. `quick_hit` waits for nothing, and `look_up` may block. If one gives a Reply, that is the answer.
 3. Else the stub sends the call, and tells the Exchange: `head`, `feed` for each part, and `end`.
+
+An error inside `with exchange:` ends it too.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import gzip
 import json
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from evalcache.adapters.http import replies, requests, routes
@@ -62,13 +64,11 @@ class Exchange:
             self.feed(data)
         return data
 
-    @contextlib.contextmanager
-    def ending_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        if error:
             self.end()
-            raise
 
     @property
     def is_worth_draining(self) -> bool:
@@ -93,7 +93,10 @@ def begin_at(
     found = routes.find_route(path)
     if routes.is_of_an_uncached_route(path):
         return _uncached(run, "on a route that evalcache does not know")
-    if content is None or headers.get("content-encoding"):
+    # Read once, as httpx goes through them all for each name.
+    given = list(headers.items())
+    first_of = {name.lower(): value for name, value in reversed(given)}
+    if content is None or first_of.get("content-encoding"):
         return _uncached(run, "whose body is streamed or compressed") if found else None
     try:
         body = json.loads(content)
@@ -107,18 +110,14 @@ def begin_at(
         return None
     if len(content) > LARGEST_BODY:
         return _uncached(run, f"whose body {_TOO_LARGE}")
-    (route, match), authorization = found, headers.get("authorization")
+    route, match = found
     try:
-        host = None if SEEN in headers else headers.get("host")
+        host = None if SEEN in first_of else first_of.get("host")
         endpoint = requests.Endpoint.of(run, match, body, host)
-        request = requests.to_request(route, match, query, headers.items(), body)
-        first = make_entry(endpoint.named.id, request)
-        exchange = _ModelCall(run, route, body, endpoint, first, authorization)
+        first = make_entry(endpoint.named.id, requests.to_request(route, match, query, given, body))
+        return _ModelCall(run, route, body, endpoint, first, headers, first_of.get("authorization"))
     except EvalcacheError as error:
         return Exchange(_refusal(run, error))
-    if "accept-encoding" not in (authorization or ""):  # AWS may have signed it.
-        headers["accept-encoding"] = "identity"
-    return exchange
 
 
 class _ModelCall(Exchange):
@@ -129,10 +128,12 @@ class _ModelCall(Exchange):
         body: routes.Body,
         endpoint: requests.Endpoint,
         first: Entry,
+        headers: MutableMapping[str, Any],
         authorization: str | None,
     ) -> None:
         self._run, self._route, self._body = run, route, body
         self._endpoint, self._first, self._authorization = endpoint, first, authorization
+        self._to_send = headers
         self._asker = threading.current_thread()
         # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
         self._draw = run.held(Draws).take(first.key)
@@ -169,6 +170,8 @@ class _ModelCall(Exchange):
             self._is_open = False
             return _not_sent(run, self._asker)
         if single.stored is None or single.is_recheck:
+            if "accept-encoding" not in (self._authorization or ""):  # AWS may have signed it.
+                self._to_send["accept-encoding"] = "identity"
             return None
         self._is_open = False
         headers = single.stored["headers"]
@@ -189,8 +192,9 @@ class _ModelCall(Exchange):
 
     @property
     def is_worth_draining(self) -> bool:
-        text = self._text() if self._is_open else ""
-        return replies.lacks_only_its_closing(self._route, self._body, text.replace("\r\n", "\n"))
+        return self._is_open and replies.lacks_only_its_closing(
+            self._route, self._body, self._text().replace("\r\n", "\n")
+        )
 
     def end(self, *, is_cut: bool = True) -> None:
         if not self._is_open:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import secrets
@@ -29,9 +30,11 @@ USUAL_ADDRESSES = {
     "GOOGLE_GEMINI_BASE_URL": "https://generativelanguage.googleapis.com",
     "OLLAMA_HOST": "http://127.0.0.1:11434",
 }
-_OF_ONE_CONNECTION = re.compile(
-    r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|host|expect",
-    re.IGNORECASE,
+_is_of_one_connection = functools.lru_cache(maxsize=256)(
+    re.compile(
+        r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|host|expect",
+        re.IGNORECASE,
+    ).fullmatch
 )
 
 
@@ -94,12 +97,17 @@ def _address(option: str) -> tuple[str, str]:
 async def _serve(proxy: Proxy, run: Run, stop: asyncio.Event) -> None:
     upstreams = {url.rpartition("/")[2]: address for url, address in proxy.upstreams.items()}
 
-    async def handle(request: web.BaseRequest) -> web.StreamResponse:
-        match = re.fullmatch(r"/(\w+)((/[^?]*)?(\?.*)?)", request.raw_path, re.DOTALL)
+    @functools.lru_cache(maxsize=256)
+    def upstream_of(path: str) -> str | None:
+        match = re.fullmatch(r"/(\w+)((/[^?]*)?(\?.*)?)", path, re.DOTALL)
         steps = re.split(r"[/\\]", unquote(match[3] or "")) if match else []
         if not match or match[1] not in upstreams or ".." in steps:
-            return web.Response(status=404)
-        return await _forward(run, client, request, upstreams[match[1]] + match[2])
+            return None
+        return upstreams[match[1]] + match[2]
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        url = upstream_of(request.raw_path)
+        return await _forward(run, client, request, url) if url else web.Response(status=404)
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -129,7 +137,7 @@ async def _forward(
         body = await request.content.read()
         exchange = begin_at(run, url, headers, body)
     exchange = exchange or Exchange(None)
-    with exchange.ending_on_error():
+    with exchange:
         if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):
             return await _send(request, reply)
         try:
@@ -183,4 +191,4 @@ async def _send(request: web.BaseRequest, reply: Reply) -> web.StreamResponse:
 
 
 def _end_to_end(headers: Iterable[tuple[str, str]]) -> CIMultiDict[str]:
-    return CIMultiDict((k, v) for k, v in headers if not _OF_ONE_CONNECTION.fullmatch(k))
+    return CIMultiDict([header for header in headers if not _is_of_one_connection(header[0])])

@@ -78,11 +78,12 @@ def _name(match: re.Match[str], body: Body) -> str:
 def to_request(
     route: Route, match: re.Match[str], query: str, headers: Iterable[tuple[str, str]], body: Body
 ) -> Request:
+    model = _name(match, body)
     options = {
         # JavaScript writes 1 where Python writes 1.0.
         name: int(value) if type(value) is float and value.is_integer() else value
         for name, value in body.items()
-        if name not in _PROMPTS and (name != "model" or value != _name(match, body))
+        if name not in _PROMPTS and (name != "model" or value != model)
     }
     fields = _cleaned(json.dumps(options))[0] | {k: body[k] for k in _PROMPTS if k in body}
     question, fields[route.prompt] = _last_user_message(body.get(route.prompt))

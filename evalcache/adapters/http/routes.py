@@ -60,6 +60,7 @@ def find_route(path: str) -> tuple[Route, re.Match[str]] | None:
     return None
 
 
+@functools.lru_cache(maxsize=256)
 def may_reach_a_model(method: str, url: str) -> bool:
     """Whether the body is worth reading."""
     path = url.partition("?")[0]

@@ -39,7 +39,7 @@ async def _through_the_cache(request: Any, send: Any) -> Any:
         exchange = begin(run, url, request.headers, content if body else b"")
     if exchange is None:
         return await send(request)
-    with exchange.ending_on_error():
+    with exchange:
         if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):
             return _response(request, reply)
         response = await send(request)
@@ -73,7 +73,7 @@ class _Watched(_Parts):
 
     async def _read_all(self, source: aiohttp.StreamReader) -> None:
         try:
-            with self._exchange.ending_on_error():
+            with self._exchange:
                 async for part, _ in source.iter_chunks():
                     self._exchange.feed(part)
                     self.add(part)

@@ -12,10 +12,10 @@ from evalcache.run.state import current
 
 
 def send(real: Any, transport: Any, request: Any) -> Any:
-    is_candidate = may_reach_a_model(request.method, str(request.url))
-    if not (is_candidate and (exchange := _begin(transport, request, request.read()))):
+    is_candidate = may_reach_a_model(request.method, url := str(request.url))
+    if not (is_candidate and (exchange := _begin(transport, url, request, request.read()))):
         return real(request)
-    with exchange.ending_on_error():
+    with exchange:
         if reply := exchange.quick_hit() or exchange.look_up():
             return _response(request, reply)
         return _watched(request, real(request), exchange)
@@ -24,17 +24,16 @@ def send(real: Any, transport: Any, request: Any) -> Any:
 async def asend(real: Any, transport: Any, request: Any) -> Any:
     import anyio
 
-    is_candidate = may_reach_a_model(request.method, str(request.url))
-    if not (is_candidate and (exchange := _begin(transport, request, await request.aread()))):
+    is_candidate = may_reach_a_model(request.method, url := str(request.url))
+    if not (is_candidate and (exchange := _begin(transport, url, request, await request.aread()))):
         return await real(request)
-    with exchange.ending_on_error():
+    with exchange:
         if reply := exchange.quick_hit() or await anyio.to_thread.run_sync(exchange.look_up):
             return _response(request, reply)
         return _watched(request, await real(request), exchange)
 
 
-def _begin(transport: Any, request: Any, content: bytes) -> Exchange | None:
-    url = str(request.url)
+def _begin(transport: Any, url: str, request: Any, content: bytes) -> Exchange | None:
     if socket := getattr(transport._pool, "_uds", None):  # Then the URL names no server.
         url = url.replace("://", f"+unix://{socket}/", 1)
     return begin(run, url, request.headers, content) if (run := current()) else None
@@ -74,7 +73,7 @@ class _Stream:
         return iter(self._next, None)
 
     def _next(self) -> Any:
-        with self._exchange.ending_on_error():
+        with self._exchange:
             return self._exchange.passing(next(self._parts, None))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -84,7 +83,7 @@ class _Stream:
             return
         self._parts = self._parts or aiter(self._source)
         while True:
-            with self._exchange.ending_on_error():
+            with self._exchange:
                 part = self._exchange.passing(await anext(self._parts, None))
             if part is None:
                 return

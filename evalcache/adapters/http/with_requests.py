@@ -21,7 +21,7 @@ def send(real: Any, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> An
         exchange = begin(run, request.url, request.headers, body if type(body) is bytes else None)
     if exchange is None:
         return real(request, *args, **kwargs)
-    with exchange.ending_on_error():
+    with exchange:
         if reply := exchange.quick_hit() or exchange.look_up():
             raw = _Replayed(
                 io.BytesIO(b"".join(reply.pieces)),
@@ -65,7 +65,7 @@ class _Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._finish()
 
     def read(self, amt: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        with self._self_exchange.ending_on_error():
+        with self._self_exchange:
             self._self_exchange.feed(data := self.__wrapped__.read(amt, *args, **kwargs))
         if amt is None or (amt and not data):
             self._self_exchange.end(is_cut=False)
