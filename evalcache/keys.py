@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from blake3 import blake3
+from msgspec import Struct, structs
 
 from evalcache.canonical import decode, digest, encode_key, hasher
 from evalcache.errors import EncodingError
@@ -32,7 +33,7 @@ class Request:
     params: Mapping[str, Any] = field(default_factory=dict)
 
 
-class SortedRequest(NamedTuple):
+class SortedRequest(Struct, frozen=True):
     """A Request whose `params` are sorted by name. It takes half the time to make and to key."""
 
     query: Any
@@ -64,13 +65,13 @@ class ModelIdentity:
     def id(self) -> str:
         return digest("model", dict(sorted(self.keyed.items())))
 
-    @property
+    @cached_property
     def in_brief(self) -> dict[str, Any]:
         how = self.how or ("by its weights" if self.verified else "by its name and settings")
         return {"name": self.name, "id": self.id, "verified": self.verified, "identified": how}
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     """A request under its key, encoded before any backend could edit it."""
 
     key: bytes
@@ -140,8 +141,7 @@ def make_entries(
 
 
 def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
-    key = entry_key(model_id, entry.request, draw)
-    return Entry(key, entry.task, entry.split, entry.request, draw, *entry[5:])
+    return structs.replace(entry, key=entry_key(model_id, entry.request, draw), draw=draw)
 
 
 def describe_request(encoded: bytes) -> str:

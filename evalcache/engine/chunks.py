@@ -1,9 +1,11 @@
 """Cuts a plan's misses into backend calls, each of which is a checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain
 
 from evalcache.engine.plan import Plan
+from evalcache.keys import Entry
 
 LOCAL_CHUNK = 256
 ENGINE_CHUNK = 4096
@@ -30,26 +32,33 @@ def make_chunks(
     """Chunks of like length whose requests share a `group`, longest first. Size 0 is no limit."""
     chosen = plan.run.checkpoint_every
     size = default_size if chosen is None else chosen
-    # Repeats of a request stay in one call: a backend that seeds each call would else give
-    # them all the same sample. Only very many are cut up, to have checkpoints.
-    groups: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
-    rechecks = set(plan.rechecks)
-    has_repeats = any(plan.entries[index].draw for index in plan.pending)
+    entries, rechecks = plan.entries, set(plan.rechecks)
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for index in plan.pending:
-        request = plan.entries[index].request if has_repeats else index
-        groups[index in rechecks, group(index)].setdefault(request, []).append(index)
+        groups[index in rechecks, group(index)].append(index)
 
     chunks: list[list[int]] = []
     for members in groups.values():
+        members.sort(key=length, reverse=True)
+        members.sort(key=lambda index: str(entries[index].task))  # Each in a chunk costs a file.
         chunks.append([])
-        # By task first, because each task in a chunk costs a file.
-        for repeats in sorted(
-            members.values(), key=lambda same: (str(plan.entries[same[0]].task), -length(same[0]))
-        ):
-            for piece in (
-                [[i] for i in repeats] if len(repeats) > max(size, _API_CHUNK) else [repeats]
-            ):
-                if 0 < size <= len(chunks[-1]):
-                    chunks.append([])
-                chunks[-1] += piece
+        for piece in _pieces(entries, members, max(size, _API_CHUNK)):
+            if 0 < size <= len(chunks[-1]):
+                chunks.append([])
+            chunks[-1] += piece
     return [sorted(chunk) for chunk in chunks]
+
+
+def _pieces(entries: list[Entry], members: list[int], most: int) -> Iterable[Sequence[int]]:
+    """Repeats of a request stay in one call, or a backend that seeds each would give copies.
+
+    Only more than `most` are cut up, to have checkpoints.
+    """
+    if not any(entries[index].draw for index in members):
+        return zip(members)
+    repeats = defaultdict(list)
+    for index in members:
+        repeats[entries[index].request].append(index)
+    return chain.from_iterable(
+        zip(same) if len(same) > most else [same] for same in repeats.values()
+    )

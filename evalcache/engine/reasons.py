@@ -1,13 +1,14 @@
 """Finds, for each miss, the nearest thing in the store, and so the reason for the miss."""
 
 import contextlib
-import dataclasses
 import itertools
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from evalcache.canonical import decode, encode_key, jsonable
 from evalcache.engine.allocation import gc_paused
@@ -42,8 +43,7 @@ class Reason(NamedTuple):
     nearest_model: str | None = None
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class _Miss:
+class _Miss(Struct, eq=False, gc=False):
     entry: Entry
     # What is stored later explains nothing.
     time: float
