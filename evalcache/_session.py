@@ -1,4 +1,7 @@
-"""Turns the cache on for a block of code and the processes that it starts."""
+"""Turns the cache on for a block of code and the processes that it starts.
+
+`evalcache run` only waits for its command, so the engine and pyarrow are imported where needed.
+"""
 
 import contextlib
 import dataclasses
@@ -9,24 +12,24 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from evalcache import errors
 from evalcache._boot import evalcache_watch
 from evalcache.engine.allocation import gc_paused
-from evalcache.engine.cache import Cache
 from evalcache.engine.stopping import DryRunEnded
-from evalcache.engine.writer import left_behind
 from evalcache.errors import EvalcacheError
 from evalcache.run.config import Config, PathLike, configured, kinds_of_change, location
 from evalcache.run.exits import explained
 from evalcache.run.receipt import receipt_of, used_in
 from evalcache.run.record import is_key_variable, record_of
 from evalcache.run.report import build_report, summary
-from evalcache.run.state import Run, enclosing, entered
+from evalcache.run.state import UNWRITTEN, Run, enclosing, entered
 from evalcache.run.terminal import say
-from evalcache.sharing import packs
 from evalcache.store import runs
+
+if TYPE_CHECKING:
+    from evalcache.sharing.packs import Pack
 
 _FAILED_FIRST = "The command failed first, so no request reached the cache."
 _COPIES = (
@@ -42,7 +45,7 @@ _UNUSED = (
 class Session:
     """What `session` yields."""
 
-    def __init__(self, run: Run, config: Config, given: Sequence[packs.Pack]) -> None:
+    def __init__(self, run: Run, config: Config, given: Sequence["Pack"]) -> None:
         self._run, self._config, self._packs = run, config, given
         self._id = secrets.token_hex(4)
         self._failed = False
@@ -79,8 +82,12 @@ class Session:
 
     def _end(self, command: Sequence[str], report_file: Path | None) -> None:
         run = self._run
-        for batch in left_behind(run):
-            Cache.of(run, batch.store).writer.write_soon(batch)
+        if any(Path(run.journals[-1]).glob(f"*{UNWRITTEN}")):
+            from evalcache.engine.cache import Cache
+            from evalcache.engine.writer import left_behind
+
+            for batch in left_behind(run):
+                Cache.of(run, batch.store).writer.write_soon(batch)
         run.flush(at_end=True)
         with gc_paused():
             used = used_in(events := list(run.events()))
@@ -104,7 +111,7 @@ class Session:
         with contextlib.suppress(OSError, EvalcacheError):  # The store may be read-only.
             if (run := self._run).writes:
                 record = record_of(run, self.report, events, command, self._config.sources)
-                runs.save(Cache.of(run).files, record, used)
+                runs.save(run.stores()[0], record, used)
                 return True
         return False
 
@@ -128,9 +135,12 @@ def session(
     reuse_across: Sequence[str] | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
+    from evalcache.engine.cache import Cache
+
     run = Run("", replay, off, False, model_version, checkpoint_every, recheck, http, tag, dry_run)
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     with running(run, settle(store, sources, strict, reuse_across), report, max_misses) as opened:
+        Cache.of(opened._run)  # Before any fork, or each worker would import it.
         evalcache_watch.install()
         try:
             with contextlib.suppress(DryRunEnded if dry_run else ()):  # type: ignore[arg-type]
@@ -174,7 +184,7 @@ def running(
     report_file = None if report_path is None else Path(report_path).expanduser().absolute()
     with contextlib.ExitStack() as stack:
         sources = [] if run.off else config.sources
-        given = {at: stack.enter_context(packs.opened(at)) for at in sources if packs.is_pack(at)}
+        given = _packs_among(sources, stack)
         run.sources = [*(given[at].folder if at in given else at for at in sources), *run.sources]
         for pack in given.values() if run.replay else ():
             run.stand_ins = pack.stand_ins | run.stand_ins
@@ -182,7 +192,7 @@ def running(
         scratch = tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True)
         run.journals = [*run.journals, folder := stack.enter_context(scratch)]
         run.miss_limits = run.miss_limits | ({} if max_misses is None else {folder: max_misses})
-        Cache.of(run)
+        run.stores()  # Any trouble with them shows now.
         if report_file:
             _write_report(report_file, None)
         if not (run.http or run.proxies) and (run.replay or run.dry_run or run.miss_limits):
@@ -196,6 +206,14 @@ def running(
             raise
         finally:
             opened._end(command, report_file)
+
+
+def _packs_among(sources: Sequence[str], stack: contextlib.ExitStack) -> dict[str, "Pack"]:
+    if not sources:
+        return {}
+    from evalcache.sharing import packs
+
+    return {at: stack.enter_context(packs.opened(at)) for at in sources if packs.is_pack(at)}
 
 
 @contextlib.contextmanager

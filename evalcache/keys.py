@@ -156,5 +156,10 @@ def describe_request(encoded: bytes) -> str:
     return f"{query} ({', '.join(places)})" if places else query
 
 
+def names_task(given: str, task: str) -> bool:
+    """`given` may leave out lighteval's `|shots`."""
+    return given in (task, task.rpartition("|")[0] or task)
+
+
 def _listed(choices: Sequence[Any] | None) -> Any:
     return list(choices) if isinstance(choices, tuple) else choices

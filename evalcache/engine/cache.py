@@ -31,7 +31,7 @@ from evalcache.store import layout
 from evalcache.store.files import Files
 from evalcache.store.partition import Partitions
 from evalcache.store.records import said
-from evalcache.store.segment import Row, about_of, make_rows
+from evalcache.store.rows import Row, about_of, make_rows
 
 # By partition: keys, each with its request.
 _Wanted = dict[str, dict[bytes, bytes]]
@@ -49,11 +49,7 @@ class Cache:
         self.run = run
         self.location = location
         self.rechecked = Counter[tuple[str, str]]()
-        own = [] if run.off else [layout.open_store(location)]
-        others = (
-            layout.open_existing_store(at, "--from") for at in run.sources if own and at != location
-        )
-        self._stores = list(map(Partitions, [*own, *others]))
+        self._stores = list(map(Partitions, run.stores(location)))
         self._models: set[str] = set()
         self._writable: set[str] = set()
         self._abouts: dict[str, bytes] = {}

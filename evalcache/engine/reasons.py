@@ -21,7 +21,7 @@ from evalcache.run.report import EXAMPLES_FOR_REASON
 from evalcache.run.state import Run
 from evalcache.store import layout, neighbours
 from evalcache.store.partition import Partitions
-from evalcache.store.segment import clues_of, key_prefixes
+from evalcache.store.rows import clues_of, key_prefixes
 
 NEW_QUESTION = "new question"
 _MODELS_TRIED = 5

@@ -5,20 +5,17 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from evalcache.canonical import digest
 from evalcache.errors import IdentityError
-from evalcache.identity import loaded
 from evalcache.identity.probe import agree, take_probe
 from evalcache.identity.servers import Disclosure, Server, Unreachable, disclosure
 from evalcache.identity.weights import locate
 from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
-from evalcache.store import layout, notes
-from evalcache.store.files import Files
+from evalcache.store import notes
 
 
 class Sighting(NamedTuple):
@@ -98,7 +95,7 @@ class _Watch:
             return self._sighting
 
     def _last_seen(self) -> Sighting:
-        for files in self._stores():
+        for files in self._run.stores():
             if seen := notes.read_server_note(files, self._note, Sighting):
                 self._run.note({"server_note": [self._note, seen]})
                 return seen._replace(how=f"as last seen at that name and URL ({seen.how})")
@@ -129,6 +126,8 @@ class _Watch:
     def _weights(self, server: Server, found: Disclosure) -> tuple[dict[str, Any], bool]:
         if found.digest:
             return {"weights": f"digest:{found.digest}"}, True
+        from evalcache.identity import loaded  # With psutil, which a hosted API never needs.
+
         start = loaded.start_of_listener(server.root, found.paths["weights"])
         start = start or (loaded.Start(found.started, None) if found.started else None)
         paths = {
@@ -167,7 +166,7 @@ class _Watch:
             return name
         if not (probe := take_probe(server)):
             return None
-        for files in self._stores():
+        for files in self._run.stores():
             for name, known in notes.server_notes(files, f"probes/{place}", list[dict[str, float]]):
                 if all(known) and agree(known, probe):
                     self._write(f"probes/{place}/{name}", known)
@@ -175,12 +174,9 @@ class _Watch:
         self._write(f"probes/{place}/{(name := digest('probe', probe)[:16])}", probe)
         return name
 
-    def _stores(self) -> Iterator[Files]:
-        return map(layout.open_store, [self._run.store, *self._run.sources])
-
     def _write(self, name: str, value: Any) -> None:
         if self._run.writes:
-            notes.write_server_note(layout.open_store(self._run.store), name, value)
+            notes.write_server_note(self._run.stores()[0], name, value)
 
 
 def _without(value: Any, origin: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 from evalcache.canonical import hasher
 from evalcache.run.state import Run
 from evalcache.store import layout
+from evalcache.store.rows import checksum
 from evalcache.store.runs import USE_SIZE, Used
-from evalcache.store.segment import checksum
 
 
 def uses(answers: Iterable[tuple[bytes, bytes]], known: Mapping[bytes, bytes] = {}) -> str:

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evalcache.keys import ModelIdentity
+from evalcache.keys import ModelIdentity, names_task
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural
-from evalcache.store.catalog import names_task
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
 EXAMPLES_FOR_REASON = 2

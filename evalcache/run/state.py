@@ -21,9 +21,13 @@ from evalcache.canonical import digest
 from evalcache.identity.files import FileDigests
 from evalcache.run.config import PathLike, configured, location
 from evalcache.run.terminal import say
-from evalcache.store.layout import DIGESTS
+from evalcache.store.files import Files
+from evalcache.store.layout import DIGESTS, open_existing_store, open_store
 
 T = TypeVar("T")
+
+# In a journal's folder: the files that hold answers until they are stored.
+UNWRITTEN = ".unwritten"
 
 _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -87,6 +91,10 @@ class Run:
     def writes(self) -> bool:
         return not (self.replay or self.off or self.dry_run)
 
+    def stores(self, location: str | None = None) -> list[Files]:
+        """The one that is written, and then those that are only read."""
+        return self.held(_open_stores, location or self.store)
+
     @functools.cached_property
     def digests(self) -> FileDigests:
         home = user_cache_dir("evalcache") if "://" in self.store else self.store
@@ -128,6 +136,11 @@ class Run:
                     with contextlib.suppress(ValueError):  # Cut short by a kill.
                         if (event := json.loads(line.decode())) and (not having or having in event):
                             yield event
+
+
+def _open_stores(run: Run, location: str) -> list[Files]:
+    others = (open_existing_store(at, "--from") for at in run.sources if at != location)
+    return [] if run.off else [open_store(location), *others]
 
 
 def _open_journals(run: Run) -> list[io.FileIO]:

@@ -10,7 +10,7 @@ from evalcache.run.terminal import plural
 from evalcache.store import layout, runs
 from evalcache.store.files import Files
 from evalcache.store.records import Placed
-from evalcache.store.segment import Row, key_prefixes
+from evalcache.store.rows import Row, key_prefixes
 from evalcache.store.upkeep import inspections
 
 

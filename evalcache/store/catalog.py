@@ -7,6 +7,7 @@ from typing import Any
 
 from evalcache.canonical import decode
 from evalcache.errors import StoreError
+from evalcache.keys import names_task
 from evalcache.store import layout
 from evalcache.store.files import Files
 from evalcache.store.inspection import Inspection
@@ -65,10 +66,6 @@ def survey(
 
 def total_rows(partitions: list[PartitionInfo]) -> int:
     return int(_totals(partitions)["rows"])
-
-
-def names_task(given: str, task: str) -> bool:
-    return given in (task, task.rpartition("|")[0] or task)
 
 
 def find_key(

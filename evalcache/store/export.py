@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from evalcache.canonical import Described, jsonable
 from evalcache.errors import EvalcacheError
 from evalcache.store.records import COLUMNS, Placed, records
-from evalcache.store.segment import Row
+from evalcache.store.rows import Row
 from evalcache.workers import Workers, cores, processes
 
 Records = Iterable[dict[str, Any]]

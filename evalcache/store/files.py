@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from filelock import SoftFileLease
-
 if sys.platform != "win32":
     import fcntl
 
@@ -193,6 +191,8 @@ def _locked(path: Path, timeout: float) -> Iterator[None]:
             finally:  # Closing it would not do, if a fork has a copy.
                 fcntl.flock(file, fcntl.LOCK_UN)
             return
+    from filelock import SoftFileLease
+
     # Its holder keeps renewing a lease, so that of a dead node runs out.
     with SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=timeout):
         yield

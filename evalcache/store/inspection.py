@@ -10,7 +10,8 @@ from evalcache.canonical import decode
 from evalcache.keys import entry_key
 from evalcache.store.files import Files
 from evalcache.store.layout import partition_folder, retried
-from evalcache.store.segment import NO_CONTEXT, Footer, Row, Segment, is_intact, key_prefixes
+from evalcache.store.rows import NO_CONTEXT, Row, is_intact, key_prefixes
+from evalcache.store.segment import Footer, Segment
 
 _ANSWER, _CONTEXT = Row._fields[:3], Row._fields[3:]
 

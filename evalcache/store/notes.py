@@ -10,7 +10,7 @@ import msgspec
 from evalcache.errors import StoreError
 from evalcache.store import layout
 from evalcache.store.files import Files
-from evalcache.store.segment import PREFIX_SIZE
+from evalcache.store.rows import PREFIX_SIZE
 
 T = TypeVar("T")
 

@@ -15,17 +15,8 @@ from evalcache.store import layout, notes
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection, read_footer
 from evalcache.store.kept import Kept
-from evalcache.store.segment import (
-    ROW_GROUP_SIZE,
-    Footer,
-    Row,
-    Segment,
-    build_segment,
-    distinct,
-    is_intact,
-    key_prefixes,
-    segmentfuls,
-)
+from evalcache.store.rows import Row, distinct, is_intact, key_prefixes
+from evalcache.store.segment import ROW_GROUP_SIZE, Footer, Segment, build_segment, segmentfuls
 
 T = TypeVar("T")
 

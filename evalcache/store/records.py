@@ -13,7 +13,7 @@ from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files
 from evalcache.store.inspection import Inspection
 from evalcache.store.partition import ambiguous
-from evalcache.store.segment import Row
+from evalcache.store.rows import Row
 
 COLUMNS = (
     "key", "model", "model_id", "task", "split", "method", "sample_id", "draw", "query", "choices",

@@ -4,9 +4,6 @@ import array
 import base64
 import itertools
 import mmap
-import struct
-import time
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalcache.canonical import decode, encode_key, hasher
-from evalcache.identity.secrets import fit_to_store
-from evalcache.keys import Entry, ModelIdentity
+from evalcache.store.rows import PREFIX_SIZE, Row, key_prefixes
 
 T = TypeVar("T")
 
@@ -24,7 +20,6 @@ ROW_GROUP_SIZE = 128
 # No command holds more than a segment or two in memory, so these bound it.
 SEGMENT_ROWS = 8192
 SEGMENT_BYTES = 32 << 20
-PREFIX_SIZE = 8
 # What pyarrow raises on bytes that are not the parquet they claim to be. It raises the same when
 # it cannot read them or is short of memory.
 UNPARSED = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryError, OverflowError)
@@ -32,24 +27,7 @@ UNPARSED = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryE
 _FOOTER = (b"evalcache.index", b"evalcache.clues", b"evalcache.about", b"evalcache.summary")
 _SEAL_SIZE = 16
 _ZSTD_LEVEL = 1
-_pack_clues = struct.Struct("<II").pack
-_new_row_hash = hasher("row").copy
 _new_footer_hash = hasher("footer").copy
-
-
-class Row(NamedTuple):
-    key: bytes
-    checksum: bytes
-    payload: bytes
-    request: bytes
-    draw: int
-    split: bytes
-    origin: bytes
-    clues: bytes
-
-
-# The last five fields of a row that has lost them.
-NO_CONTEXT = (b"", 0, b"", b"", bytes(8))
 
 
 class Summary(NamedTuple):
@@ -98,65 +76,6 @@ _SCHEMA = pa.schema(
 )
 
 
-def checksum(key: bytes, payload: bytes) -> bytes:
-    return _new_row_hash().update(key).update(payload).digest()
-
-
-def is_intact(key: object, stored_checksum: object, payload: object) -> bool:
-    return (
-        isinstance(key, bytes)
-        and isinstance(payload, bytes)
-        and len(key) == 32
-        and checksum(key, payload) == stored_checksum
-    )
-
-
-def key_prefixes(keys: Iterable[bytes]) -> Sequence[int]:
-    return memoryview(_prefix_block(keys)).cast("Q")
-
-
-def clues_of(entry: Entry) -> bytes:
-    """Four bytes for the query and four for its place in the data. A collision costs only time."""
-    query = entry.query
-    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
-    place = f"{entry.task}\0{entry.split}\0{entry.place}".encode(errors="replace")
-    return _pack_clues(zlib.crc32(text), zlib.crc32(place))
-
-
-def about_of(model: ModelIdentity, task: str) -> bytes:
-    fields = fit_to_store(model.keyed)
-    return encode_key({"model_id": model.id, "model": fields, "task": task}, "model")
-
-
-def make_rows(
-    model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], **history: Any
-) -> list[Row]:
-    """`history` may hold the `seconds` that each took, or the file it was `migrated_from`."""
-    facts = {
-        "time": time.time(),
-        "model_name": model.name,
-        "verified": model.verified,
-        "execution": dict(model.execution),
-    }
-    origin = encode_key(facts | history, "origin")
-    splits: dict[str, bytes] = {}
-    rows = []
-    for e, payload in answers:
-        split = splits.get(e.split) or splits.setdefault(e.split, encode_key(e.split, "split"))
-        answer = e.key, checksum(e.key, payload), payload
-        rows.append(Row(*answer, e.request, e.draw, split, origin, clues_of(e)))
-    return rows
-
-
-def distinct(rows: Iterable[Row]) -> Iterator[Row]:
-    # By checksum, not key: of two different responses, neither may silently win.
-    seen: set[bytes] = set()
-    for row in rows:
-        if row.checksum not in seen:
-            seen.add(row.checksum)
-            yield row
-
-
 def segmentfuls(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Cut rows into lists that fit a segment. A larger row gets one to itself."""
     part: list[Row] = []
@@ -176,7 +95,7 @@ def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
     columns: dict[str, Sequence[Any]] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
     table = pa.Table.from_arrays(list(map(_as_array, columns.values())), schema=_SCHEMA)
     summary = encode_key(_summarise(columns)._asdict(), "summary")
-    parts = (_prefix_block(columns["key"]), b"".join(columns["clues"]), about, summary)
+    parts = (bytes(key_prefixes(columns["key"])), b"".join(columns["clues"]), about, summary)
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -283,10 +202,6 @@ def _footer(parts: Sequence[bytes | None], rows: int, groups: int, size: int) ->
         groups,
         size,
     )
-
-
-def _prefix_block(keys: Iterable[bytes]) -> bytes:
-    return b"".join([key[:PREFIX_SIZE] for key in keys])
 
 
 def _seal(data: bytes) -> bytes:

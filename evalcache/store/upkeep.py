@@ -16,7 +16,8 @@ from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection
 from evalcache.store.partition import Partitions, ambiguous
-from evalcache.store.segment import Row, build_segment, distinct, segmentfuls
+from evalcache.store.rows import Row, distinct
+from evalcache.store.segment import build_segment, segmentfuls
 
 
 @dataclasses.dataclass

@@ -108,8 +108,9 @@ def test_a_python_that_uses_no_harness_loads_almost_nothing():
     }
 
 
-def test_help_imports_nothing_heavy():
-    imported = execute(EVALCACHE, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+@pytest.mark.parametrize("words", ["--help", "run -- true"])
+def test_the_command_imports_nothing_heavy(words):
+    imported = execute(EVALCACHE, *words.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "typer" in imported
     assert not [name for name in ("torch", "pandas", "pyarrow", "lighteval") if name in imported]
 

@@ -9,7 +9,8 @@ import pytest
 import evalcache
 from evalcache import Model, Request, Store
 from evalcache.engine.reasons import Explainer
-from evalcache.store.segment import Row, Segment, build_segment
+from evalcache.store.rows import Row
+from evalcache.store.segment import Segment, build_segment
 from tests.support.commands import tree
 from tests.support.stores import MODEL, answer, command, fill, requests, segments
 
