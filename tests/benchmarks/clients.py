@@ -53,19 +53,29 @@ def bare_server():
                 process.kill()
 
 
-def with_sdk(url, way, is_async):
-    """Seconds for a call. `way` is "memory", "uncached" or the name of a store."""
+def in_turns(asks, asked, size):
+    """The seconds of each side. They take short turns, so the machine's drift cancels."""
+    seconds = [0] * len(asks)
+    for start in range(0, len(asked), size):
+        for side, ask in enumerate(asks):
+            began = time.perf_counter()
+            ask(asked[start : start + size])
+            seconds[side] += time.perf_counter() - began
+    return seconds
+
+
+def sdk(url, is_async, *, in_memory=False):
+    """A function that sends a list of bodies, one after another."""
     import httpx2
     import openai
 
     options = {"base_url": url, "api_key": "dummy"}
-    if way == "memory":
+    if in_memory:
         ready = httpx2.MockTransport(lambda _: httpx2.Response(200, content=REPLY, headers=HEADERS))
-        options["http_client"] = (httpx2.AsyncClient if is_async else httpx2.Client)(
-            transport=ready
-        )
+        client = httpx2.AsyncClient if is_async else httpx2.Client
+        options["http_client"] = client(transport=ready)
     create = (openai.AsyncOpenAI if is_async else openai.OpenAI)(**options).chat.completions.create
-    loop, (first, *rest) = asyncio.new_event_loop(), bodies(CALLS)
+    loop = asyncio.new_event_loop()
 
     async def ask_in_a_loop(asked):
         for body in asked:
@@ -77,12 +87,31 @@ def with_sdk(url, way, is_async):
         else:
             assert all(create(**body).choices for body in asked)
 
+    return ask
+
+
+def misses(url, is_async, store):
+    """Seconds for a call. They take no turns, as the store is written in the background."""
+    ask, (first, *rest) = sdk(url, is_async), bodies(CALLS)
+
     def prepare():
         ask([first])
         return lambda: ask(rest)
 
-    store = None if way in ("memory", "uncached") else way
     return timed_in_session(prepare, store, time.perf_counter) / CALLS
+
+
+def hits(url, is_async, store):
+    """Seconds for a hit, the session's start and end included, and for a reply in memory."""
+    asks, (first, *rest) = [sdk(url, is_async, in_memory=m) for m in (False, True)], bodies(CALLS)
+    seconds = []
+
+    def prepare():
+        in_turns(asks, [first], 1)
+        return lambda: seconds.extend(in_turns(asks, rest, 50))
+
+    both = timed_in_session(prepare, store, time.perf_counter)
+    return (both - seconds[1]) / CALLS, seconds[1] / CALLS
 
 
 def with_litellm(url):
@@ -101,26 +130,31 @@ def with_litellm(url):
     return (time.perf_counter() - start) / CALLS
 
 
-def rate(url):
-    """Calls a second from one aiohttp client, to this URL or else to the proxy's."""
+def rates(url):
+    """Calls a second from one aiohttp client: to the proxy, and to this URL."""
     import aiohttp
 
-    address = f"{url or os.environ['OPENAI_BASE_URL']}/chat/completions"
-    waiting = iter([json.dumps(body).encode() for body in bodies(PROXIED)])
+    first, *rest = (json.dumps(body).encode() for body in bodies(PROXIED))
 
-    async def ask(client, asked):
+    async def ask(base, asked):
         for body in asked:
-            async with client.post(address, data=body, headers=HEADERS) as reply:
+            async with client.post(f"{base}/chat/completions", data=body, headers=HEADERS) as reply:
                 assert await reply.read() == REPLY
 
-    async def ask_all():
-        async with aiohttp.ClientSession() as client:
-            await ask(client, [next(waiting)])
-            start = time.perf_counter()
-            await asyncio.gather(*(ask(client, waiting) for _ in range(AT_ONCE)))
-            return PROXIED / (time.perf_counter() - start)
+    async def ask_all(base, asked):
+        waiting = iter(asked)
+        await asyncio.gather(*(ask(base, waiting) for _ in range(AT_ONCE)))
 
-    return asyncio.run(ask_all())
+    loop = asyncio.new_event_loop()
+    client = aiohttp.ClientSession(loop=loop)
+    asks = [
+        lambda asked, base=base: loop.run_until_complete(ask_all(base, asked))
+        for base in (os.environ["OPENAI_BASE_URL"], url)
+    ]
+    in_turns(asks, [first], 1)
+    seconds = in_turns(asks, rest, 1000)
+    loop.run_until_complete(client.close())
+    return [PROXIED / each for each in seconds]
 
 
 def compared(seconds, floor, name):
@@ -129,21 +163,20 @@ def compared(seconds, floor, name):
 
 def run():
     with bare_server() as url:
-        for is_async, sdk in ((True, "async SDK"), (False, "SDK")):
-            ways = ("uncached", sdk, "memory", sdk)
-            uncached, miss, memory, hit = (in_new_process(with_sdk, url, w, is_async) for w in ways)
+        for is_async, name in ((True, "async SDK"), (False, "SDK")):
+            uncached, miss = (in_new_process(misses, url, is_async, s) for s in (None, name))
+            hit, memory = in_new_process(hits, url, is_async, name)
             result = compared(hit, memory, "a reply in memory")
-            yield f"A hit through the {sdk}", result, "1.5x at most", hit <= 1.5 * memory
+            yield f"A hit through the {name}", result, "1.5x at most", hit <= 1.5 * memory
             result = compared(miss, uncached, "uncached")
-            yield f"A miss through the {sdk}", result, "2x at most", miss <= 2 * uncached
+            yield f"A miss through the {name}", result, "2x at most", miss <= 2 * uncached
         hit = [in_new_process(with_litellm, url) for _ in ("cold", "warm")][1]
         yield "A hit in LiteLLM's disk cache", compared(hit, memory, "a reply in memory")
 
-        # With --no-http, the client stands for one in another language.
-        flags = ["--store", "proxied", "--no-http", "--proxy", f"OPENAI_BASE_URL={url}"]
-        prefix = [EVALCACHE, "run", *flags, "--"]
-        in_new_process(rate, None, prefix=prefix)
-        hits = in_new_process(rate, None, prefix=[*prefix[:-1], "--max-misses", "0", "--"])
-        bare = in_new_process(rate, url)
-        result = f"{hits / bare:.2f}x: {hits:,.0f} a second, a bare server {bare:,.0f}"
-        yield f"Hits through `--proxy`, {AT_ONCE} at a time", result, "0.5x", hits >= bare / 2
+        # Without our stubs, the client stands for one in another language.
+        command = [EVALCACHE, "run", "--store", "proxied", "--proxy", f"OPENAI_BASE_URL={url}"]
+        bare_python = ["--", "env", "-u", "EVALCACHE_RUN"]
+        in_new_process(rates, url, prefix=[*command, *bare_python])
+        ours, bare = in_new_process(rates, url, prefix=[*command, "--max-misses=0", *bare_python])
+        result = f"{ours / bare:.2f}x: {ours:,.0f} a second, a bare server {bare:,.0f}"
+        yield f"Hits through `--proxy`, {AT_ONCE} at a time", result, "0.5x", ours >= bare / 2

@@ -29,6 +29,7 @@ LM_EVAL_TASK = {
 SAMPLER = """
 import runpy, signal, sys, time
 THEIRS = {"lighteval", "lm_eval", "datasets", "torch", "transformers", "__main__"}
+THEIRS |= {"httpx", "httpx2", "requests"}  # Calls to the Hub pass through our stubs.
 theirs, last = 0, time.perf_counter()
 def sample(number, frame):
     global theirs, last
