@@ -24,7 +24,6 @@ from evalcache.keys import (
 )
 from evalcache.run.receipt import uses
 from evalcache.run.record import note_versions
-from evalcache.run.report import count
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural, say
 from evalcache.store import layout
@@ -125,7 +124,7 @@ class Cache:
         found: Mapping[bytes, bytes],
         *,
         computes: bool = True,
-        tokens: Mapping[str, int] | None = None,
+        tokens: Mapping[str, int] = {},
     ) -> None:
         """Count requests, and raise now whatever would stop their misses from being stored."""
         run, misses = self.run, [entry for entry in entries if entry.key not in found]
@@ -135,13 +134,13 @@ class Cache:
         for task, members in by_task(entries).items() if run.journals else ():
             hits = [(entry.key, found[entry.key]) for entry in members if entry.key in found]
             own = [hit for hit in hits if hit[0] not in self.borrowed] if self.borrowed else hits
-            counts, more = {"requests": len(members)}, dict[str, Any]()
-            if len(hits) < len(members):
-                counts["misses"] = len(members) - len(hits)
-            if hits:
-                counts["hits"], seconds = len(hits), len(hits) * self._seconds(model, task)
-                more = {"used": uses(own), "saved": {"seconds": seconds, **(tokens or {})}}
-            count(run, model, task, counts, **more)
+            counts = {
+                "requests": len(members),
+                "hits": len(hits),
+                "misses": len(members) - len(hits),
+            }
+            saved = {"seconds": len(hits) * self._seconds(model, task), **tokens} if hits else {}
+            run.count(model.in_brief, task, counts, uses(own), saved)
             if len(own) < len(hits):
                 self._note_borrowed([e for e in members if e.key in found], found)
         if model.doubt and not run.off:
@@ -215,9 +214,11 @@ class Cache:
                 batch = Batch(self.location, folder, self._abouts[folder], rows, model.server)
                 earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
             if self.run.journals:
-                known = {row.key: row.checksum for row in rows if row.key not in earlier}
-                used = uses(((e.key, earlier.get(e.key) or answers[e.key]) for e in members), known)
-                count(self.run, model, task, {}, used=used)
+                stored = {row.key: row.checksum for row in rows if row.key not in earlier}
+                others = (entry.key for entry in members if entry.key not in stored)
+                used = b"".join(map(operator.add, stored, stored.values()))
+                used += uses((key, earlier.get(key) or answers[key]) for key in others)
+                self.run.count(model.in_brief, task, {}, used)
         return earlier
 
     def note_samples(self, model: ModelIdentity, sampled: Iterable[tuple[Entry, Any]]) -> None:
@@ -236,7 +237,7 @@ class Cache:
 
     def fail(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
         for task, members in by_task(() if self.run.dry_run else entries).items():
-            count(self.run, model, task, {"failed": len(members)})
+            self.run.count(model.in_brief, task, {"failed": len(members)})
             if self.is_on(model) and self.run.writes:
                 folder = layout.partition_folder(model.id, task)
                 self.writer.note_failures(folder, [entry.key for entry in members])
@@ -285,8 +286,8 @@ class Cache:
         for lender in {each.id: each for e in hits if (each := self.borrowed.get(e.key))}.values():
             lent = [entry for entry in hits if self.borrowed.get(entry.key) == lender]
             used = uses((entry_key(lender.id, e.request, e.draw), found[e.key]) for e in lent)
-            where = {"model": {"id": lender.id}, "task": hits[0].task, "used": used}
-            self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
+            self.run.count({"id": lender.id}, hits[0].task, {}, used)
+            self.run.note({"borrowed": lender._asdict() | {"hits": len(lent)}})
 
     def _offer(self, model: ModelIdentity, misses: Sequence[Entry]) -> None:
         """Say so, once, if the run is about to pay for what --reuse-across would give."""

@@ -10,7 +10,6 @@ from typing import Any
 from evalcache.engine.cache import Cache
 from evalcache.errors import RecheckError
 from evalcache.keys import Entry, ModelIdentity, describe_request
-from evalcache.run.report import count
 
 ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
 _EXAMPLES = 3
@@ -35,7 +34,7 @@ def conclude(
     if failures:
         cache.run.warn("Some hits were not rechecked, as their calls failed.")
     for task, number in Counter(entry.task for entry, _, _ in compared).items():
-        count(cache.run, model, task, {"rechecked": number})
+        cache.run.count(model.in_brief, task, {"rechecked": number})
     differing = [each for each in compared if not agree(each[1], each[2])]
     if differing:
         examples = " ".join(

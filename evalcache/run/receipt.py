@@ -1,7 +1,6 @@
 """The responses that a run used, and the digest that stands for them."""
 
-import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from evalcache.canonical import hasher
@@ -11,16 +10,15 @@ from evalcache.store.rows import checksum
 from evalcache.store.runs import USE_SIZE, Used
 
 
-def uses(answers: Iterable[tuple[bytes, bytes]], known: Mapping[bytes, bytes] = {}) -> str:
-    """Keys with their payloads, for the journal. `known` has checksums that need no working out."""
-    block = b"".join([key + (known.get(key) or checksum(key, payload)) for key, payload in answers])
-    return base64.b64encode(block).decode()
+def uses(answers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    """Keys with their payloads, for the journal."""
+    return b"".join([key + checksum(key, payload) for key, payload in answers])
 
 
 def used_in(events: Iterable[dict[str, Any]]) -> Used:
     used: Used = {}
     for event in events:
-        if block := base64.b64decode(event.get("used", "")):
+        if block := bytes(event.get("used", b"")):
             folder = layout.partition_folder(event["model"]["id"], event["task"])
             starts = range(0, len(block), USE_SIZE)
             used.setdefault(folder, set()).update([block[at : at + USE_SIZE] for at in starts])

@@ -5,17 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evalcache.keys import ModelIdentity, names_task
+from evalcache.keys import names_task
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
 EXAMPLES_FOR_REASON = 2
 _MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
-
-
-def count(run: Run, model: ModelIdentity, task: str, counts: dict[str, int], **more: Any) -> None:
-    run.note({"model": model.in_brief, "task": task, "counts": counts, **more})
 
 
 def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -32,7 +28,7 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
             saved[what] += amount
         for kind in messages.keys() & event.keys():
             messages[kind][event[kind]] = None
-        if "counts" not in event:
+        if "name" not in event.get("model", ()):  # A lender has only its id.
             continue
         model_id, name = event["model"]["id"], event["task"]
         if model_id not in models:

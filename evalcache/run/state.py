@@ -9,7 +9,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from platformdirs import user_cache_dir
 from evalcache._boot import evalcache_watch
 from evalcache.canonical import digest
 from evalcache.identity.files import FileDigests
+from evalcache.run import journal
 from evalcache.run.config import PathLike, configured, location
 from evalcache.run.terminal import say
 from evalcache.store.files import Files
@@ -28,8 +29,6 @@ T = TypeVar("T")
 
 # In a journal's folder: the files that hold answers until they are stored.
 UNWRITTEN = ".unwritten"
-
-_to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 @dataclasses.dataclass(eq=False)
@@ -120,22 +119,29 @@ class Run:
             return not isinstance(failure, FileExistsError)
         return True
 
-    def note(self, event: dict[str, Any]) -> None:
-        # The newline comes first, to end a line that a full disk cut short.
-        line = f"\n{_to_json(event)}".encode()
+    def note(self, event: journal.Event) -> None:
+        self._append(journal.event_line(event))
+
+    def count(
+        self,
+        model: dict[str, Any],
+        task: str,
+        counts: Mapping[str, int],
+        used: bytes = b"",
+        saved: Mapping[str, float] = {},
+    ) -> None:
+        """Add to what the report says of a model, given `in_brief`, and of one of its tasks."""
+        self._append(journal.tally_line(model, task, counts, used, saved))
+
+    def events(self, having: str = "") -> Iterator[journal.Event]:
+        """What all the run's processes have noted, or those events that have a field."""
+        for path in sorted(Path(self.journals[-1]).glob("*.jsonl")):
+            yield from journal.read(path, having)
+
+    def _append(self, line: bytes) -> None:
         for file in self.held(_open_journals):
             with contextlib.suppress(OSError):  # Counts are not worth failing a run.
                 file.write(line)
-
-    def events(self, having: str = "") -> Iterator[dict[str, Any]]:
-        """What all the run's processes have noted, or those events that have a field."""
-        mark = f'"{having}":'.encode() if having else b""
-        for path in sorted(Path(self.journals[-1]).glob("*.jsonl")):
-            with path.open("rb") as lines:
-                for line in (line for line in lines if mark in line):
-                    with contextlib.suppress(ValueError):  # Cut short by a kill.
-                        if (event := json.loads(line.decode())) and (not having or having in event):
-                            yield event
 
 
 def _open_stores(run: Run, location: str) -> list[Files]:

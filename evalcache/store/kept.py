@@ -18,8 +18,10 @@ class Kept(Generic[T]):
 
     def get(self, name: Hashable) -> T | None:
         with self._lock:
-            pair = self._values.get(name)
-        return pair[0] if pair else None
+            try:
+                return self._values[name][0]
+            except KeyError:
+                return None
 
     def put(self, name: Hashable, value: T, size: int) -> None:
         if size <= self._values.maxsize:

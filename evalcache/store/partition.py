@@ -26,6 +26,7 @@ _SCANS = 4
 # A writer merges the segments that are less full than this, once there are that many. Each row is
 # thus written four times at most, and checkpoints of 256 rows are seldom touched.
 _TIERS = ((1 / 512, 16), (1 / 32, 16), (1 / 2, 64))
+_SEGMENT, _PLACE = attrgetter("segment"), attrgetter("segment", "number")
 
 
 @dataclasses.dataclass(eq=False)
@@ -225,18 +226,22 @@ class Partition:
     def _candidates(self, prefixes: set[int]) -> list[_Group]:
         """The groups that may hold one of these keys."""
         self._searches += 1
-        groups = itertools.chain.from_iterable(self._groups.values())
         if self._searches <= _SCANS:
+            groups = self._all_groups()
             return [g for g in groups if g.prefixes is None or not prefixes.isdisjoint(g.prefixes)]
         if self._homes is None:
-            _file_under(homes := dict[int, tuple[_Group, ...]](), groups)
+            _file_under(homes := dict[int, tuple[_Group, ...]](), self._all_groups())
             self._homes = homes
         found = {g for prefix in prefixes for g in self._homes.get(prefix, ()) if not g.is_gone}
-        found.update(g for name in self.damaged for g in self._groups[name] if g.prefixes is None)
-        return sorted(found, key=attrgetter("segment", "number"))
+        for name in self.damaged:
+            found.update(group for group in self._groups[name] if group.prefixes is None)
+        return sorted(found, key=_PLACE)
+
+    def _all_groups(self) -> Iterable[_Group]:
+        return itertools.chain.from_iterable(self._groups.values())
 
     def _payloads(self, groups: list[_Group]) -> Iterator[tuple[str, dict[bytes, bytes]]]:
-        for name, members in itertools.groupby(groups, attrgetter("segment")):
+        for name, members in itertools.groupby(groups, _SEGMENT):
             unread = []
             for group in members:
                 if kept := self._kept.get(group):

@@ -72,7 +72,8 @@ class Endpoint:
 
 
 def _name(match: re.Match[str], body: Body) -> str:
-    return unquote(match.groupdict().get("model") or "") or str(body.get("model", "(unnamed)"))
+    in_path = match.groupdict().get("model")
+    return unquote(in_path) if in_path else str(body.get("model", "(unnamed)"))
 
 
 def to_request(

@@ -9,7 +9,7 @@ from typing import Any
 Body = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Route:
     name: str
     # The end of the path. What comes before it is the API's address.

@@ -45,7 +45,10 @@ def _library(request: Any) -> Any:
 
 def _response(request: Any, reply: Reply) -> Any:
     library = _library(request)
-    stream = _stream_class(library)(reply.pieces, Exchange(None))
+    if len(reply.pieces) == 1:
+        stream = library.ByteStream(reply.pieces[0])
+    else:
+        stream = _stream_class(library)(reply.pieces, Exchange(None))
     return library.Response(reply.status, headers=reply.headers, stream=stream)
 
 
