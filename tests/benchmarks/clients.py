@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+from evalcache.run.state import current
 from tests.benchmarks.measuring import in_new_process, prompts, timed_in_session
 from tests.support.commands import EVALCACHE, environment
 from tests.support.model_server import chat
@@ -64,16 +65,15 @@ def in_turns(asks, asked, size):
     return seconds
 
 
-def sdk(url, is_async, *, in_memory=False):
+def sdk(url, is_async, transport=None):
     """A function that sends a list of bodies, one after another."""
     import httpx2
     import openai
 
     options = {"base_url": url, "api_key": "dummy"}
-    if in_memory:
-        ready = httpx2.MockTransport(lambda _: httpx2.Response(200, content=REPLY, headers=HEADERS))
+    if transport:
         client = httpx2.AsyncClient if is_async else httpx2.Client
-        options["http_client"] = client(transport=ready)
+        options["http_client"] = client(transport=transport)
     create = (openai.AsyncOpenAI if is_async else openai.OpenAI)(**options).chat.completions.create
     loop = asyncio.new_event_loop()
 
@@ -90,27 +90,29 @@ def sdk(url, is_async, *, in_memory=False):
     return ask
 
 
-def misses(url, is_async, store):
-    """Seconds for a call. They take no turns, as the store is written in the background."""
-    ask, (first, *rest) = sdk(url, is_async), bodies(CALLS)
+def with_sdk(url, is_async, is_warm):
+    """Seconds for a call under evalcache, its session's start and end included, and without."""
+    import httpx2
+
+    if is_warm:
+        other = httpx2.MockTransport(lambda _: httpx2.Response(200, content=REPLY, headers=HEADERS))
+    else:  # A copy of the class, from before the session patches it.
+        real = httpx2.AsyncHTTPTransport if is_async else httpx2.HTTPTransport
+        other = type("Uncached", real.__bases__, dict(vars(real)))()
+    cached, peer = sdk(url, is_async), sdk(url, is_async, other)
+    (first, *rest), seconds = bodies(CALLS), []
+
+    def ask_and_store(asked):
+        cached(asked)
+        current().flush()  # Or the writer's thread would work in the other side's turn.
 
     def prepare():
-        ask([first])
-        return lambda: ask(rest)
+        in_turns([cached, peer], [first], 1)
+        # A turn of misses lasts about as long as the writer would wait.
+        asks, size = ([cached, peer], 50) if is_warm else ([ask_and_store, peer], 300)
+        return lambda: seconds.extend(in_turns(asks, rest, size))
 
-    return timed_in_session(prepare, store, time.perf_counter) / CALLS
-
-
-def hits(url, is_async, store):
-    """Seconds for a hit, the session's start and end included, and for a reply in memory."""
-    asks, (first, *rest) = [sdk(url, is_async, in_memory=m) for m in (False, True)], bodies(CALLS)
-    seconds = []
-
-    def prepare():
-        in_turns(asks, [first], 1)
-        return lambda: seconds.extend(in_turns(asks, rest, 50))
-
-    both = timed_in_session(prepare, store, time.perf_counter)
+    both = timed_in_session(prepare, f"sdk-{is_async}", time.perf_counter)
     return (both - seconds[1]) / CALLS, seconds[1] / CALLS
 
 
@@ -164,8 +166,8 @@ def compared(seconds, floor, name):
 def run():
     with bare_server() as url:
         for is_async, name in ((True, "async SDK"), (False, "SDK")):
-            uncached, miss = (in_new_process(misses, url, is_async, s) for s in (None, name))
-            hit, memory = in_new_process(hits, url, is_async, name)
+            miss, uncached = in_new_process(with_sdk, url, is_async, False)
+            hit, memory = in_new_process(with_sdk, url, is_async, True)
             result = compared(hit, memory, "a reply in memory")
             yield f"A hit through the {name}", result, "1.5x at most", hit <= 1.5 * memory
             result = compared(miss, uncached, "uncached")
