@@ -89,7 +89,7 @@ class Cache:
             if wanted := _without(wanted, found):
                 found |= self._read(store, wanted, store.files.listing_seconds * alone)
         for task, members in tasks.items():
-            for entry in (e for e in members if e.formerly and e.key not in found):
+            for entry in [e for e in members if e.formerly and e.key not in found]:
                 if payload := found.get(entry_key(model.id, entry.formerly, entry.draw)):
                     found[entry.key] = payload
                     if self.run.writes:  # Without its secrets, so that it can be packed.
@@ -304,7 +304,10 @@ class Cache:
 
     def _seconds(self, model: ModelIdentity, task: str) -> float:
         folder = layout.partition_folder(model.id, task)
-        return next(filter(None, (store[folder].seconds_for_a_row for store in self._stores)), 0)
+        for store in self._stores:
+            if seconds := store[folder].seconds_for_a_row:
+                return seconds
+        return 0
 
     def _read(self, store: Partitions, wanted: _Wanted, max_age: float) -> dict[bytes, bytes]:
         def read(folder: str) -> dict[bytes, bytes]:
@@ -324,8 +327,10 @@ class Cache:
 
 
 def _without(wanted: _Wanted, found: Mapping[bytes, bytes]) -> _Wanted:
+    if not found:
+        return wanted
     left = ((f, {k: v for k, v in own.items() if k not in found}) for f, own in wanted.items())
-    return {folder: own for folder, own in left if own} if found else wanted
+    return {folder: own for folder, own in left if own}
 
 
 def payload_of(response: Any) -> tuple[bytes, Any]:

@@ -39,5 +39,5 @@ def is_computing() -> bool:
     """A model may hand its calls to any thread but the main one and those that ask models."""
     if _inside.get() or evalcache_watch.started_by_a_model:
         return True
-    is_main = threading.current_thread() is threading.main_thread()
-    return bool(_blocks) and not (is_main or hasattr(_thread, "asks_models"))
+    may_help = bool(_blocks) and not hasattr(_thread, "asks_models")
+    return may_help and threading.current_thread() is not threading.main_thread()

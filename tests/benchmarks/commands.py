@@ -17,6 +17,12 @@ def start(environment):
     return time.perf_counter() - began
 print(min(start(None) for _ in range(30)) - min(start(plain) for _ in range(30)))
 """
+IMPORTS = """
+import openai, time
+start = time.perf_counter()
+import evalcache.adapters.http.with_httpx
+print(time.perf_counter() - start)
+"""
 
 
 def run():
@@ -24,6 +30,10 @@ def run():
     yield "Start of a Python that uses no harness", f"{added * 1000:+.1f} ms", "20 ms", added < 0.02
     seconds = min(measure_process(EVALCACHE, "--help")[0] for _ in range(5))
     yield "`--help`", f"{seconds:.2f} s", "0.3 s", seconds < 0.3
+    seconds, megabytes, _ = min(measure_process(EVALCACHE, "run", "--", "true") for _ in range(5))
+    yield "`run` itself", f"{seconds:.2f} s, {megabytes:.0f} MB"
+    seconds = min(float(measure_process(sys.executable, "-c", IMPORTS)[2]) for _ in range(5))
+    yield "Imports at a script's first model call", f"{seconds:.2f} s"
 
     store = ["--store", million_rows()]
     seconds = measure_process(EVALCACHE, "ls", *store)[0]

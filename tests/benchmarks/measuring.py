@@ -8,6 +8,7 @@ import random
 import string
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,7 @@ def timed_in_session(prepare, store, clock=time.process_time):
     with contextlib.ExitStack() as stack:
         seconds = 0
         if store:
+            import_module("evalcache._api")  # `commands` measures the imports.
             begin = evalcache.session(store=store)
             seconds += timed(lambda: stack.enter_context(begin), clock)
         return seconds + timed(prepare(), clock) + timed(stack.close, clock)

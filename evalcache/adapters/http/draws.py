@@ -11,7 +11,7 @@ import struct
 import tempfile
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 from evalcache.errors import EvalcacheError
@@ -36,7 +36,7 @@ class Draws:
         weakref.finalize(self, self._file.close)
         self._read = 0
         self._name = secrets.token_bytes(8)
-        self._taken = Counter[bytes]()
+        self._taken = defaultdict[bytes, int](int)
         self._free: dict[bytes, list[int]] = defaultdict(list)
         self._lock = threading.RLock()
 

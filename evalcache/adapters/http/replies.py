@@ -28,6 +28,7 @@ _TOKENS = {
         "output_tokens",
     ),
 }
+_NESTED = (dict, list)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -154,12 +155,14 @@ def _texts(route: Route, events: list[Any]) -> list[str]:
     return ["".join(texts[index]) for index in sorted(texts)]
 
 
-def _members(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
-    for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+def _members(value: Any, names: Collection[str]) -> list[tuple[str, Any]]:
+    found = []
+    for name, member in value.items() if type(value) is dict else enumerate(value):
         if name in names:
-            yield str(name), member
-        elif isinstance(member, dict | list) and name not in ("embedding", "logprobs", "tools"):
-            yield from _members(member, names)
+            found.append((str(name), member))
+        elif type(member) in _NESTED and name not in ("embedding", "logprobs", "tools"):
+            found += _members(member, names)
+    return found
 
 
 def _text_within(value: Any) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """An HTTP call of a model, as our model and request."""
 
 import functools
-import itertools
 import json
 import math
 import re
@@ -96,7 +95,8 @@ def to_request(
             params.setdefault(f"url {name}=", []).append(
                 value if name in _READABLE_QUERIES else masked(value)
             )
-    for name, value in filter(None, itertools.starmap(_keyed_header, headers)):
+    keyed = [_keyed_header(name, value) for name, value in headers if _may_be_keyed(name)]
+    for name, value in filter(None, keyed):
         params.setdefault(f"header {name}", []).append(value)
     return Request(question, task=route.name, params=params)
 
@@ -127,11 +127,16 @@ def is_deterministic(route: Route, body: Body) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
+def _may_be_keyed(name: str) -> bool:
+    return not _UNKEYED.fullmatch(name.lower())
+
+
+@functools.lru_cache(maxsize=256)
 def _keyed_header(given: str, value: str) -> tuple[str, Any] | None:
     name = given.lower()
     if name in _READABLE_HEADERS:
         return name, value
-    if _UNKEYED.fullmatch(name) or is_secret(name, value, parent="headers"):
+    if is_secret(name, value, parent="headers"):
         return None
     return name, without_credentials({"headers": {name: value}})["headers"]
 
