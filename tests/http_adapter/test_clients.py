@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import threading
 import time
 
@@ -16,7 +17,7 @@ from evalcache.store.partition import Partition
 from tests.http_adapter import clients
 from tests.http_adapter.clients import ASKED, CLIENTS, KEY, ask
 from tests.support.commands import counts, tree
-from tests.support.stores import command
+from tests.support.stores import command, segments
 
 every_client = pytest.mark.parametrize("client", CLIENTS)
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -165,6 +166,35 @@ def test_tasks_get_their_draws_in_order_and_a_slow_store_does_not_stall_them(ser
             runs.append(asyncio.run(repeats()))
     assert (runs[0], len(set(runs[0]))) == (runs[1], 12)
     assert threads and threading.main_thread() not in threads
+
+
+def test_a_quick_hit_outlasts_a_failed_read(server, monkeypatch):
+    def ask_each():
+        return [ask(CLIENTS[0], server.root, False) for _ in range(3)]
+
+    def fail_every_other_time(*args):
+        attempts.append(args)
+        if len(attempts) % 2 == 0:
+            raise OSError(errno.EIO, "Input/output error")
+        return glance(*args)
+
+    with evalcache.session():
+        stored = ask_each()
+    attempts, glance = [], Partition.glance
+    monkeypatch.setattr(Partition, "glance", fail_every_other_time)
+    with evalcache.session() as session:
+        assert ask_each() == stored
+    assert (session.report["hits"], len(attempts)) == (3, 5)
+
+
+def test_a_quick_hit_in_a_source_does_not_hide_damage_in_the_store(server):
+    for store, draws in (("own", 1), ("source", 2)):
+        with evalcache.session(store=store):
+            answers = [ask(CLIENTS[0], server.root, False) for _ in range(draws)]
+    segments("own")[0].with_name("junk.parquet").write_text("junk")
+    with evalcache.session(store="own", sources=["source"]) as session:
+        assert [ask(CLIENTS[0], server.root, False) for _ in range(2)][1] == answers[1]
+    assert "Damage in 1 file" in session.report["warnings"][0]
 
 
 def test_a_removed_row_stops_being_a_quick_hit(server, monkeypatch):
