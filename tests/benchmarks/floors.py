@@ -1,6 +1,7 @@
 """The work that no cache of this format can avoid, done by its libraries alone."""
 
 import dataclasses
+import gc
 import itertools
 import math
 import operator
@@ -31,37 +32,10 @@ AS_A_SEGMENT = {
 
 
 def run_of_a_harness(is_cold):
-    """Keys, checksums and a synced file for each chunk. No types are checked, and none counted."""
-    queries, responses = prompts(ROWS), list(map(response_fields, token_rows(ROWS)))
-    Path("floor").mkdir(exist_ok=True)
-    pa.array([])  # It imports pandas.
+    """What the keys, the format and the checks ask for, each in one flat pass.
 
-    def write():
-        for start in range(0, ROWS, CHUNK):
-            requests = [pack({"query": query}) for query in queries[start : start + CHUNK]]
-            keys = [blake3(request).digest() for request in requests]
-            payloads = list(map(pack, responses[start : start + CHUNK]))
-            sums = [blake3(payload).digest() for payload in payloads]
-            table = pa.table([keys, sums, payloads, requests], ["key", "sum", "payload", "request"])
-            with Path(f"floor/{start}").open("wb") as file:
-                pq.write_table(table, file, compression="zstd", use_dictionary=False)
-                os.fsync(file.fileno())
-
-    def read():
-        found = {}
-        for path in Path("floor").iterdir():
-            table = pq.ParquetFile(path).read(["key", "sum", "payload"], use_threads=False)
-            for key, sum_, payload in zip(*table.to_pydict().values(), strict=True):
-                assert blake3(payload).digest() == sum_
-                found[key] = payload
-        return [unpack(found[blake3(pack({"query": query})).digest()]) for query in queries]
-
-    with gc_paused():
-        return timed(write if is_cold else read)
-
-
-def checked_cold_run():
-    """The same with what the keys, the format and the checks ask for, each in one flat pass."""
+    It imports lighteval, like the run beside it, as that makes later pages of memory dearer.
+    """
     from lighteval.models.model_output import ModelResponse
 
     from tests.support.harness import doc
@@ -69,20 +43,22 @@ def checked_cold_run():
     docs = list(map(doc, prompts(ROWS)))
     responses = [ModelResponse(**response_fields(row)) for row in token_rows(ROWS)]
     names = [field.name for field in dataclasses.fields(docs[0])]
-    read, plain = operator.attrgetter(*names), {type(None), bool, int, str, list, dict}
-    Path("checked").mkdir()
-    folder = os.open("checked", os.O_RDONLY)
-    pa.array([])
+    fields_of, plain = operator.attrgetter(*names), {type(None), bool, int, str, list, dict}
+    Path("floor").mkdir(exist_ok=True)
+    folder, got = os.open("floor", os.O_RDONLY), []
+    pa.array([])  # It imports pandas.
+
+    def encoded(asked):
+        assert plain.issuperset(map(type, itertools.chain(*asked)))
+        return [pack(dict(zip(names, values, strict=True))) for values in asked]
 
     def write():
         for start in range(0, ROWS, CHUNK):
-            asked = list(map(read, docs[start : start + CHUNK]))
-            answers = list(map(vars, responses[start : start + CHUNK]))
+            requests = encoded(asked := list(map(fields_of, docs[start : start + CHUNK])))
             copies = list(itertools.starmap(type(docs[0]), asked))
-            members = itertools.chain(*asked, *map(dict.values, answers))
-            assert plain.issuperset(map(type, members))
+            answers = list(map(vars, responses[start : start + CHUNK]))
+            assert plain.issuperset(map(type, itertools.chain(*map(dict.values, answers))))
             assert all(type(sum(answer["input_tokens"])) is int for answer in answers)
-            requests = [pack(dict(zip(names, values, strict=True))) for values in asked]
             payloads = list(map(pack, answers))
             columns = {
                 "key": [blake3(request).digest() for request in requests],
@@ -91,15 +67,31 @@ def checked_cold_run():
                 "payload": payloads,
                 "request": requests,
             }
-            with (path := Path("checked/part")).open("wb") as file:
+            with (path := Path("floor/part")).open("wb") as file:
                 pq.write_table(pa.table(columns), file, **AS_A_SEGMENT)
                 file.flush()
                 os.fsync(file.fileno())
-            path.rename(f"checked/{start}")
+            path.rename(f"floor/{start}")
             os.fsync(folder)
 
-    with gc_paused():
-        return timed(write)
+    def read():
+        found = {}
+        for path in Path("floor").iterdir():
+            table = pq.ParquetFile(path).read(["key", "sum", "payload"], use_threads=False)
+            for key, sum_, payload in zip(*table.to_pydict().values(), strict=True):
+                assert blake3(payload).digest() == sum_
+                found[key] = payload
+        for request in encoded(list(map(fields_of, docs))):
+            got.append(ModelResponse(**unpack(found[blake3(request).digest()])))
+
+    def work():
+        with gc_paused():
+            (write if is_cold else read)()
+        gc.collect(0)  # It is due, and would come with the next object.
+
+    seconds = timed(work)
+    assert is_cold or got == responses
+    return seconds
 
 
 def decoding(count):

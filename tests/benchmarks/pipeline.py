@@ -7,7 +7,7 @@ from lighteval.models.model_output import ModelResponse
 from lighteval.tasks.requests import SamplingMethod
 from lighteval.utils.cache_management import SampleCache, cached
 
-from tests.benchmarks.floors import checked_cold_run, run_of_a_harness
+from tests.benchmarks.floors import run_of_a_harness
 from tests.benchmarks.measuring import (
     ROWS,
     in_new_process,
@@ -75,8 +75,5 @@ def run():
         if not start:
             floor = in_new_process(run_of_a_harness, name.startswith("Cold"))
             yield "The same with the bare libraries", versus(floor, theirs, "stock")
-        if name.startswith("Cold"):
-            floor = in_new_process(checked_cold_run)
-            yield "The same with the keyed fields and the checks", versus(floor, theirs, "stock")
     seconds = in_new_process(measure, "held", 0, ROWS, False)
     yield "Cold run of a model that holds all its responses, CPU", f"{seconds:.1f} s"

@@ -71,16 +71,23 @@ def million_rows():
     return Path("million")
 
 
+def after_a_rest(function, *arguments):
+    """A virtual machine may give free memory back to its host, after which it is dearer to touch.
+
+    Without the rest, a process would gain from what the one before it has just freed.
+    """
+    time.sleep(15)
+    return in_new_process(function, *arguments)
+
+
 def run():
     for name, writes, target in (("Write", True, 3), ("Read", False, 1.3)):
-        mine, other = (
-            in_new_process(way, ROWS, writes) for way in (with_evalcache, with_diskcache)
-        )
+        mine, other = (after_a_rest(way, ROWS, writes) for way in (with_evalcache, with_diskcache))
         result = versus(mine, other, "diskcache")
         yield f"{name} {ROWS:,} rows", result, f"{target}x faster", other / mine >= target
-        growth = in_new_process(with_evalcache, 10 * ROWS, writes) / mine
+        growth = after_a_rest(with_evalcache, 10 * ROWS, writes) / mine
         yield f"{name} ten times the rows", f"{growth:.1f}x the time", "12x", growth <= 12
-    few, many = (in_new_process(decoding, rows) for rows in (ROWS, 10 * ROWS))
+    few, many = (after_a_rest(decoding, rows) for rows in (ROWS, 10 * ROWS))
     yield "Only decode ten times the responses", f"{many / few:.1f}x the time"
 
     million_rows()
