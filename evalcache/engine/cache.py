@@ -1,5 +1,6 @@
 """The one path between requests and stores: `lookup`, `admit` the misses, `commit` answers."""
 
+import base64
 import contextlib
 import functools
 import math
@@ -286,8 +287,9 @@ class Cache:
         for lender in {each.id: each for e in hits if (each := self.borrowed.get(e.key))}.values():
             lent = [entry for entry in hits if self.borrowed.get(entry.key) == lender]
             used = uses((entry_key(lender.id, e.request, e.draw), found[e.key]) for e in lent)
-            self.run.count({"id": lender.id}, hits[0].task, {}, used)
-            self.run.note({"borrowed": lender._asdict() | {"hits": len(lent)}})
+            where = {"model": {"id": lender.id}, "task": hits[0].task}
+            where["used"] = base64.b64encode(used).decode()
+            self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
 
     def _offer(self, model: ModelIdentity, misses: Sequence[Entry]) -> None:
         """Say so, once, if the run is about to pay for what --reuse-across would give."""

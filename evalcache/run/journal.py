@@ -1,9 +1,10 @@
-"""The lines in which a process notes what it does, as it happens.
+"""The lines of JSON in which a process notes what it does, as it happens.
 
-An event is a JSON object. Counts come with every request, so they have a quicker form, a tally.
-The newline comes first in each, to end a line that a full disk or a kill cut short.
+Counts come with every request, so they are written and summed by quicker means, as tallies.
+The newline comes first, to end a line that a full disk or a kill cut short.
 """
 
+import base64
 import contextlib
 import functools
 import json
@@ -16,12 +17,13 @@ import msgspec
 Event = dict[str, Any]
 
 
-class _Tally(msgspec.Struct, array_like=True, gc=False):
-    # The model and the task, as JSON. msgspec would refuse the lone surrogates that names can hold.
-    subject: bytes
+class _Tally(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    # Encoded beforehand, as msgspec would refuse the lone surrogates that a name can hold.
+    model: msgspec.Raw
+    task: msgspec.Raw
     counts: Mapping[str, int]
     used: bytes
-    saved: Mapping[str, float | int | None]
+    saved: Mapping[str, float | int]
 
 
 _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
@@ -35,31 +37,33 @@ def event_line(event: Event) -> bytes:
 def tally_line(
     model: Event, task: str, counts: Mapping[str, int], used: bytes, saved: Mapping[str, float]
 ) -> bytes:
-    return b"\n" + _encode_tally(_Tally(_subject(task, *model.items()), counts, used, saved))
+    return b"\n" + _encode_tally(_Tally(*_subject(task, *model.items()), counts, used, saved))
 
 
 @functools.lru_cache(maxsize=1024)
-def _subject(task: str, *model: tuple[str, Any]) -> bytes:
-    return _to_json({"model": dict(model), "task": task}).encode()
+def _subject(task: str, *model: tuple[str, Any]) -> tuple[msgspec.Raw, msgspec.Raw]:
+    return msgspec.Raw(_to_json(dict(model))), msgspec.Raw(_to_json(task))
 
 
 def read(path: Path, having: str = "") -> list[Event]:
-    """All events, or those with a field. A subject's tallies make one, where the first stood."""
+    """All events, or those with a field. One task's tallies make one, where the first stood."""
     mark = f'"{having}":'.encode() if having else b""
     events: list[Event] = []
-    sums: dict[bytes, Event] = {}
+    sums: dict[tuple[bytes, bytes], Event] = {}
     with path.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError, msgspec.DecodeError):
-                if not line.startswith(b"["):
-                    events += [json.loads(line)] if mark in line else []
-                elif having in ("", "used"):
-                    tally = _decode_tally(line)
-                    if tally.subject not in sums:
-                        empty = {"counts": {}, "used": bytearray(), "saved": {}}
-                        events.append(sums.setdefault(tally.subject, empty))
-                        empty |= json.loads(tally.subject)
-                    _add(tally, sums[tally.subject])
+        for line in (line for line in lines if mark in line):
+            try:
+                tally = _decode_tally(line)
+            except msgspec.DecodeError:
+                with contextlib.suppress(ValueError):
+                    events.append(json.loads(line))
+                continue
+            if (subject := (bytes(tally.model), bytes(tally.task))) not in sums:
+                sums[subject] = json.loads(line) | {"counts": {}, "used": bytearray(), "saved": {}}
+                events.append(sums[subject])
+            _add(tally, sums[subject])
+    for event in sums.values():
+        event["used"] = base64.b64encode(event["used"]).decode()
     return [event for event in events if not having or having in event]
 
 
@@ -67,4 +71,4 @@ def _add(tally: _Tally, event: Event) -> None:
     event["used"] += tally.used
     for totals, numbers in ((event["counts"], tally.counts), (event["saved"], tally.saved)):
         for name, number in numbers.items():
-            totals[name] = totals.get(name, 0) + (number or 0)
+            totals[name] = totals.get(name, 0) + number

@@ -1,5 +1,6 @@
 """The responses that a run used, and the digest that stands for them."""
 
+import base64
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ def uses(answers: Iterable[tuple[bytes, bytes]]) -> bytes:
 def used_in(events: Iterable[dict[str, Any]]) -> Used:
     used: Used = {}
     for event in events:
-        if block := bytes(event.get("used", b"")):
+        if block := base64.b64decode(event.get("used", "")):
             folder = layout.partition_folder(event["model"]["id"], event["task"])
             starts = range(0, len(block), USE_SIZE)
             used.setdefault(folder, set()).update([block[at : at + USE_SIZE] for at in starts])

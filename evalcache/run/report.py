@@ -25,10 +25,10 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
         if lender := event.get("borrowed"):
             borrowed.setdefault(lender["id"], lender | {"hits": 0})["hits"] += lender["hits"]
         for what, amount in event.get("saved", {}).items():
-            saved[what] += amount
+            saved[what] += amount or 0  # A time that is not finite was written as null.
         for kind in messages.keys() & event.keys():
             messages[kind][event[kind]] = None
-        if "name" not in event.get("model", ()):  # A lender has only its id.
+        if "counts" not in event:
             continue
         model_id, name = event["model"]["id"], event["task"]
         if model_id not in models:
