@@ -32,7 +32,7 @@ _CANDIDATES_COMPARED = 16
 _MORE_ROWS = 20_000
 _REASONS_WITH_EXAMPLES = 10
 # Reasons are put off while finding them takes more than this share of the run.
-_SHARE_OF_RUN = 0.01
+_SHARE_OF_RUN = 0.02
 
 
 class Reason(NamedTuple):
