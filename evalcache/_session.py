@@ -1,6 +1,6 @@
 """Turns the cache on for a block of code and the processes that it starts.
 
-`evalcache run` only waits for its command, so the engine and pyarrow are imported where needed.
+The engine and pyarrow are imported late, so that `evalcache run` can start its command first.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from evalcache.run.exits import explained
 from evalcache.run.receipt import receipt_of, used_in
 from evalcache.run.record import is_key_variable, record_of
 from evalcache.run.report import build_report, summary
-from evalcache.run.state import UNWRITTEN, Run, enclosing, entered
+from evalcache.run.state import Run, enclosing, entered
 from evalcache.run.terminal import say
 from evalcache.store import runs
 
@@ -80,14 +80,19 @@ class Session:
             "lower_bound": bool(report["misses"]) and any("stopped" in event for event in events),
         }
 
-    def _end(self, command: Sequence[str], report_file: Path | None) -> None:
-        run = self._run
-        if any(Path(run.journals[-1]).glob(f"*{UNWRITTEN}")):
-            from evalcache.engine.cache import Cache
-            from evalcache.engine.writer import left_behind
+    def _load_engine(self) -> None:
+        """Not at the end, when answers may have to be saved in haste, or the install be gone."""
+        from evalcache.engine.cache import Cache
 
-            for batch in left_behind(run):
-                Cache.of(run, batch.store).writer.write_soon(batch)
+        Cache.of(self._run)
+
+    def _end(self, command: Sequence[str], report_file: Path | None) -> None:
+        from evalcache.engine.cache import Cache
+        from evalcache.engine.writer import left_behind
+
+        run = self._run
+        for batch in left_behind(run):
+            Cache.of(run, batch.store).writer.write_soon(batch)
         run.flush(at_end=True)
         with gc_paused():
             used = used_in(events := list(run.events()))
@@ -135,12 +140,10 @@ def session(
     reuse_across: Sequence[str] | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
-    from evalcache.engine.cache import Cache
-
     run = Run("", replay, off, False, model_version, checkpoint_every, recheck, http, tag, dry_run)
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     with running(run, settle(store, sources, strict, reuse_across), report, max_misses) as opened:
-        Cache.of(opened._run)  # Before any fork, or each worker would import it.
+        opened._load_engine()  # Before any fork, or each worker would import it.
         evalcache_watch.install()
         try:
             with contextlib.suppress(DryRunEnded if dry_run else ()):  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
@@ -15,7 +15,10 @@ _FROM_KEYBOARD = {getattr(signal, name, None) for name in ("SIGINT", "SIGQUIT")}
 
 
 def run_command(
-    command: Sequence[str], stdout: IO[str] | None = None, environment: dict[str, str] | None = None
+    command: Sequence[str],
+    stdout: IO[str] | None = None,
+    environment: dict[str, str] | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> int:
     """Returns the exit status, or minus the signal that killed the command."""
     child: subprocess.Popen[bytes] | None = None
@@ -41,6 +44,7 @@ def run_command(
     )
     for number in early:
         child.send_signal(number)
+    meanwhile()
     return child.wait()
 
 

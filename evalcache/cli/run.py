@@ -112,7 +112,7 @@ def run(
             stack.enter_context(serving(server, opened._run))
             variables = environment(server)
         try:
-            status = run_command(command, environment=variables)
+            status = run_command(command, environment=variables, meanwhile=opened._load_engine)
         except OSError as error:
             message = f"Cannot run {command[0]}: {error.strerror}. Check the command after --."
             opened._run.note({"error": message})

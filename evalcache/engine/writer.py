@@ -22,7 +22,7 @@ from evalcache.canonical import decode
 from evalcache.engine.served import Sighting, is_still_served
 from evalcache.errors import StoreError
 from evalcache.identity.servers import Server
-from evalcache.run.state import UNWRITTEN, Run
+from evalcache.run.state import Run
 from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.files import LocalFiles
@@ -190,7 +190,7 @@ class Writer:
             data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:4], origin])
             with contextlib.suppress(OSError):
                 if self._copy is None:
-                    path = Path(folder, f"{os.getpid()}-{secrets.token_hex(4)}{UNWRITTEN}")
+                    path = Path(folder, f"{os.getpid()}-{secrets.token_hex(4)}.unwritten")
                     self._copy = io.FileIO(path, "a")
                     self._copies.append(path)
                 self._copy.write(len(data).to_bytes(8, "big") + data)
@@ -206,7 +206,7 @@ class Writer:
 
 def left_behind(run: Run) -> Iterator[Batch]:
     """The answers that the run's other processes have not stored."""
-    for path in Path(run.journals[-1]).glob(f"*{UNWRITTEN}"):
+    for path in Path(run.journals[-1]).glob("*.unwritten"):
         if not path.name.startswith(f"{os.getpid()}-"):
             # A kill may have cut the last batch short.
             with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:

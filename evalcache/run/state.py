@@ -27,9 +27,6 @@ from evalcache.store.layout import DIGESTS, open_existing_store, open_store
 
 T = TypeVar("T")
 
-# In a journal's folder: the files that hold answers until they are stored.
-UNWRITTEN = ".unwritten"
-
 
 @dataclasses.dataclass(eq=False)
 class Run:

@@ -108,9 +108,17 @@ def test_a_python_that_uses_no_harness_loads_almost_nothing():
     }
 
 
-@pytest.mark.parametrize("words", ["--help", "run -- true"])
-def test_the_command_imports_nothing_heavy(words):
-    imported = execute(EVALCACHE, *words.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+BEFORE_THE_COMMAND = (
+    "import os, subprocess; from evalcache.cli.app import app\n"
+    "subprocess.Popen = lambda *args, **options: os._exit(0); app(['run', 'true'])"
+)
+
+
+@pytest.mark.parametrize(
+    "words", [(EVALCACHE, "--help"), (sys.executable, "-c", BEFORE_THE_COMMAND)]
+)
+def test_help_and_the_start_of_a_command_wait_for_nothing_heavy(words):
+    imported = execute(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}, check=True).stderr
     assert "typer" in imported
     assert not [name for name in ("torch", "pandas", "pyarrow", "lighteval") if name in imported]
 

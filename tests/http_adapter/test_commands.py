@@ -63,6 +63,17 @@ def test_a_killed_script_keeps_the_answer_that_it_had(server):
     assert run(sys.executable, "-c", POST + "os.kill(os.getpid(), 9)", status=-9)[1]["stored"] == 1
 
 
+def test_a_killed_script_s_answer_is_stored_though_evalcache_was_uninstalled_meanwhile(server):
+    shutil.copytree(Path(api.__file__).parent, "installed/evalcache")
+    script = POST + (
+        "import psutil, shutil\n"
+        "while psutil.Process().parent().status() != 'sleeping': pass\n"
+        "shutil.rmtree('installed'); os.kill(os.getpid(), 9)"
+    )
+    variables = {"PYTHONPATH": str(Path("installed").absolute())}
+    assert run(sys.executable, "-c", script, status=-9, env=variables)[1]["stored"] == 1
+
+
 def test_the_summary_says_if_the_command_failed_first():
     assert "failed first" in run("false", status=1)[1]["warnings"][0]
 
