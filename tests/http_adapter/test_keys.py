@@ -154,6 +154,14 @@ def test_a_header_that_is_signed_is_sent_as_it_is(post, server):
     assert server.calls[0].headers["Accept-Encoding"] == "gzip"
 
 
+def test_credentials_may_be_given_as_bytes(post, server):
+    assert [counts(post(headers={"Authorization": b"Basic \xe9"})) for _ in "12"] == [
+        (0, 1),
+        (1, 0),
+    ]
+    assert server.calls[0].headers["Authorization"] == "Basic \xe9"
+
+
 def test_every_choice_and_its_odds_are_part_of_the_answer():
     def read(text="b", logprob=-1.0):
         odds = {"content": [{"token": "a", "logprob": logprob}]}

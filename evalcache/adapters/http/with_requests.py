@@ -18,6 +18,8 @@ def send(real: Any, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> An
     run, exchange = current(), None
     if run and may_reach_a_model(request.method, request.url):
         body = request.body.encode() if isinstance(request.body, str) else request.body or b""
+        if isinstance(given := request.headers.get("Authorization"), bytes):
+            request.headers["Authorization"] = given.decode("latin-1")  # It is sent the same.
         exchange = begin(run, request.url, request.headers, body if type(body) is bytes else None)
     if exchange is None:
         return real(request, *args, **kwargs)
