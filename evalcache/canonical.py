@@ -41,6 +41,11 @@ class Described:
     value: Any
 
 
+def as_name(stored: Any) -> Any:
+    """The name of a model, task, split or method, which may have been the member of an enum."""
+    return stored.value if type(stored) is Described else stored
+
+
 class _Unencodable(Exception):
     def __init__(self, value: object) -> None:
         self.kind = type(value).__qualname__

@@ -287,7 +287,8 @@ class Cache:
         for lender in {each.id: each for e in hits if (each := self.borrowed.get(e.key))}.values():
             lent = [entry for entry in hits if self.borrowed.get(entry.key) == lender]
             used = uses((entry_key(lender.id, e.request, e.draw), found[e.key]) for e in lent)
-            where = {"model": {"id": lender.id}, "task": hits[0].task}
+            where = {"model": {"id": lender.id}, "task": (task := hits[0].task)}
+            where["folder"] = layout.partition_folder(lender.id, task)
             where["used"] = base64.b64encode(used).decode()
             self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from evalcache.canonical import decode
+from evalcache.canonical import as_name, decode
 from evalcache.engine.served import Sighting, is_still_served
 from evalcache.errors import StoreError
 from evalcache.identity.servers import Server
@@ -163,9 +163,9 @@ class Writer:
         about, new = decode(batch.about), [row for row in batch.rows if row.key not in earlier]
         if new:
             origin = decode(new[0].origin)
-            model = {"name": origin["model_name"], "id": about["model_id"]}
+            model = {"name": as_name(origin["model_name"]), "id": about["model_id"]}
             model["verified"] = origin["verified"]
-            self._run.note({"model": model, "task": about["task"], "counts": {"stored": len(new)}})
+            self._run.count(model, as_name(about["task"]), {"stored": len(new)})
         return earlier
 
     def _rescue(self, batches: list[Batch]) -> None:

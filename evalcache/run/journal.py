@@ -14,6 +14,8 @@ from typing import Any
 
 import msgspec
 
+from evalcache.store.layout import partition_folder
+
 Event = dict[str, Any]
 
 
@@ -21,6 +23,7 @@ class _Tally(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     # Encoded beforehand, as msgspec would refuse the lone surrogates that a name can hold.
     model: msgspec.Raw
     task: msgspec.Raw
+    folder: str
     counts: Mapping[str, int]
     used: bytes
     saved: Mapping[str, float | int]
@@ -40,28 +43,29 @@ def tally_line(
     return b"\n" + _encode_tally(_Tally(*_subject(task, *model.items()), counts, used, saved))
 
 
-@functools.lru_cache(maxsize=1024)
-def _subject(task: str, *model: tuple[str, Any]) -> tuple[msgspec.Raw, msgspec.Raw]:
-    return msgspec.Raw(_to_json(dict(model))), msgspec.Raw(_to_json(task))
+@functools.lru_cache(maxsize=1024, typed=True)
+def _subject(task: str, *fields: tuple[str, Any]) -> tuple[msgspec.Raw, msgspec.Raw, str]:
+    """A task that is the member of an enum has its own folder, which its JSON does not tell."""
+    folder = partition_folder((model := dict(fields))["id"], task)
+    return msgspec.Raw(_to_json(model)), msgspec.Raw(_to_json(task)), folder
 
 
 def read(path: Path, having: str = "") -> list[Event]:
     """All events, or those with a field. One task's tallies make one, where the first stood."""
     mark = f'"{having}":'.encode() if having else b""
     events: list[Event] = []
-    sums: dict[tuple[bytes, bytes], Event] = {}
+    sums: dict[tuple[bytes, str], Event] = {}
     with path.open("rb") as lines:
         for line in (line for line in lines if mark in line):
             try:
                 tally = _decode_tally(line)
-            except msgspec.DecodeError:
+                if (subject := (bytes(tally.model), tally.folder)) not in sums:
+                    empty = {"counts": {}, "used": bytearray(), "saved": {}}
+                    events.append(sums.setdefault(subject, json.loads(line) | empty))
+                _add(tally, sums[subject])
+            except (ValueError, msgspec.DecodeError):
                 with contextlib.suppress(ValueError):
                     events.append(json.loads(line))
-                continue
-            if (subject := (bytes(tally.model), bytes(tally.task))) not in sums:
-                sums[subject] = json.loads(line) | {"counts": {}, "used": bytearray(), "saved": {}}
-                events.append(sums[subject])
-            _add(tally, sums[subject])
     for event in sums.values():
         event["used"] = base64.b64encode(event["used"]).decode()
     return [event for event in events if not having or having in event]

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalcache.canonical import hasher
 from evalcache.run.state import Run
-from evalcache.store import layout
+from evalcache.store.layout import partition_folder
 from evalcache.store.rows import checksum
 from evalcache.store.runs import USE_SIZE, Used
 
@@ -20,7 +20,7 @@ def used_in(events: Iterable[dict[str, Any]]) -> Used:
     used: Used = {}
     for event in events:
         if block := base64.b64decode(event.get("used", "")):
-            folder = layout.partition_folder(event["model"]["id"], event["task"])
+            folder = event.get("folder") or partition_folder(event["model"]["id"], event["task"])
             starts = range(0, len(block), USE_SIZE)
             used.setdefault(folder, set()).update([block[at : at + USE_SIZE] for at in starts])
     return used

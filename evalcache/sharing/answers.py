@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from evalcache.canonical import decode, encode_key
+from evalcache.canonical import as_name, decode, encode_key
 from evalcache.engine.differences import between, request_fields
 from evalcache.engine.questions import Questions
 from evalcache.sharing.rows import rows_of
@@ -26,7 +26,8 @@ class _Answer(NamedTuple):
     @property
     def task(self) -> str:
         """Without lighteval's number of shots."""
-        return str(self.request["task"]).rpartition("|")[0] or str(self.request["task"])
+        name = str(as_name(self.request["task"]))
+        return name.rpartition("|")[0] or name
 
     @property
     def slot(self) -> Hashable:
@@ -149,4 +150,5 @@ def _sides(first: dict[str, Any], second: dict[str, Any]) -> list[dict[str, Any]
 
 def _about(old: _Answer, new: _Answer) -> dict[str, Any]:
     keys = {"first_key": old.key, "second_key": new.key}
-    return {"task": new.request["task"], "query": new.request["query"], "draw": new.draw} | keys
+    task = as_name(new.request["task"])
+    return {"task": task, "query": new.request["query"], "draw": new.draw} | keys

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
-from evalcache.canonical import decode
+from evalcache.canonical import as_name, decode
 from evalcache.errors import StoreError
 from evalcache.run.terminal import plural
 from evalcache.store import layout, runs
@@ -43,4 +43,5 @@ def rows_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[tuple[str,
 def placed_rows(record: runs.Record, stores: Sequence[Files]) -> Iterator[Placed]:
     for encoded, members in itertools.groupby(rows_of(record, stores), operator.itemgetter(1)):
         about = decode(encoded)
-        yield Placed(str(about["model_id"]), str(about["task"]), (row for *_, row in members))
+        task = str(as_name(about["task"]))
+        yield Placed(str(about["model_id"]), task, (row for *_, row in members))

@@ -5,7 +5,7 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
-from evalcache.canonical import decode
+from evalcache.canonical import as_name, decode
 from evalcache.errors import StoreError
 from evalcache.keys import names_task
 from evalcache.store import layout
@@ -31,7 +31,7 @@ class PartitionInfo:
 
     @property
     def task(self) -> str | None:
-        return str(self.about["task"]) if self.about else None
+        return str(as_name(self.about["task"])) if self.about else None
 
     @property
     def names(self) -> set[str]:

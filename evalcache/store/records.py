@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from evalcache.canonical import decode
+from evalcache.canonical import as_name, decode
 from evalcache.keys import sample_id
 from evalcache.store import layout
 from evalcache.store.catalog import PartitionInfo
@@ -94,7 +94,8 @@ def _origin(encoded: bytes) -> dict[str, Any]:
         return {}
     origin = decode(encoded)
     written = datetime.fromtimestamp(origin["time"], timezone.utc)
-    return {**origin, "time": written.isoformat(timespec="seconds")}
+    name = as_name(origin["model_name"])
+    return {**origin, "model_name": name, "time": written.isoformat(timespec="seconds")}
 
 
 def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
@@ -107,8 +108,8 @@ def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
         "model": origin.get("model_name"),
         "model_id": model_id,
         "task": task,
-        "split": split,
-        "method": request.get("method"),
+        "split": as_name(split),
+        "method": as_name(request.get("method")),
         "sample_id": sample_id(split, query, choices) if request else None,
         "draw": row.draw,
         "query": query,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalcache.canonical import decode, encode_key, hasher
+from evalcache.canonical import as_name, decode, encode_key, hasher
 from evalcache.store.rows import PREFIX_SIZE, Row, key_prefixes
 
 T = TypeVar("T")
@@ -197,11 +197,17 @@ def _footer(parts: Sequence[bytes | None], rows: int, groups: int, size: int) ->
         None if index is None else memoryview(index).cast("Q"),
         None if clues is None else memoryview(clues).cast("I"),
         about,
-        None if summary is None else Summary(*map(decode(summary).get, Summary._fields)),
+        None if summary is None else _summary(decode(summary)),
         rows,
         groups,
         size,
     )
+
+
+def _summary(fields: Any) -> Summary:
+    stored = Summary(*map(fields.get, Summary._fields))
+    splits = {as_name(split): count for split, count in stored.splits.items()}
+    return stored._replace(splits=splits, model_names=list(map(as_name, stored.model_names)))
 
 
 def _seal(data: bytes) -> bytes:

@@ -9,6 +9,7 @@ import pytest
 
 from evalcache.run import journal
 from evalcache.run.report import build_report
+from evalcache.store.layout import partition_folder
 
 NAMES = ["plain", "lone \udc80 surrogate", 'a "quote"\nand [a line]', ""]
 
@@ -20,7 +21,9 @@ def test_tallies_add_up_beside_lines_that_were_cut_short(scratch, seed):
     for _ in range(60):
         model, task, used = rng.choice(NAMES), rng.choice(NAMES), rng.randbytes(64)
         hits, tokens = rng.randrange(3), rng.choice([1, 2**70])
-        tally = journal.tally_line({"id": model}, task, {"hits": hits}, used, {"tokens": tokens})
+        tally = journal.tally_line(
+            {"id": "m", "name": model}, task, {"hits": hits}, used, {"tokens": tokens}
+        )
         event = journal.event_line({"warning": task})
         line = rng.choice([tally, event])
         if rng.random() < 0.3:
@@ -35,7 +38,7 @@ def test_tallies_add_up_beside_lines_that_were_cut_short(scratch, seed):
 
     read_counts, read_uses = Counter(), {}
     for event in (tallies := journal.read(path, "used")):
-        subject = event["model"]["id"], event["task"]
+        subject = event["model"]["name"], event["task"]
         read_uses[subject] = read_uses.get(subject, b"") + b64decode(event["used"])
         read_counts.update(
             {(*subject, k): n for k, n in (event["counts"] | event["saved"]).items()}
@@ -47,7 +50,7 @@ def test_tallies_add_up_beside_lines_that_were_cut_short(scratch, seed):
 
 def test_a_line_is_plain_json_and_many_tallies_are_read_as_one(scratch):
     line = journal.tally_line({"id": "m"}, "t", {"hits": 1}, b"abc", {"seconds": 0.5})
-    subject = {"model": {"id": "m"}, "task": "t"}
+    subject = {"model": {"id": "m"}, "task": "t", "folder": partition_folder("m", "t")}
     # The process that began the run may have an earlier release, which reads it so.
     one = {"counts": {"hits": 1}, "used": "YWJj", "saved": {"seconds": 0.5}}
     assert json.loads(line) == subject | one
@@ -63,3 +66,9 @@ def test_a_time_that_is_no_number_costs_no_count(scratch, task):
     (path := scratch / "journal").write_bytes(b"".join(lines))
     report = build_report("r", journal.read(path))
     assert (report["hits"], report["saved"]["seconds"]) == (3, 1.5)
+
+
+def test_a_damaged_byte_costs_only_its_line(scratch):
+    lines = [journal.tally_line({"id": "m", "name": n}, "t", {}, b"", {}) for n in "@a"]
+    (path := scratch / "journal").write_bytes(b"".join(lines).replace(b"@", b"\xff"))
+    assert [event["model"]["name"] for event in journal.read(path)] == ["a"]
