@@ -30,8 +30,8 @@ def run():
     yield "Start of a Python that uses no harness", f"{added * 1000:+.1f} ms", "20 ms", added < 0.02
     seconds = min(measure_process(EVALCACHE, "--help")[0] for _ in range(5))
     yield "`--help`", f"{seconds:.2f} s", "0.3 s", seconds < 0.3
-    seconds, megabytes, _ = min(measure_process(EVALCACHE, "run", "--", "true") for _ in range(5))
-    yield "`run` itself", f"{seconds:.2f} s, {megabytes:.0f} MB"
+    seconds, megabytes, _ = min(measure_process(EVALCACHE, "run", "sleep", 2) for _ in range(5))
+    yield "What `run` adds to `sleep 2`", f"{seconds - 2:.2f} s, {megabytes:.0f} MB"
     seconds = min(float(measure_process(sys.executable, "-c", IMPORTS)[2]) for _ in range(5))
     yield "Imports at a script's first model call", f"{seconds:.2f} s"
 
