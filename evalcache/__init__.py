@@ -1,6 +1,6 @@
 """A response cache for LLM evaluation harnesses. Only the names in `__all__` are public."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AmbiguousEntryError",

@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from evalcache.canonical import decode, encode_key
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache, payload_of
@@ -214,10 +212,9 @@ def _entries(
     drawn, entries = dict[bytes, int](), []
     for index, request in enumerate(requests):
         place = index if requests[1:2] else None
-        entry = make_entry(model.id, request, 0, place)
         if request.params and (params := without_credentials(request.params)) is not request.params:
-            cleaned = make_entry(model.id, dataclasses.replace(request, params=params), 0, place)
-            entry = replace(cleaned, formerly=entry.request)
+            request = dataclasses.replace(request, params=params)
+        entry = make_entry(model.id, request, 0, place)
         number = drawn.get(entry.key, draw)
         drawn[entry.key] = number + repeats_are_draws
         entries.append(redrawn(model.id, entry, number) if number else entry)

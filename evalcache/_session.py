@@ -8,7 +8,6 @@ import dataclasses
 import json
 import os
 import re
-import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -47,7 +46,6 @@ class Session:
 
     def __init__(self, run: Run, config: Config, given: Sequence["Pack"]) -> None:
         self._run, self._config, self._packs = run, config, given
-        self._id = secrets.token_hex(4)
         self._failed = False
         # The error that the block ends with, which its caller will see.
         self._raised = ""
@@ -62,8 +60,8 @@ class Session:
         return self._report(events := list(self._run.events()), used_in(events))
 
     def _report(self, events: list[dict[str, Any]], used: runs.Used) -> dict[str, Any]:
-        report, run = build_report(self._id, events), self._run
-        receipt = None if run.off else receipt_of(used)
+        report, run = build_report(self._run.id, events), self._run
+        receipt = None if run.off or report["uncached_models"] else receipt_of(used)
         for name in sorted({event["vouched"] for event in events if "vouched" in event}):
             report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
             for model in report["models"]:
@@ -102,7 +100,7 @@ class Session:
             report["warnings"].append(f"The run was not recorded, so it has no tag {run.tag}.")
         # Rank 0 counts for all, so another rank's own session has nothing to sum up.
         if is_used or not any("follower" in event for event in events):
-            if not (is_used or report["errors"]):
+            if not (is_used or report["errors"] or report["uncached_models"]):
                 report["warnings"].append(_FAILED_FIRST if self._failed else _UNUSED)
             for line in summary(report, run):
                 say(line)
@@ -191,6 +189,7 @@ def running(
         run.sources = [*(given[at].folder if at in given else at for at in sources), *run.sources]
         for pack in given.values() if run.replay else ():
             run.stand_ins = pack.stand_ins | run.stand_ins
+            run.replayed_packs = [*run.replayed_packs, pack.folder]
             stack.enter_context(_with_dummy_keys(pack.record["key_variables"]))
         scratch = tempfile.TemporaryDirectory(prefix="evalcache-", ignore_cleanup_errors=True)
         run.journals = [*run.journals, folder := stack.enter_context(scratch)]
@@ -198,7 +197,7 @@ def running(
         run.stores()  # Any trouble with them shows now.
         if report_file:
             _write_report(report_file, None)
-        if not (run.http or run.proxies) and (run.replay or run.dry_run or run.miss_limits):
+        if not (run.http or run.proxies) and run.guard:
             run.warn("With --no-http, a script's own calls to an API are still sent.")
         opened = Session(run, config, list(given.values()))
         try:
@@ -256,6 +255,7 @@ def _within(outer: Run, inner: Run) -> Run:
         miss_limits=outer.miss_limits,
         sources=outer.sources,
         stand_ins=outer.stand_ins,
+        replayed_packs=outer.replayed_packs,
         journals=outer.journals,
         instead=outer.instead,
         command_line=outer.command_line or inner.command_line,

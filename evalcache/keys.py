@@ -54,11 +54,10 @@ class ModelIdentity:
     verified: bool
     # Why this identity may miss a change of the model. If set, nothing is read or stored.
     doubt: str | None = None
-    # How a served model was identified, and its server with what that was found to be.
+    # How it was identified, in words, and for a served model the `Served` that says so in full.
     how: str | None = None
-    server: Any = None
-    # What was keyed before its server was asked, and the sources that are not the user's.
-    unserved: Mapping[str, Any] | None = None
+    served: Any = None
+    # The keyed source digests that are the harness's, and not the user's.
     harness_code: frozenset[str] = frozenset()
 
     @cached_property
@@ -83,8 +82,6 @@ class Entry(Struct, frozen=True, gc=False):
     # own has no place.
     query: Any
     place: Any
-    # The request with its secrets, if it has any. The first release stored it so.
-    formerly: bytes = b""
 
 
 def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str:

@@ -73,7 +73,7 @@ CASES = [
     *_cases(
         "lighteval_cases.misses",
         {
-            "new_api_key": "The API key, batch size and timeout change",
+            "new_api_key": "The API key, batch size and concurrency change",
             "new_metric": "A metric is added",
             "unstable_task_hash": "A task is defined like gsm8k",
             "odd_model_name": "A model's name has [ or ::",

@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from evalcache.adapters import dates
 from evalcache.adapters.hooks import patch_on_import, wrap
 from evalcache.errors import IdentityError
 from evalcache.run.checkpoints import note_use, stand_in
@@ -24,6 +25,7 @@ SEAMS = {
 
 @functools.cache
 def attach() -> None:
+    dates.attach()
     patch_on_import({module: functools.partial(_patch, name) for module, name in SEAMS.items()})
 
 

@@ -1,13 +1,15 @@
-"""Where an API client will send its calls, if the environment decides that."""
+"""Where an API client will send its calls, and which of a server's models they pick."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from evalcache.engine.served import as_served
-from evalcache.keys import ModelIdentity
-from evalcache.run.state import Run
+from evalcache.identity.hosted import provider_url
+from evalcache.identity.servers import Connection, Server
+
+# The call that resolves an alias. OpenAI's Responses API takes no smaller limit.
+SMALL_PROMPT, SMALL_TOKENS = "Hi", 16
 
 _ROUTING_VARIABLE = re.compile(
     r".*_(API_BASE|BASE_URL|ENDPOINT)|(WATSONX|WX|WML)_URL|AWS_ENDPOINT_URL.*"
@@ -49,13 +51,24 @@ def litellm_route(name: str, base_url: str | None) -> dict[str, Any]:
     }
 
 
-def served_through_litellm(
-    run: Run, model: ModelIdentity, route: dict[str, Any], key: str | None
-) -> ModelIdentity:
-    """Only where one address can be meant."""
-    provider, _, name = route["name"].partition("/")
-    urls = route["url"] or (["http://localhost:11434"] if provider.startswith("ollama") else [])
-    key = key or os.environ.get(f"{provider.upper()}_API_KEY")
-    if len({url.removesuffix("/v1") for url in urls}) != 1:
-        return model
-    return as_served(run, model, urls[0], name or provider, key and f"Bearer {key}")
+def litellm_server(route: dict[str, Any], api_key: str | None) -> Server:
+    """Return the server of a `litellm_route`. It has no address if several could be meant."""
+    import litellm
+
+    try:
+        provider = litellm.get_llm_provider(route["name"])[1]
+    except litellm.BadRequestError:
+        provider = ""
+    default = "http://localhost:11434" if provider.startswith("ollama") else provider_url(provider)
+    urls = route["url"] or [default]
+    url = urls[0] if len({each.removesuffix("/v1") for each in urls}) == 1 else ""
+    api_key = api_key or os.environ.get(f"{provider.upper()}_API_KEY")
+    name = route["name"].partition("/")[2] or route["name"]
+    return Server.at(url, name, Connection.with_key(api_key))
+
+
+def adapters_in(bodies: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+    """Return the SGLang adapters that calls with these fields pick."""
+    picked = [body.get("lora_path") for body in bodies]
+    names = [name for each in picked for name in (each if isinstance(each, list) else [each])]
+    return tuple(sorted({str(name) for name in names if name}))

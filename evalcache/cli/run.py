@@ -49,7 +49,7 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="WHAT",
-            help="Reuse answers though this has changed: harness, code, url or server.",
+            help="Reuse answers though this may differ: harness, code, url, server or links.",
         ),
     ] = None,
     checkpoint_every: Annotated[

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections import Counter, defaultdict
@@ -10,7 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evalcache.canonical import digest, store_and_load
-from evalcache.engine.borrowing import Lender, lenders
+from evalcache.engine import served
+from evalcache.engine.borrowing import CompatibleModel, compatible_models
 from evalcache.engine.reasons import Explainer
 from evalcache.engine.stopping import spend
 from evalcache.engine.writer import Batch, Writer
@@ -40,6 +42,15 @@ _Wanted = dict[str, dict[bytes, bytes]]
 _HIT_SECONDS = 1
 # Enough for another reader to finish. With less, calls would drive one another into threads.
 _MOMENT_SECONDS = 0.005
+# A server that gives no evidence leaves a model in the store for each run. Only the latest count.
+_LENDERS_OFFERED = 4
+_DOUBTS = {
+    "harness": "its harness has changed",
+    "code": "its code has changed",
+    "url": "its URL has changed",
+    "server": "nothing shows that its server has the same model",
+    "links": "what their requests link to may have changed",
+}
 
 
 class Cache:
@@ -53,10 +64,12 @@ class Cache:
         self._models: set[str] = set()
         self._writable: set[str] = set()
         self._abouts: dict[str, bytes] = {}
-        self._lenders: dict[tuple[str, str], list[Lender]] = {}
+        # By model id and task: the models to borrow from, and the run that a replay follows.
+        self._lenders: dict[tuple[str, str], list[CompatibleModel]] = {}
+        self._replayed: dict[tuple[str, str], CompatibleModel] = {}
         self._offered: dict[str, list[Entry]] = {}
         # The lender of each key that was found under another model's.
-        self.borrowed: dict[bytes, Lender] = {}
+        self.borrowed: dict[bytes, CompatibleModel] = {}
         self._explainer = Explainer(run, self._stores)
 
     @staticmethod
@@ -83,19 +96,13 @@ class Cache:
         wanted: _Wanted = {}
         for task, members in tasks.items():
             own = {entry.key: entry.request for entry in members}
-            own |= {entry_key(model.id, e.formerly, e.draw): b"" for e in members if e.formerly}
             wanted[layout.partition_folder(model.id, task)] = own
             found |= self.writer.unwritten(own)
         for store in self._stores:
             if wanted := _without(wanted, found):
                 found |= self._read(store, wanted, store.files.listing_seconds * alone)
         for task, members in tasks.items():
-            for entry in [e for e in members if e.formerly and e.key not in found]:
-                if payload := found.get(entry_key(model.id, entry.formerly, entry.draw)):
-                    found[entry.key] = payload
-                    if self.run.writes:  # Without its secrets, so that it can be packed.
-                        self.commit(model, found, [entry], wait=False)
-            for lender in self._vouched_for(model, task):
+            for lender in self._earlier_run(model, members) + self._vouched_for(model, task):
                 lent = self._lent(lender, [e for e in members if e.key not in found], alone)
                 found |= lent
                 self.borrowed |= dict.fromkeys(lent, lender)
@@ -212,7 +219,8 @@ class Cache:
                 if folder not in self._abouts:
                     self._abouts[folder] = about_of(model, task)
                 rows = make_rows(model, ((e, answers[e.key]) for e in members), **history)
-                batch = Batch(self.location, folder, self._abouts[folder], rows, model.server)
+                to_check = served.to_check(self.run, model)
+                batch = Batch(self.location, folder, self._abouts[folder], rows, to_check)
                 earlier |= self.writer.write(batch) if wait else self.writer.write_soon(batch)
             if self.run.journals:
                 stored = {row.key: row.checksum for row in rows if row.key not in earlier}
@@ -259,20 +267,43 @@ class Cache:
             for partition in list(store.opened.values()):
                 partition.listed_at = -math.inf
 
-    def _near(self, model: ModelIdentity, task: str) -> list[Lender]:
+    def _near(self, model: ModelIdentity, task: str) -> list[CompatibleModel]:
         if (found := self._lenders.get((model.id, task))) is None:
             found = []
             with contextlib.suppress(OSError, StoreError):  # Other models may be closed to us.
-                found = lenders(self._stores, model, task, self.run.reuse_across)
+                found = compatible_models(self._stores, model, task, self.run.reuse_across)
             self._lenders[model.id, task] = found
         return found
 
-    def _vouched_for(self, model: ModelIdentity, task: str) -> list[Lender]:
+    def _vouched_for(self, model: ModelIdentity, task: str) -> list[CompatibleModel]:
         allowed = set(self.run.reuse_across)
         near = self._near(model, task) if allowed else ()
         return [lender for lender in near if allowed.issuperset(lender.across)]
 
-    def _lent(self, lender: Lender, entries: Sequence[Entry], alone: bool) -> dict[bytes, bytes]:
+    def _earlier_run(self, model: ModelIdentity, entries: list[Entry]) -> list[CompatibleModel]:
+        """Return the run whose answers a replay takes, where there is no evidence to go by.
+
+        It is the latest that has the most of a task's first requests, or else a pack's. The replay
+        keeps to it, since two such runs may have met two models.
+        """
+        place = model.id, entries[0].task
+        if not (self.run.replay and served.lacks_evidence(model)):
+            return []
+        if place not in self._replayed:
+            packs = [
+                each for each in self._stores if each.files.location in self.run.replayed_packs
+            ]
+            stored = compatible_models(packs or self._stores, model, place[1], ("server", "links"))
+            runs = [each for each in stored if each.is_earlier_run]
+            held = [len(self._lent(each, entries, alone=True)) for each in runs]
+            if not any(held):
+                return []
+            self._replayed.setdefault(place, runs[held.index(max(held))])
+        return [self._replayed[place]]
+
+    def _lent(
+        self, lender: CompatibleModel, entries: Sequence[Entry], alone: bool
+    ) -> dict[bytes, bytes]:
         """Its payloads for one task's entries. Each draw is taken from the same draw."""
         own = {entry_key(lender.id, entry.request, entry.draw): entry for entry in entries}
         found: dict[bytes, bytes] = {}
@@ -290,20 +321,34 @@ class Cache:
             where = {"model": {"id": lender.id}, "task": (task := hits[0].task)}
             where["folder"] = layout.partition_folder(lender.id, task)
             where["used"] = base64.b64encode(used).decode()
-            self.run.note(where | {"borrowed": lender._asdict() | {"hits": len(lent)}})
+            borrowed = {"id": lender.id, "name": lender.name, "across": lender.across}
+            self.run.note(where | {"borrowed": borrowed | {"hits": len(lent)}})
 
     def _offer(self, model: ModelIdentity, misses: Sequence[Entry]) -> None:
         """Say so, once, if the run is about to pay for what --reuse-across would give."""
-        for task, members in by_task(misses).items():
-            for lender in self._near(model, task):
+        tasks = by_task(misses)
+        for task, members in tasks.items():
+            near = (each for each in self._near(model, task) if not each.is_contradicted)
+            for lender in itertools.islice(near, _LENDERS_OFFERED):
                 if model.id not in self._offered and self._lent(lender, members, alone=True):
                     if self._offered.setdefault(model.id, members) is not members:
                         return  # Another thread has said it.
+                    count = sum(self._row_count(lender, each) for each in tasks)
+                    doubts = ", and ".join(_DOUBTS[kind] for kind in lender.across)
                     flags = " ".join(f"--reuse-across {kind}" for kind in lender.across)
                     say(
-                        f"The store has answers that {model.name} needs, from before its "
-                        f"{' and '.join(lender.across)} changed. To reuse them, add: {flags}"
+                        f"The store has {plural(count, 'answer')} for {model.name}, but {doubts}. "
+                        f"To reuse them, add: {flags}"
                     )
+
+    def _row_count(self, lender: CompatibleModel, task: str) -> int:
+        folder = layout.partition_folder(lender.id, task)
+        counts = []
+        for store in self._stores:
+            with store.lock:
+                store[folder].refresh(max_age=math.inf)
+                counts.append(sum(each.rows for each in store[folder].footers.values() if each))
+        return max(counts)
 
     def _seconds(self, model: ModelIdentity, task: str) -> float:
         folder = layout.partition_folder(model.id, task)

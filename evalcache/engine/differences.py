@@ -7,6 +7,14 @@ from evalcache.canonical import encode_key
 from evalcache.identity.secrets import without_credentials
 
 _PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shots"}
+_PHRASES = {
+    "epoch": "new epoch",
+    "links.run": "what it links to may have changed",
+    "server.arguments": "the server's command line changed",
+    "server.probe": "the server answers its probe differently",
+    "server.process": "the server is another process",
+    "server.run": "no evidence that the server is the same",
+}
 _PROMPTS = ("query", "choices", "messages", "fewshot_samples", "doc")
 _SHORT_TEXT = 24
 _FIELDS_NAMED = 3
@@ -44,30 +52,34 @@ def reason_for(differences: list[Difference]) -> str:
         # lighteval's task name holds the number of shots.
         differences = [difference for difference in differences if difference.field != "task"]
     if differences[1:]:
-        differences = [difference for difference in differences if not _only_follows(difference)]
+        causes = [difference for difference in differences if not _only_follows(difference)]
+        differences = causes or differences
     phrases = list(dict.fromkeys(map(_phrase, differences)))
     more = [f"{len(phrases) - _FIELDS_NAMED} more"] if len(phrases) > _FIELDS_NAMED else []
     return ", ".join(phrases[:_FIELDS_NAMED] + more)
 
 
 def _only_follows(difference: Difference) -> bool:
-    """Seeds come and go with the temperature, a grader's code moves with the prompt, and a
-    server's probe with its weights.
+    """Whether this difference comes with others, which then say more.
+
+    Seeds come and go with the temperature, a grader's code moves with the prompt, and a server's
+    probe, process and command line with its weights or settings.
     """
     is_new_seed = difference.field == "random_seeds" and None in difference[1:]
-    return is_new_seed or difference.field in ("grader_code", "server.probe", "server.size")
+    of_server = ("server.arguments", "server.probe", "server.process")
+    return is_new_seed or difference.field in ("grader_code", *of_server)
 
 
 def _phrase(difference: Difference) -> str:
     name = difference.field.rpartition(".")[2]
     if name in ("weights", "files"):
         return "weights changed"
-    if difference.field == "server.probe":
-        return "the server answers its probe differently"
-    if difference.field == "epoch":
-        return "new epoch"
+    if difference.field in _PHRASES:
+        return _PHRASES[difference.field]
     if name in _PLAIN_WORDS or difference.field.startswith(("weights.", "memory.")):
         return f"{_PLAIN_WORDS.get(name, name)} changed"
+    if difference.field.startswith("source_of."):
+        return f"the source of {name} changed"
     if _is_short(difference.stored) and _is_short(difference.asked):
         return f"{name}: {difference.stored!r} -> {difference.asked!r}"
     return f"{name} changed"

@@ -5,18 +5,19 @@ import dataclasses
 import operator
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from evalcache.canonical import decode, hasher
-from evalcache.engine import recheck
+from evalcache.engine import recheck, served
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import computing
+from evalcache.engine.draws import Draws
 from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.engine.savings import tokens_in
 from evalcache.errors import CopiesError, EvalcacheError, ResponseError
-from evalcache.keys import Entry, ModelIdentity, describe_request
+from evalcache.keys import Entry, ModelIdentity, describe_request, entry_key, redrawn
 from evalcache.run.state import Run
 from evalcache.run.terminal import plural, say
 
@@ -52,8 +53,11 @@ class Plan:
         *,
         ranks: Ranks = ALONE,
         store: str | None = None,
+        linked: Collection[int] = (),
     ) -> None:
+        """`linked` holds the index of each request that only points at some of its content."""
         self.run, self.model, self.ranks = run, model, ranks
+        self._linked = linked
         self.entries: list[Entry] = []
         self._rules, self._store = rules, store
         self._computed: dict[int, Any] = {}
@@ -72,6 +76,8 @@ class Plan:
                 "The ranks of this run hold different requests, so their answers would be mixed "
                 "up. Give every rank the same data, order and seeds."
             )
+        if linked or served.lacks_evidence(model):
+            self._key_again(ranks.lead(self._unused_draws))
         self._payloads, self.rechecks = ranks.lead(self._look_up)
         self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]
 
@@ -130,10 +136,35 @@ class Plan:
     def _cache(self) -> Cache:
         return Cache.of(self.run, self._store)
 
+    def _by_model(self, indices: Iterable[int]) -> list[tuple[ModelIdentity, list[int]]]:
+        """Split requests by the identity that they are stored under."""
+        plain: list[int] = []
+        linked: list[int] = []
+        for index in indices:
+            (linked if index in self._linked else plain).append(index)
+        groups = [(self.model, plain)] if plain or not linked else []
+        return [*groups, (served.with_links(self.run, self.model), linked)] if linked else groups
+
+    def _unused_draws(self) -> list[int]:
+        """Without evidence, not even an earlier evaluation of this run may answer a later one."""
+        draws = [entry.draw for entry in self.entries]
+        for model, indices in self._by_model(range(len(draws))):
+            if served.lacks_evidence(model):
+                for index in indices:
+                    first = entry_key(model.id, self.entries[index].request, 0)
+                    draws[index] = self.run.held(Draws).take(first)
+        return draws
+
+    def _key_again(self, draws: Sequence[int]) -> None:
+        for model, indices in self._by_model(range(len(draws))):
+            for index in indices:
+                self.entries[index] = redrawn(model.id, self.entries[index], draws[index])
+
     def _look_up(self) -> tuple[list[bytes | None], list[int]]:
         with gc_paused():
-            self._found = found = self._cache.lookup(self.model, self.entries)
-        payloads = [found.get(entry.key) for entry in self.entries]
+            for model, indices in self._by_model(range(len(self.entries))):
+                self._found |= self._cache.lookup(model, [self.entries[i] for i in indices])
+        payloads = [self._found.get(entry.key) for entry in self.entries]
         if not self.run.recheck or self.run.dry_run:
             return payloads, []
         hits = {
@@ -146,7 +177,8 @@ class Plan:
     def _start(self) -> None:
         cache = self._cache
         cache.rechecked[self.model.id, self._rules.kind] += len(self.rechecks)
-        cache.admit(self.model, self.entries, self._found)
+        for model, indices in self._by_model(range(len(self.entries))):
+            cache.admit(model, [self.entries[index] for index in indices], self._found)
         if (
             self.misses
             and not self.run.dry_run
@@ -161,6 +193,8 @@ class Plan:
                 f"{plural(len(indices), 'request')}. They cannot be matched up, so none was "
                 "stored. Make it return one for each request, in order."
             )
+        if not all(map(self._rules.failed, values)):
+            self._complete_identity()
         cache, entries = self._cache, self.entries
         settled = dict(zip(indices, values, strict=True))
         failed: dict[int, Entry] = {}
@@ -175,13 +209,22 @@ class Plan:
             self._compare({i: settled[i] for i in indices if i not in failed}, bool(failed))
             return {}
         self._refuse_copies([entries[index] for index in indices], answers)
-        cache.fail(self.model, list(failed.values()))
-        good = [entries[index] for index in indices if entries[index].key in answers]
-        if earlier := cache.commit(self.model, answers, good, seconds=self._seconds / len(indices)):
-            settled |= {
-                i: decode(earlier[entries[i].key]) for i in indices if entries[i].key in earlier
-            }
+        for model, members in self._by_model(indices):
+            cache.fail(model, [failed[index] for index in members if index in failed])
+            good = [entries[index] for index in members if entries[index].key in answers]
+            earlier = cache.commit(model, answers, good, seconds=self._seconds / len(indices))
+            for index in members:
+                if entries[index].key in earlier:
+                    settled[index] = decode(earlier[entries[index].key])
         return settled
+
+    def _complete_identity(self) -> None:
+        """The first reply to a name that is new to the store says which model it stands for."""
+        if (complete := served.after_reply(self.run, self.model)) is not self.model:
+            if self._linked:  # The report must learn their identity too.
+                served.after_reply(self.run, served.with_links(self.run, self.model))
+            self.model = complete
+            self._key_again([entry.draw for entry in self.entries])
 
     def _refuse_copies(self, entries: list[Entry], answers: dict[bytes, bytes]) -> None:
         """Many repeats of one request take several calls, and a model may seed each alike."""

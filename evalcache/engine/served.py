@@ -1,182 +1,143 @@
-"""Makes a served model's identity follow what its server has loaded."""
+"""Adds to a model's identity the evidence of who answers at its address."""
 
-import contextlib
 import dataclasses
-import math
-import threading
-import time
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any
 
-from evalcache.canonical import digest
-from evalcache.errors import IdentityError
-from evalcache.identity.probe import agree, take_probe
-from evalcache.identity.servers import Disclosure, Server, Unreachable, disclosure
-from evalcache.identity.weights import locate
+from evalcache.engine.aliases import SmallCall
+from evalcache.engine.fingerprints import SERVER, ServerFingerprint
+from evalcache.engine.watch import ServerWatch
+from evalcache.identity.hosted import is_dated
+from evalcache.identity.servers import Connection, Server
 from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
-from evalcache.store import notes
+from evalcache.store import layout
+
+# An answer for which there is no evidence is keyed by the run that got it, so no other run hits it.
+SERVER_RUN, LINKS_RUN = f"{SERVER}run", "links.run"
+# How long a look holds, where requests come one at a time. Answers are checked again when stored.
+LOOK_SECONDS = 0.5
 
 
-class Sighting(NamedTuple):
-    """What a server was found to be. With no `facts`, it discloses nothing."""
+@dataclasses.dataclass(frozen=True)
+class Served:
+    """How a served model's identity came about."""
 
-    facts: dict[str, Any]
-    verified: bool
-    how: str
+    server: Server
+    fingerprint: ServerFingerprint
+    # The model as its client describes it, by name, URL and settings.
+    described: ModelIdentity
+    # Whether the user has named the model's state. That word outlasts the server's process.
+    is_named: bool
 
-
-_SILENT = Sighting({}, False, "by name and URL")
+    @property
+    def without_address(self) -> dict[str, Any]:
+        keyed: dict[str, Any] = _without(dict(self.described.keyed), self.server.origin)
+        return keyed
 
 
 def as_served(
     run: Run,
     model: ModelIdentity,
-    url: object,
-    name: object,
-    authorization: str | None,
+    server: Server,
+    small_call: SmallCall | None,
     *,
+    is_named: bool = False,
     max_age: float = 0,
 ) -> ModelIdentity:
-    """`model` is known by its name and URL. A sighting that is `max_age` seconds old will do."""
-    server = Server.at(run.behind_proxies(str(url)), str(name), authorization) if url else None
-    if run.off or not server:
+    """Look at the model's server. A look that is `max_age` seconds old will do."""
+    if run.off or model.doubt:
         return model
-    try:
-        sighting = run.held(_Watch, server).sighting(max_age, server)
-    except Unreachable:
-        return dataclasses.replace(model, doubt="its server does not say what it serves just now")
-    keyed = dict(model.keyed)
-    if sighting.verified:  # Then it is the same model on any host and port.
-        keyed = _without(keyed, "://".join(urlsplit(server.root)[:2]))
-    keyed |= {f"server.{field}": value for field, value in sighting.facts.items()}
-    changes: dict[str, Any] = {"keyed": keyed, "verified": sighting.verified, "how": sighting.how}
-    return dataclasses.replace(model, **changes, server=(server, sighting), unserved=model.keyed)
+    server = dataclasses.replace(server, root=_behind_proxies(run, server.root))
+    # Release 0.1 filed a provider's answers under the name alone, whether or not it was an alias.
+    may_hide_an_alias = (
+        server.is_hosted
+        and not is_dated(server.model)
+        and run.held(_has_rows_by_name_alone, model.id)
+    )
+    must_resolve = may_hide_an_alias or run.instead is not None  # A migration sees no replies.
+    is_named = is_named or run.model_version is not None
+    found = run.held(ServerWatch, server).fingerprint(
+        server, small_call, max_age=max_age, is_named_by_user=is_named, must_resolve=must_resolve
+    )
+    return _identity(run, Served(server, found, model, is_named))
 
 
-def is_still_served(run: Run, server: Server, sighting: Sighting) -> bool:
-    """Asked before answers are stored. A server that has only stopped is no other model."""
-    with contextlib.suppress(Unreachable):
-        if run.held(_Watch, server).sighting(0, server, is_check=True).facts != sighting.facts:
-            run.warn(
-                f"The server of {server.model} changed during the run. Its answers from around "
-                "then were not stored, and the scores may mix two models."
-            )
-            return False
-    return True
+def with_links(run: Run, model: ModelIdentity) -> ModelIdentity:
+    """Return the identity for requests that only point at their content."""
+    if run.off or model.doubt:
+        return model
+    return dataclasses.replace(model, keyed={**model.keyed, LINKS_RUN: run.id})
 
 
-class _Watch:
-    """Probes a server once, and again only if what it discloses has changed."""
+def lacks_evidence(model: ModelIdentity) -> bool:
+    return SERVER_RUN in model.keyed or LINKS_RUN in model.keyed
 
-    def __init__(self, run: Run, server: Server) -> None:
-        self._run = run
-        self._note = f"seen/{digest('server', [server.root, server.model])[:32]}"
-        self._lock = threading.Lock()
-        self._checked = -math.inf
-        self._state: Any = None
-        self._sighting: Sighting | None = None
-        self._is_silent = False
 
-    def sighting(self, max_age: float, server: Server, *, is_check: bool = False) -> Sighting:
-        with self._lock:
-            is_settled = (
-                self._is_silent or self._run.replay or time.monotonic() - self._checked < max_age
-            )
-            if not (self._sighting and is_settled):
-                try:
-                    self._sighting = self._last_seen() if self._run.replay else self._look(server)
-                except Unreachable:
-                    # It may come up with other weights, so its old answers cannot be served.
-                    if is_check or (self._sighting or self._last_seen()).facts:
-                        raise
-                    self._sighting = _SILENT
-                self._checked = time.monotonic()
-            return self._sighting
+def accepts(run: Run, model: ModelIdentity, snapshot: str) -> bool:
+    """Whether a reply that names `snapshot` may be stored as this model's."""
+    return not model.served or run.held(ServerWatch, model.served.server).accepts(snapshot)
 
-    def _last_seen(self) -> Sighting:
-        for files in self._run.stores():
-            if seen := notes.read_server_note(files, self._note, Sighting):
-                self._run.note({"server_note": [self._note, seen]})
-                return seen._replace(how=f"as last seen at that name and URL ({seen.how})")
-        return _SILENT
 
-    def _look(self, server: Server) -> Sighting:
-        found = disclosure(server, self._state and self._state[0].kind)
-        if found is None:
-            self._is_silent = True
-            if self._run.writes and self._last_seen().facts:
-                self._write(self._note, _SILENT)
-            return _SILENT
-        weights, verified = self._weights(server, found)
-        if self._sighting and (found, weights) == self._state:
-            return self._sighting
-        facts = {"backend": found.kind, **found.settings, **weights}
-        place = digest("served", [facts, server.model, None if verified else server.root])[:32]
-        facts["probe"] = probe = self._probe(server, place)
-        what = "digest" if found.digest else "files" if verified else "settings and URL"
-        sighting = Sighting(
-            facts, verified, f"by {found.kind}'s {what}" + ", and a probe" * bool(probe)
-        )
-        self._state = found, weights
-        self._write(self._note, sighting)
-        self._run.note({"server_note": [self._note, sighting]})
-        return sighting
+def after_reply(run: Run, model: ModelIdentity) -> ModelIdentity:
+    """Return the identity to store answers under. The first reply to a new name completes it."""
+    served: Served | None = model.served
+    if not served:
+        return model
+    watch = run.held(ServerWatch, served.server)
+    if served.fingerprint.snapshot is not None:
+        watch.note(served.fingerprint)
+        return model
+    served = dataclasses.replace(served, fingerprint=watch.after_reply(served.server))
+    watch.note(served.fingerprint)
+    complete = _identity(run, served)
+    complete = with_links(run, complete) if LINKS_RUN in model.keyed else complete
+    if complete.in_brief == model.in_brief:
+        return model
+    run.note({"completed": {model.id: complete.in_brief}})
+    return complete
 
-    def _weights(self, server: Server, found: Disclosure) -> tuple[dict[str, Any], bool]:
-        if found.digest:
-            return {"weights": f"digest:{found.digest}"}, True
-        from evalcache.identity import loaded  # With psutil, which a hosted API never needs.
 
-        start = loaded.start_of_listener(server.root, found.paths["weights"])
-        start = start or (loaded.Start(found.started, None) if found.started else None)
-        paths = {
-            role: start and loaded.unchanged_since(name, start)
-            for role, name in found.paths.items()
-        }
-        with contextlib.suppress(IdentityError):
-            if all(paths.values()):
-                ids = {
-                    role: "+".join(
-                        locate(str(p), self._run.digests)[0] for p in loaded.shards_of(path)
-                    )
-                    for role, path in paths.items()
-                    if path
-                }
-                # Reading them took time, in which they may have changed.
-                if start and all(
-                    loaded.unchanged_since(name, start) for name in found.paths.values()
-                ):
-                    return ids, True
-        # If its files are here and have changed, only this very process is known to be this model.
-        is_stale = start and any(loaded.is_here(name, start) for name in found.paths.values())
-        marks = (
-            {"started": round(start.time), "stamps": loaded.stamps(found.paths.values(), start)}
-            if start and is_stale
-            else {}
-        )
-        return {
-            f"{role}_name": digest("path", name)[:32] for role, name in found.paths.items()
-        } | marks, False
+def to_check(run: Run, model: ModelIdentity) -> tuple[Server, ServerFingerprint] | None:
+    """Return what must still hold when the model's latest answers are stored, if anything."""
+    served: Served | None = model.served
+    if not served or served.fingerprint.facts.keys() <= {"snapshot"} or SERVER_RUN in model.keyed:
+        return None
+    if run.held(ServerWatch, served.server).is_same_silent_process:
+        return None
+    return served.server, served.fingerprint
 
-    def _probe(self, server: Server, place: str) -> str | None:
-        """The name of the first probe of this identity that agrees with a new one."""
-        if self._run.dry_run:  # It calls no model.
-            name: str | None = self._last_seen().facts.get("probe")
-            return name
-        if not (probe := take_probe(server)):
-            return None
-        for files in self._run.stores():
-            for name, known in notes.server_notes(files, f"probes/{place}", list[dict[str, float]]):
-                if all(known) and agree(known, probe):
-                    self._write(f"probes/{place}/{name}", known)
-                    return name
-        self._write(f"probes/{place}/{(name := digest('probe', probe)[:16])}", probe)
-        return name
 
-    def _write(self, name: str, value: Any) -> None:
-        if self._run.writes:
-            notes.write_server_note(self._run.stores()[0], name, value)
+def is_still_served(run: Run, server: Server, found: ServerFingerprint) -> bool:
+    if run.held(ServerWatch, server).still_serves(server, found):
+        return True
+    run.warn(
+        f"The server of {server.model} changed during the run, or stopped saying what it serves. "
+        "Its answers from around then were not stored, and the scores may mix two models."
+    )
+    return False
+
+
+def _identity(run: Run, served: Served) -> ModelIdentity:
+    found, how = served.fingerprint, served.fingerprint.how
+    keyed = served.without_address if found.verified else dict(served.described.keyed)
+    keyed |= found.keyed
+    if served.is_named and (keyed.pop(f"{SERVER}process", None) or not found.has_evidence):
+        how = "by its name and URL, on your word"
+    elif not found.has_evidence:
+        keyed[SERVER_RUN] = run.id
+    return dataclasses.replace(
+        served.described, keyed=keyed, verified=found.verified, how=how, served=served
+    )
+
+
+def _behind_proxies(run: Run, root: str) -> str:
+    """Return the server's own address, in place of that of our proxy, which is new in every run."""
+    upstream = run.behind_proxies(root)
+    return root if upstream == root else Server.at(upstream, "", Connection()).root
+
+
+def _has_rows_by_name_alone(run: Run, model_id: str) -> bool:
+    return any(layout.partitions_of(files, model_id) for files in run.stores())
 
 
 def _without(value: Any, origin: str) -> Any:

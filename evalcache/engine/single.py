@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from evalcache.canonical import decode
-from evalcache.engine import recheck
+from evalcache.engine import recheck, served
 from evalcache.engine.cache import Cache
 from evalcache.engine.savings import tokens_in
-from evalcache.keys import Entry, ModelIdentity
+from evalcache.keys import Entry, ModelIdentity, redrawn
 
 
 class Single:
-    """Looks it up, unless it is `found`. Then `answer` or `fail` a miss, or `compare` a recheck.
+    """The cache lookup for one request. Then `answer` or `fail` a miss, or `compare` a recheck.
 
     Its answer is used before it is stored, so it cannot give way to that of a job which stores
     the same key first.
@@ -46,16 +46,18 @@ class Single:
         )
         cache.rechecked[model.id, kind] += self.is_recheck
 
+    def accepts(self, snapshot: str) -> bool:
+        """Whether a reply that names this model is an answer of the one that was asked."""
+        return served.accepts(self.cache.run, self.model, snapshot)
+
     def answer(self, response: Any) -> None:
+        seconds = time.monotonic() - self._sent
+        self.model = served.after_reply(self.cache.run, self.model)
+        self.entry = redrawn(self.model.id, self.entry, self.entry.draw)
         self._note_sample(response)
         if payload := self.cache.encode(self.model, response)[0]:
-            self.cache.commit(
-                self.model,
-                {self.entry.key: payload},
-                [self.entry],
-                wait=False,
-                seconds=time.monotonic() - self._sent,
-            )
+            answers = {self.entry.key: payload}
+            self.cache.commit(self.model, answers, [self.entry], wait=False, seconds=seconds)
 
     def fail(self) -> None:
         self.cache.fail(self.model, [self.entry])

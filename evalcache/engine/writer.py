@@ -14,12 +14,13 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from evalcache.canonical import as_name, decode
-from evalcache.engine.served import Sighting, is_still_served
+from evalcache.engine.fingerprints import ServerFingerprint
+from evalcache.engine.served import is_still_served
 from evalcache.errors import StoreError
 from evalcache.identity.servers import Server
 from evalcache.run.state import Run
@@ -39,8 +40,8 @@ class Batch(NamedTuple):
     folder: str
     about: bytes
     rows: list[Row]
-    # The server that gave them, and what it was found to be.
-    server: Any = None
+    # The server that gave them and what it was found to be, if that is still to be checked.
+    server: tuple[Server, ServerFingerprint] | None = None
 
 
 class Writer:
@@ -184,9 +185,10 @@ class Writer:
 
     def _keep_a_copy(self, batch: Batch) -> None:
         for folder in self._run.journals[-1:]:
-            # With no credential, which the process that began the run may not need.
-            server, sighting = batch.server or (None, None)
-            origin = server and [server.root, server.model, sighting]
+            origin = None
+            if batch.server:  # Leave the API key out: this file outlives the process.
+                server, found = batch.server
+                origin = [[server.root, server.model, server.adapters, server.virtual_host], found]
             data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:4], origin])
             with contextlib.suppress(OSError):
                 if self._copy is None:
@@ -212,10 +214,11 @@ def left_behind(run: Run) -> Iterator[Batch]:
             with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
                 while size := int.from_bytes(file.read(8), "big"):
                     store, folder, about, rows, origin = msgspec.msgpack.decode(file.read(size))
-                    server = origin and (
-                        Server(origin[0], origin[1], is_known=bool(origin[2][0])),
-                        Sighting(*origin[2]),
-                    )
+                    server = None
+                    if origin:
+                        (root, model, adapters, host), found = origin
+                        at = Server(root, model, tuple(adapters), host, has_disclosed=True)
+                        server = at, ServerFingerprint(*found)
                     yield Batch(
                         os.fsdecode(store), folder, about, list(map(Row._make, rows)), server
                     )
@@ -223,8 +226,9 @@ def left_behind(run: Run) -> Iterator[Batch]:
 
 
 def _combined(batches: Iterable[Batch]) -> list[Batch]:
-    """One for each partition."""
-    folders: dict[str, Batch] = {}
+    """Return one for each partition, but keep apart those whose server is to be checked."""
+    folders: dict[tuple[str, bool], Batch] = {}
     for batch in batches:
-        folders.setdefault(batch.folder, batch._replace(rows=[])).rows.extend(batch.rows)
+        group = batch.folder, batch.server is None
+        folders.setdefault(group, batch._replace(rows=[])).rows.extend(batch.rows)
     return list(folders.values())

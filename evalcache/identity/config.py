@@ -38,7 +38,7 @@ _OF_ANYTHING = {
 # What stands before a setting's name, and leaves it one of the model's own settings: our labels
 # for where it was found, and the places where loaders and clients take their options.
 _CARRIERS = re.compile(
-    r"((argument|assigned|edited|global|args|cfg|config|settings|lighteval_config"
+    r"((argument|edited|args|cfg|config|settings|lighteval_config"
     r"|(model|model_loading|tokenizer|server|engine|client|vllm|sglang|hf|openai)"
     r"_(kwargs|args)|client)\.)*"
 )
@@ -50,7 +50,7 @@ class Policy:
 
     operational: frozenset[str] = OPERATIONAL
     execution: frozenset[str] = EXECUTION
-    # False for a class of the user's, where `verbose` or `secret` may well shape the prompt.
+    # False for a class of the user's, where `timeout` or `secret` may well change an answer.
     knows_names: bool = True
 
     def for_class(self, *, is_built_in: bool) -> "Policy":
@@ -92,7 +92,7 @@ def build_identity(
         setting = own if last.lower() in _OF_ANYTHING else last.lower()
         # In a class of the user's, such a name counts once it is set.
         is_known = policy.knows_names or value is None or value is False
-        is_operational = setting in policy.operational and (is_known or setting != "verbose")
+        is_operational = setting in policy.operational and (is_known or setting not in _OF_ANYTHING)
         is_credential = is_known and is_secret(own.partition(".")[0], value, is_setting=True)
         if is_operational or is_credential or is_secret(last, value, parent=parent):
             continue
@@ -124,7 +124,7 @@ def _own_name(field: str) -> str:
     return _CARRIERS.sub("", field.lower(), count=1)
 
 
-def _is_config(value: object) -> bool:
+def is_config(value: object) -> bool:
     kind = type(value)
     return hasattr(kind, "model_fields") or dataclasses.is_dataclass(kind)
 
@@ -147,7 +147,7 @@ def _as_declared(config: Any, name: str, value: Any) -> Any:
 
 def _flatten(members: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in members.items():
-        if _is_config(value):
+        if is_config(value):
             yield from _flatten(_members(value), f"{prefix}{name}.")
         elif isinstance(value, Mapping) and str(name).endswith(("_kwargs", "_parameters")):
             yield from _flatten(value, f"{prefix}{name}.")

@@ -1,12 +1,14 @@
 """Digests of checkpoint folders, remembered so that unchanged weights are read once."""
 
 import contextlib
+import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
 
@@ -40,31 +42,47 @@ class FileDigests:
 
     def of_path(self, path: Path) -> str:
         """Digest of a file, or of all in a folder that can affect inference. Not of its place."""
-        try:
+        with _reading(path):
             if path.is_file():
                 return self._of_file(path)
-            files = {f.relative_to(path).as_posix(): self._of_file(f) for f in model_files(path)}
-        except OSError as error:
-            raise IdentityError(
-                f"Cannot read {error.filename or path} to identify the model: {error.strerror}. "
-                "Make it readable, or move it out of the model's folder."
-            ) from error
-        return digest("folder", files)
+            return self._of_files(path, model_files(path))
 
-    def _of_file(self, path: Path) -> str:
+    def of_edits_in_snapshot(self, snapshot: Path) -> str | None:
+        """Return a digest of the files in a folder of the Hub's cache that are not the commit's.
+
+        The cache links each file to a blob, which it names after the hash of its content.
+        """
+        with _reading(snapshot):
+            edited = [file for file in model_files(snapshot) if not self._is_as_downloaded(file)]
+            return self._of_files(snapshot, edited) if edited else None
+
+    def _is_as_downloaded(self, file: Path) -> bool:
+        blob = file.readlink().name if file.is_symlink() else ""
+        algorithm = {40: "git", 64: "sha256"}.get(len(blob))
+        return algorithm is not None and self._of_file(file, algorithm) == blob
+
+    def _of_files(self, folder: Path, files: Iterable[Path]) -> str:
+        contents = {file.relative_to(folder).as_posix(): self._of_file(file) for file in files}
+        return digest("folder", contents)
+
+    def _of_file(self, path: Path, algorithm: str = "") -> str:
         stamp, changed_ns = _stamp(path)
-        if known := self._known.get(stamp) or self._recall(stamp):
+        if known := self._known.get(stamp + algorithm) or self._recall(stamp + algorithm):
             return known
         settled = time.time_ns() - changed_ns > SETTLE_NS
-        content = blake3(max_threads=blake3.AUTO)
+        content: Any = blake3(max_threads=blake3.AUTO)
+        if algorithm == "git":
+            content = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+        elif algorithm == "sha256":
+            content = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(_READ_SIZE):
                 content.update(block)
         if _stamp(path)[0] != stamp:
             raise IdentityError(f"{path} is being written. Run again when it is complete.")
         if settled:
-            self._remember(stamp, content.hexdigest())
-        return content.hexdigest()
+            self._remember(stamp + algorithm, content.hexdigest())
+        return str(content.hexdigest())
 
     def _recall(self, stamp: str) -> str | None:
         if self._folder is None:
@@ -82,6 +100,17 @@ class FileDigests:
             with contextlib.suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 (self._folder / stamp).write_text(f"{content} {digest('memo', [stamp, content])}")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise IdentityError(
+            f"Cannot read {error.filename or path} to identify the model: {error.strerror}. "
+            "Make it readable, or move it out of the model's folder."
+        ) from error
 
 
 def _stamp(path: Path) -> tuple[str, int]:
@@ -104,9 +133,11 @@ def model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
 
 def image_or_file(image: Any) -> Any:
     """Processors also take an image by its path, and then the file is what counts."""
+    is_file_url = isinstance(image, str) and image.lower().startswith("file://")
+    path = unquote(urlsplit(image).path) if is_file_url else image
     try:
-        if isinstance(image, str | Path) and Path(image).is_file():
-            return {"file": file_digest(image)}
-    except OSError:  # Too long for a path: an inline image.
+        if isinstance(path, str | Path) and Path(path).is_file():
+            return {"file": file_digest(path)}
+    except (OSError, ValueError):  # Too long for a path: an inline image.
         pass
     return image

@@ -1,13 +1,11 @@
 """Whether the files that a server names are those that it loaded."""
 
 import contextlib
-import ipaddress
 import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,23 +21,8 @@ class Start(NamedTuple):
     folder: str | None
 
 
-def start_of_listener(url: str, weights: str) -> Start | None:
-    """That of the process on this machine which serves there, and is no mere tunnel."""
-    parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    with contextlib.suppress(psutil.Error, OSError):
-        if not _is_this_machine(parts.hostname or ""):
-            return None
-        for connection in psutil.net_connections("tcp"):
-            if (
-                connection.status == psutil.CONN_LISTEN
-                and connection.laddr[1:] == (port,)
-                and connection.pid
-            ):
-                process = psutil.Process(connection.pid)
-                if any(weights in (word, word.partition("=")[2]) for word in process.cmdline()):
-                    return Start(process.create_time() + _boot_time_error() + _TICK, process.cwd())
-    return None
+def start_of(process: Any) -> Start:
+    return Start(process.create_time() + _boot_time_error() + _TICK, process.cwd())
 
 
 def unchanged_since(name: str, start: Start) -> Path | None:
@@ -51,15 +34,30 @@ def unchanged_since(name: str, start: Start) -> Path | None:
     return None
 
 
-def is_here(name: str, start: Start) -> bool:
-    return (path := Path(start.folder or "", name)).is_absolute() and os.path.exists(path)  # noqa: PTH110
+def is_file(name: str, start: Start) -> bool:
+    return os.path.isfile(Path(start.folder or "", name))  # noqa: PTH113
 
 
 def stamps(names: Iterable[str], start: Start) -> list[float]:
-    """When each last changed. A server that maps its weights changes with them."""
+    """Return when each last changed. A server that maps its weights changes with them."""
     with contextlib.suppress(OSError):
-        return [max(_changes(Path(start.folder or "", n))) for n in names if is_here(n, start)]
+        return [max(_changes(path)) for path in _present(names, start)]
     return []
+
+
+def template_prints_date(names: Iterable[str], start: Start | None) -> bool:
+    """Whether one of these checkpoint folders has a chat template that prints the date."""
+    for folder in _present(names, start or Start(0, None)):
+        for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
+            with contextlib.suppress(OSError):
+                if b"strftime_now" in (folder / name).read_bytes():
+                    return True
+    return False
+
+
+def _present(names: Iterable[str], start: Start) -> list[Path]:
+    paths = (Path(start.folder or "", name) for name in names)
+    return [path for path in paths if path.is_absolute() and os.path.exists(path)]  # noqa: PTH110
 
 
 def _changes(path: Path) -> Iterator[float]:
@@ -81,13 +79,6 @@ def shards_of(path: Path) -> list[Path]:
         if found
         else [path]
     )
-
-
-def _is_this_machine(host: str) -> bool:
-    own = {address.address for each in psutil.net_if_addrs().values() for address in each}
-    with contextlib.suppress(ValueError):
-        return host in own or ipaddress.ip_address(host).is_loopback or host == "0.0.0.0"
-    return host in ("localhost", os.uname().nodename if hasattr(os, "uname") else "")
 
 
 def _boot_time_error() -> float:

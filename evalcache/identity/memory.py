@@ -7,14 +7,14 @@ from typing import Any
 from blake3 import blake3
 
 from evalcache.canonical import digest
+from evalcache.identity.patches import FRAMEWORKS
 from evalcache.identity.runtime import version_of
-from evalcache.identity.source import survey_class
+from evalcache.identity.source import class_sources
 from evalcache.identity.values import settings_among
 
 # Where a model came from, not what it computes.
 _PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version"}
 _ADAPTER_SWITCHES = {"_active_adapter", "_disable_adapters"}
-_FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transformers"})
 
 
 def is_module(value: object) -> bool:
@@ -68,7 +68,7 @@ def blind_spot(module: Any) -> str | None:
             hooks.append(layer.forward)
         for hook in hooks:
             home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-            if home.partition(".")[0] not in _FRAMEWORKS:
+            if home.partition(".")[0] not in FRAMEWORKS:
                 return "it has a forward hook or a replaced forward, whose effect cannot be hashed"
     return None
 
@@ -100,9 +100,9 @@ def default_dtype_of() -> int:
 
 
 def code_digest(cls: type) -> str:
-    """Digest of a class that the user may have written or edited."""
-    survey = survey_class(cls, _FRAMEWORKS | {"lighteval"})
-    return digest("code", [cls.__name__, sorted(survey.sources), settings_among(survey.values)])
+    """Return a digest of a class's name and, unless it is a framework's, of its source."""
+    sources = sorted(class_sources(cls, FRAMEWORKS | {"lighteval"}))
+    return digest("code", [cls.__name__, sources, {}])  # Stored keys hold the empty dict.
 
 
 def _settings(layer: Any) -> dict[str, Any]:

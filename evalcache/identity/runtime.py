@@ -14,6 +14,13 @@ def version_of(package: str) -> str | None:
         return None
 
 
+@functools.cache
+def version_of_module(name: str) -> str | None:
+    """Return the version of the distribution that installed a top-level module."""
+    distributions = importlib.metadata.packages_distributions().get(name, [name])
+    return "+".join(filter(None, map(version_of, sorted(set(distributions))))) or None
+
+
 def hardware(device: Any) -> str:
     is_gpu = device.type == "cuda"
     return str(sys.modules["torch"].cuda.get_device_name(device) if is_gpu else device.type)

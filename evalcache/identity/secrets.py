@@ -55,10 +55,10 @@ _DOUBTFUL_USER = re.compile(r"://[^/?#\s]*:[^\n]{0,200}@|https?://([^/?#\s]*|[^/
 # A model's text is stored readably only under these names. Elsewhere it may be a secret that we
 # cannot recognise.
 _READABLE = {
-    "attn_implementation", "backend", "base_model", "cache_implementation", "dtype", "harness",
-    "kv_cache_dtype", "load_format", "model_name", "model_version", "name", "processor",
-    "provider", "quantization", "response_format", "source", "stop_tokens", "subfolder",
-    "system_prompt", "tokenizer", "version", "weights",
+    "attn_implementation", "backend", "base_model", "cache_implementation", "date", "dtype",
+    "harness", "kv_cache_dtype", "load_format", "model_name", "model_version", "name", "patches",
+    "processor", "provider", "quantization", "response_format", "snapshot", "source",
+    "stop_tokens", "subfolder", "system_prompt", "tokenizer", "version", "weights",
 }  # fmt: skip
 _SPECIAL_TOKEN = re.compile(r"(.*_)?(bos|eos|pad|end|stop)_token")
 _SCHEMA_TYPE = re.compile(r"\[|(str|int|num|float|bool|obj|dict|arr|list|null)", re.IGNORECASE)

@@ -1,195 +1,184 @@
-"""Asks a model server what it serves."""
+"""A model's server, and how to send it a question of evalcache's own."""
 
 import dataclasses
+import functools
 import http.client
-import ipaddress
 import json
 import re
+import socket
+import ssl
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalcache.canonical import digest
+from evalcache.identity.hosted import is_provider_host
 from evalcache.identity.secrets import without_secrets
 
 _TIMEOUT_SECONDS = 10
+_RETRY_SECONDS = 0.5
 _LARGEST_REPLY = 16 << 20
-_LOCAL_ENDINGS = (".local", ".localdomain", ".internal", ".svc", ".lan", ".cluster")
-_API_PATH = re.compile(r"(/v1|/api)?(/chat/completions|/completions|/generate|/chat)?/?$")
+_API_PATH = re.compile(r"(/v1|/api)?(/chat/completions|/completions|/generate|/chat|/messages)?/?$")
+_LOOPBACK = re.compile(r"https?://(127\.|localhost\b|\[::1])")
+# These describe the run's own call, and would be wrong on ours.
+_NOT_FORWARDED = re.compile(
+    r"accept.*|connection|content-.*|expect|idempotency-key|transfer-encoding|x-evalcache-.*", re.I
+)
 
 
-class Unreachable(Exception):
-    """Nothing answers at a server's address, or it is not ready."""
+class LookFailed(Exception):
+    """A server did not say what it serves. That is not the same as having nothing to say."""
+
+    def __init__(self, status: int | None = None) -> None:
+        super().__init__(f"it answered with status {status}" if status else "it did not answer")
+        self.status = status
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the server has stopped, as far as we or a proxy before it can tell."""
+        return self.status in (None, 502, 503, 504)
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        return None
+@dataclasses.dataclass(frozen=True)
+class Connection:
+    """How the run's own call reaches a server."""
+
+    headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    # The proxy's URL, "" for none, or None to go by the environment.
+    proxy: str | None = dataclasses.field(default=None, repr=False)
+    # Whether to check the certificate, or the authorities or the context to check it with.
+    verify: bool | str | ssl.SSLContext = True
+    unix_socket: str | None = None
+
+    @staticmethod
+    def with_key(api_key: str | None) -> "Connection":
+        headers = {"Authorization": f"Bearer {api_key}", "x-api-key": str(api_key)}
+        return Connection(headers if api_key else {})
 
 
 @dataclasses.dataclass(frozen=True)
 class Server:
+    # The address before the API's own paths. It is empty if the client does not show it.
     root: str
-    # The name under which the run asks for its model.
+    # The name under which the run asks for its model, and the SGLang adapters that it picks.
     model: str
-    authorization: str | None = dataclasses.field(default=None, repr=False, compare=False)
-
+    adapters: tuple[str, ...] = ()
+    # A Host header, which can choose among the servers behind one address.
+    virtual_host: str | None = None
+    connection: Connection = dataclasses.field(default=Connection(), compare=False)
     # Whether it has disclosed something before. Then a refusal does not mean that it has nothing.
-    is_known: bool = dataclasses.field(default=False, compare=False)
+    has_disclosed: bool = dataclasses.field(default=False, compare=False)
 
     @staticmethod
-    def at(url: str, model: str, authorization: str | None) -> "Server | None":
-        """None for a hosted API, which is sent nothing that the run did not send."""
+    def at(url: str, model: str, connection: Connection, **details: Any) -> "Server":
         try:
             parts = urlsplit(without_secrets(url))
-            host, port = parts.hostname or "", parts.port
         except ValueError:
-            return None
-        try:
-            is_near = not ipaddress.ip_address(host).is_global
-        except ValueError:
-            is_near = "." not in host or host.endswith(_LOCAL_ENDINGS)
-        if parts.scheme not in ("http", "https") or not (is_near or port not in (None, 80, 443)):
-            return None
+            parts = urlsplit("")
         root = f"{parts.scheme}://{parts.netloc}{_API_PATH.sub('', parts.path, count=1)}"
-        return Server(root, model, authorization)
+        return Server(root if parts.scheme else "", model, connection=connection, **details)
+
+    def after_disclosure(self) -> "Server":
+        return dataclasses.replace(self, has_disclosed=True)
+
+    @property
+    def origin(self) -> str:
+        return "://".join(urlsplit(self.root)[:2])
+
+    @property
+    def is_hosted(self) -> bool:
+        return is_provider_host(urlsplit(self.root).hostname or "")
 
     def ask(self, path: str, body: Any = None, timeout: float = _TIMEOUT_SECONDS) -> Any:
-        """Its JSON, else its text, or an empty dict if it has no such thing."""
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": self.authorization} if self.authorization else {}
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.root + path, data, headers)
-        is_loopback = re.match(r"https?://(127\.|localhost\b|\[::1])", self.root)
-        proxies = urllib.request.ProxyHandler({} if is_loopback else None)
+        """Return the reply's JSON, else its text, or an empty dict if there is no such page."""
+        # Our questions go under urllib's name, so that a server's log tells them from the run's.
+        headers = {k: v for k, v in self.connection.headers.items() if k.lower() != "user-agent"}
+        send = functools.partial(self.send, self.root + path, body, headers, timeout)
         try:
-            with urllib.request.build_opener(proxies, _NoRedirects).open(
-                request, None, timeout
-            ) as reply:
-                text = reply.read(_LARGEST_REPLY).decode(errors="replace")
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code in (502, 503, 504) or (error.code == 401 and self.is_known):
-                raise Unreachable from error
-            return {}
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise Unreachable from error
+            text = send()
+        except LookFailed as failure:
+            if failure.status is None:
+                raise
+            time.sleep(_RETRY_SECONDS)
+            text = send()
         try:
-            return json.loads(text)
+            return json.loads(text or "{}")
         except ValueError:
             return text
 
-
-@dataclasses.dataclass(frozen=True)
-class Disclosure:
-    kind: str
-    # What changes its answers.
-    settings: dict[str, Any]
-    # The names of its weights, by their role. A digest of them, if it gives one.
-    paths: dict[str, str] = dataclasses.field(default_factory=dict)
-    digest: str | None = None
-    # When it started, and whatever else is new at each start.
-    started: float | None = None
-    instance: Any = None
-
-
-def disclosure(server: Server, kind: str | None = None) -> Disclosure | None:
-    """None if it is of no kind that we know. Give the `kind` that it was, to ask less."""
-    for name in sorted(_KINDS, key=lambda name: name != kind):
+    def send(self, url: str, body: Any, headers: Mapping[str, str], timeout: float) -> str:
+        """Return the reply's text, or "" if the server turns down this kind of request."""
+        headers = {k: v for k, v in headers.items() if not _NOT_FORWARDED.fullmatch(k)}
+        data = None if body is None else json.dumps(body).encode()
+        url = re.sub(r"(?<=://)[^/]*@", "", url, count=1)  # Its password is among the headers.
+        url = url.replace(f"+unix://{self.connection.unix_socket}/", "://", 1)
         try:
-            if found := _KINDS[name](server):
-                return found
-        except (LookupError, TypeError, AttributeError, ValueError):
-            continue  # Another server has something else at that path.
-    return None
+            request = urllib.request.Request(
+                url, data, headers | {"Content-Type": "application/json"}
+            )
+            with _opener(self.connection, url).open(request, None, timeout) as reply:
+                return str(reply.read(_LARGEST_REPLY).decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            error.close()
+            is_refused = error.code in (401, 403) and self.has_disclosed
+            is_passing = error.code in (407, 408, 425, 429) or 500 <= error.code != 501
+            if is_refused or is_passing:
+                raise LookFailed(error.code) from error
+            return ""
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise LookFailed from error
 
 
-def _listed(server: Server) -> Disclosure | None:
-    models = {model["id"]: model for model in server.ask("/v1/models")["data"]}
-    own = models.get(server.model) or (next(iter(models.values())) if models else {})
-    read = {"vllm": _vllm, "llamacpp": _llama_cpp, "sglang": _sglang}.get(own.get("owned_by", ""))
-    return read(server, own, models) if read else None
-
-
-def _vllm(server: Server, own: Any, models: Any) -> Disclosure:
-    base, metrics = models.get(own.get("parent")) or own, str(server.ask("/metrics"))
-    started = re.search(r"^process_start_time_seconds\S* (\S+)", metrics, re.MULTILINE)
-    cache = re.search(r'^vllm:cache_config_info\S*[{,]cache_dtype="(\w+)"', metrics, re.MULTILINE)
-    return Disclosure(
-        "vLLM",
-        {"context_length": base.get("max_model_len"), "kv_cache_dtype": cache and cache[1]},
-        {"weights": base["root"]} | ({} if own is base else {"adapter": own["root"]}),
-        started=float(started[1]) if started else None,
-    )
-
-
-def _llama_cpp(server: Server, own: Any, models: Any) -> Disclosure:
-    props, adapters = server.ask("/props"), server.ask("/lora-adapters")
-    adapters = adapters if isinstance(adapters, list) else []
-    defaults = props["default_generation_settings"]
-    settings = {
-        "context_length": defaults.get("n_ctx"),
-        "chat_template": digest(
-            "template", [props.get(f"chat_template{end}") for end in ("", "_tool_use")]
-        ),
-        "adapter_scales": [adapter["scale"] for adapter in adapters],
-        "size": (own.get("meta") or {}).get("size"),
-        **{f"default.{k}": v for k, v in defaults.get("params", {}).items() if k != "lora"},
-    }
-    paths = {f"adapter.{n}": adapter["path"] for n, adapter in enumerate(adapters)}
-    paths["weights"] = props["model_path"]
-    return Disclosure("llama.cpp", settings, paths, instance=props.get("media_marker"))
-
-
-def _sglang(server: Server, own: Any, models: Any) -> Disclosure:
-    info = server.ask("/get_server_info") | server.ask("/get_model_info")
-    names = (
-        "chat_template", "context_length", "dtype", "json_model_override_args", "kv_cache_dtype",
-        "lora_paths", "preferred_sampling_params", "quantization", "reasoning_parser", "revision",
-        "sampling_defaults", "tool_call_parser", "weight_version",
-    )  # fmt: skip
-    paths = {
-        "weights": info["model_path"],
-        "tokenizer": info.get("tokenizer_path") or info["model_path"],
-    }
-    settings = {name: info.get(name) for name in names}
-    return Disclosure("SGLang", settings, paths, instance=info.get("random_seed"))
-
-
-def _ollama(server: Server) -> Disclosure | None:
-    names = {server.model.lower(), f"{server.model.lower()}:latest"}
-    models = [
-        model for model in server.ask("/api/tags")["models"] if model["name"].lower() in names
+def _opener(connection: Connection, url: str) -> urllib.request.OpenerDirector:
+    """Build one that follows no redirect, since that would take the credentials elsewhere."""
+    proxies = None
+    if connection.proxy:
+        proxies = dict.fromkeys(("http", "https"), connection.proxy)
+    elif connection.proxy == "" or connection.unix_socket or _LOOPBACK.match(url):
+        proxies = {}
+    handlers: list[urllib.request.BaseHandler] = [
+        urllib.request.ProxyHandler(proxies),
+        urllib.request.UnknownHandler(),
+        urllib.request.HTTPErrorProcessor(),
+        urllib.request.HTTPDefaultErrorHandler(),
+        _UnixHandler(connection.unix_socket)
+        if connection.unix_socket
+        else urllib.request.HTTPHandler(),
     ]
-    if not models or models[0].get("remote_host"):  # A cloud model is hosted.
-        return None
-    # The listed digest covers the path of ollama's folder too, so it differs between machines.
-    shown = server.ask("/api/show", {"model": server.model})
-    blobs = re.findall(r"^(?:FROM|ADAPTER) .*sha256.([0-9a-f]{64})$", shown["modelfile"], re.M)
-    names_of_prompts = ("template", "system", "messages", "renderer", "parser")
-    settings = {
-        "chat_template": digest("template", [shown.get(name) for name in names_of_prompts]),
-        "parameters": digest("parameters", sorted(shown.get("parameters", "").splitlines())),
-    }
-    return Disclosure("ollama", settings, digest="+".join(blobs) or models[0]["digest"])
+    if url.startswith("https") or proxies != {}:
+        handlers.append(urllib.request.HTTPSHandler(context=_tls_context(connection.verify)))
+    opener = urllib.request.OpenerDirector()
+    for handler in handlers:
+        opener.add_handler(handler)
+    return opener
 
 
-def _tgi(server: Server) -> Disclosure | None:
-    info = server.ask("/info")
-    names = ("model_dtype", "max_input_tokens", "max_total_tokens")
-    if (
-        "text-generation" not in str(info.get("router", "text-generation"))
-        or "max_total_tokens" not in info
-    ):
-        return None
-    paths = {} if info.get("model_sha") else {"weights": info["model_id"]}
-    return Disclosure("TGI", {name: info.get(name) for name in names}, paths, info.get("model_sha"))
+@functools.lru_cache(maxsize=8)
+def _tls_context(verify: bool | str | ssl.SSLContext) -> ssl.SSLContext:
+    if isinstance(verify, ssl.SSLContext):
+        return verify
+    context = ssl.create_default_context()
+    if isinstance(verify, str):
+        context.load_verify_locations(*([None, verify] if Path(verify).is_dir() else [verify]))
+    elif not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
-_KINDS: dict[str, Callable[[Server], Disclosure | None]] = {
-    "listed": _listed,
-    "ollama": _ollama,
-    "TGI": _tgi,
-}
+class _UnixHandler(urllib.request.HTTPHandler):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+
+    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        def connect(host: str, **options: Any) -> http.client.HTTPConnection:
+            connection = http.client.HTTPConnection(host, **options)
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(options["timeout"])
+            connection.sock.connect(self._path)
+            return connection
+
+        return self.do_open(connect, request)

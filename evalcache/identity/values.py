@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from evalcache.canonical import encode_key
+
 _SCALARS = (str, bytes, int, float, PurePath, enum.Enum)
 _NUMBERS = frozenset({type(None), bool, int, float})
 _COMMON = _NUMBERS | {str, bytes}
@@ -34,12 +36,25 @@ def are_numbers(values: Iterable[Any]) -> bool:
 
 
 def settings_among(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of the settings as they are now. An empty container is yet to be one or the other."""
+    """Return a copy of the values that are plain data. Empty containers are left out."""
     return {
         name: detached(value)
         for name, value in values.items()
         if is_scalar(value) or (is_setting(value) and len(value))
     }
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that differ now. One that is gone has the value None."""
+
+    def differs(name: str) -> bool:
+        if name not in before or name not in now:
+            return True
+        # One and the same object needs no encoding, and may have none.
+        old, new = before[name], now[name]
+        return old is not new and encode_key(old, name) != encode_key(new, name)
+
+    return {name: now.get(name) for name in {**before, **now} if differs(name)}
 
 
 def detached(value: Any) -> Any:

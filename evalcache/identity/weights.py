@@ -28,6 +28,8 @@ def locate(
     else:
         path = _hub_snapshot(name, subfolder, entry, hub_options)
         parts = [f"commit:{path.name}"]
+        if edits := digests.of_edits_in_snapshot(path):
+            parts.append(f"edits:{edits}")
     hub_options.pop("revision", None)
     parts += [
         locate(other, digests, **hub_options)[0]

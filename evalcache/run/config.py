@@ -18,7 +18,7 @@ else:
 
 PathLike = str | os.PathLike[str]
 
-CHANGES = ("harness", "code", "url", "server")
+CHANGES = ("harness", "code", "url", "server", "links")
 _EXPECTED = {
     "store": "a path",
     "from": "a path or a list of paths",

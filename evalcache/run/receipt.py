@@ -34,6 +34,7 @@ def receipt_of(used: Used) -> str | None:
 
 def stamp(run: Run) -> dict[str, Any]:
     """For a harness's results: the receipt so far, by which the run can also be found."""
-    receipt = receipt_of(used_in(run.events("used"))) if not run.off else None
+    is_partial = run.off or any(run.events("uncached_model"))
+    receipt = None if is_partial else receipt_of(used_in(run.events("used")))
     run.note({"stamped": receipt})
     return {"receipt": receipt}

@@ -2,7 +2,7 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalcache.keys import names_task
@@ -14,13 +14,15 @@ EXAMPLES_FOR_REASON = 2
 _MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
 
 
-def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     report: dict[str, Any] = _zeros()
     models: dict[str, dict[str, Any]] = {}
     examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     messages: dict[str, dict[str, None]] = {"warning": {}, "error": {}}
     saved = dict.fromkeys(("input_tokens", "output_tokens", "seconds"), 0)
     borrowed: dict[str, dict[str, Any]] = {}
+    # A model's first requests are counted before any reply has completed its identity.
+    completed = {k: v for event in events for k, v in event.get("completed", {}).items()}
     for event in events:
         if lender := event.get("borrowed"):
             borrowed.setdefault(lender["id"], lender | {"hits": 0})["hits"] += lender["hits"]
@@ -30,9 +32,10 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
             messages[kind][event[kind]] = None
         if "counts" not in event:
             continue
-        model_id, name = event["model"]["id"], event["task"]
+        in_brief = completed.get(event["model"]["id"], event["model"])
+        model_id, name = in_brief["id"], event["task"]
         if model_id not in models:
-            models[model_id] = {**event["model"], **_zeros(), "tasks": {}}
+            models[model_id] = {**in_brief, **_zeros(), "tasks": {}}
         model = models[model_id]
         task = model["tasks"].get(name) or model["tasks"].setdefault(name, _zeros(name=name))
         for level in (report, model, task):
@@ -54,6 +57,8 @@ def build_report(run: str, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "run": run,
         "saved": saved,
         "borrowed": list(borrowed.values()),
+        "alias_calls": [event["alias_call"] for event in events if "alias_call" in event],
+        "uncached_models": sorted({e["uncached_model"] for e in events if "uncached_model" in e}),
         "warnings": list(messages["warning"]),
         "errors": list(messages["error"]),
         "explanations": [example for kept in examples.values() for example in kept],
@@ -104,6 +109,9 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
                 f"  {plural(lender['hits'], 'hit')} borrowed from {lender['name']} "
                 f"({lender['id'][:12]}), across {' and '.join(lender['across'])}"
             )
+        for call in report["alias_calls"]:
+            outcome = "which failed" if call["snapshot"] is None else call["snapshot"] or "no name"
+            yield f"  1 small call to resolve the alias {call['name']}: {outcome}"
         if run.recheck:
             yield f"  {plural(report['rechecked'], 'deterministic hit')} rechecked"
         for model in report["models"][:_MODELS_IN_SUMMARY]:
@@ -118,6 +126,8 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
         yield f"  store {run.store}"
         if report["receipt"] and not run.dry_run:
             yield f"  receipt {report['receipt']}"
+        elif report["uncached_models"]:
+            yield f"  no receipt, as {' and '.join(report['uncached_models'])} answered uncached"
         for pack in report["packs"]:
             if pack["matches"]:
                 yield f"  the receipt matches that of {pack['file']}"

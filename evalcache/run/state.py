@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -56,6 +57,9 @@ class Run:
     command_line: bool = False
     # A job to do in place of the evaluation. Its "function" is given the harness's Pipeline.
     instead: dict[str, Any] | None = None
+    # In a replay: those of the sources that are unpacked packs.
+    replayed_packs: Sequence[str] = ()
+    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(4))
 
     def __post_init__(self) -> None:
         self.is_of_main_thread = threading.current_thread() is threading.main_thread()
@@ -86,6 +90,13 @@ class Run:
     @property
     def writes(self) -> bool:
         return not (self.replay or self.off or self.dry_run)
+
+    @property
+    def guard(self) -> str | None:
+        """The option, if any, under which no model may answer unseen."""
+        if self.replay or self.dry_run:
+            return "--dry-run" if self.dry_run else "--replay"
+        return "--max-misses" if self.miss_limits else None
 
     def stores(self, location: str | None = None) -> list[Files]:
         """The one that is written, and then those that are only read."""

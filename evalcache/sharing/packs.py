@@ -76,6 +76,11 @@ def write(
     """Returns what went in. The file appears whole or not at all."""
     if path.suffix.lower() != ".zip":
         raise InputError(f"Name a file that ends in .zip, not {path.name}.")
+    if uncached := record.get("uncached_models"):
+        raise InputError(
+            f"Run {record['run']} cannot be replayed, because {uncached[0]} was not cached. Give "
+            "its class a cache_key() method, or run it again with: --model-version NAME"
+        )
     digests: dict[str, str] = {}
     checkpoints, unsteady = _steady_checkpoints(record)
     rows = 0
@@ -94,8 +99,8 @@ def write(
         for number, checkpoint in enumerate(checkpoints):
             for name, (source, digest) in checkpoint.pop("files").items():
                 add(f"files/{number}/{name}", _unchanged(source, digest))
-        for name, sighting in record.get("servers", {}).items():
-            add(f"{layout.SERVERS}/{name}.json", json.dumps(sighting).encode())
+        for name, note in record.get("servers", {}).items():
+            add(f"{layout.SERVERS}/{name}.json", json.dumps(note).encode())
         public: runs.Record = (
             record | {name: [] for name in _LEFT_OUT} | {"config": None, "checkpoints": checkpoints}
         )

@@ -28,6 +28,10 @@ class Adder(ModelAPI):
         self.error = int(Path(checkpoint).read_text()) if checkpoint else 0
         self.calls = 0
 
+    def cache_key(self):
+        """evalcache caches a provider of the user's only if it has this. Inspect ignores it."""
+        return self.model_name
+
     async def generate(self, input, tools, tool_choice, config):
         self.calls += 1
         answer = uuid.uuid4().hex if config.temperature else solve(input[-1].text) + self.error

@@ -16,12 +16,12 @@ def new_api_key(evidence):
     class ApiConfig(ModelConfig):
         api_key: str = "old"
         batch_size: int = 1
-        timeout: int = 10
+        concurrent_requests: int = 10
 
     publish(test=sums(1, 3))
     config, all_free = new_config(kind=ApiConfig), True
     evaluate(Oracle(config))
-    for field, value in {"api_key": "new", "batch_size": 2, "timeout": 60}.items():
+    for field, value in {"api_key": "new", "batch_size": 2, "concurrent_requests": 60}.items():
         run = evaluate(Oracle(config.model_copy(update={field: value})))
         evidence.append(f"new {field}: {run}")
         all_free &= run.score == 1 and run.calls == 0

@@ -67,6 +67,8 @@ def overwritten_checkpoint(evidence):
 
 def changed_in_memory(evidence):
     class Learner(Oracle):
+        cache_key = None  # Nobody vouches for a model that is being trained.
+
         def __init__(self, config, network):
             super().__init__(config)
             self.network = network

@@ -54,6 +54,10 @@ class Oracle(LightevalModel):
         self.asked = []
         self._cache = SampleCache(config)
 
+    def cache_key(self):
+        """evalcache caches a custom model only if it has this. lighteval ignores it."""
+        return "oracle"
+
     def respond(self, doc):
         return ModelResponse(text=[solve(doc.query)])
 

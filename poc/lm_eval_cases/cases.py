@@ -25,6 +25,10 @@ class Adder(LM):
         self.name = name
         self.error = error
 
+    def cache_key(self):
+        """evalcache caches a model of the user's only if it has this. lm-eval ignores it."""
+        return self.name
+
     def generate_until(self, requests):
         return [str(int(solve(request.args[0])) + self.error) for request in requests]
 

@@ -14,6 +14,9 @@ from tests.support.lm_eval_runs import simple_evaluate, task
 
 
 class Instant(LM):
+    def cache_key(self):
+        return "instant"
+
     def generate_until(self, requests):
         return [request.args[0][:4] for request in requests]
 

@@ -1,7 +1,9 @@
 """One evaluation, in words that every harness has a meaning for."""
 
+import base64
 import dataclasses
 import importlib
+import io
 from typing import Any
 
 import evalcache
@@ -34,6 +36,13 @@ class Job:
     @property
     def is_local(self):
         return not isinstance(self.model, str)
+
+    @property
+    def image_url(self):
+        if isinstance(self.image, str):
+            return self.image
+        self.image.save(file := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)

@@ -1,8 +1,6 @@
 """A script of one's own, on the openai SDK."""
 
-import base64
 import contextlib
-import io
 
 import openai
 
@@ -11,9 +9,10 @@ def content(job, question):
     text = job.template.format(question)
     if not job.image:
         return text
-    job.image.save(file := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+    return [
+        {"type": "text", "text": text},
+        {"type": "image_url", "image_url": {"url": job.image_url}},
+    ]
 
 
 def run(job):

@@ -1,6 +1,3 @@
-import base64
-import io
-
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageUser, ContentImage, ContentText, GenerateConfig, get_model
 from inspect_ai.scorer import exact, f1
@@ -12,10 +9,7 @@ def content(job, question):
     text = job.template.format(question)
     if not job.image:
         return text
-    job.image.save(file := io.BytesIO(), "PNG")
-    image = ContentImage(
-        image=f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    )
+    image = ContentImage(image=job.image_url)
     return [ChatMessageUser(content=[image, ContentText(text=text)])]
 
 

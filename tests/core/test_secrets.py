@@ -115,19 +115,6 @@ def test_a_name_alone_does_not_drop_a_nested_field(place, holding):
     assert not hits_after(place, holding(1), holding(2))
 
 
-def test_a_row_that_was_stored_with_its_params_in_the_clear_still_hits():
-    model, request = in_params({"logit_bias": [{"token": "yes"}]})
-    Store().put(model, [Request("other")], ["a"])
-    identity = evalcache._api._identify(model, run := Run("store"))
-    entry = make_entry(identity.id, request)
-    Cache.of(run).commit(identity, {entry.key: b"\xa3old"}, [entry])
-    assert Store().get_or_compute(model, [request], None) == ["old"]
-    run.flush()
-    with evalcache.session():
-        Store().get_or_compute(model, [request], None)
-    assert len(Store().to_dataframe()) == 3  # It is stored anew, with nothing to hide.
-
-
 def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys):
     model, request = in_params({"api_key": FIRST})
     identity = evalcache._api._identify(model, run := Run("store"))

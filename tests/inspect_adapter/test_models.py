@@ -28,11 +28,11 @@ class Scaled(ModelAPI):
         return ModelOutput.from_content("scaled", str(self.network(torch.ones(1)).item()))
 
 
-def test_a_provider_of_the_users_is_known_by_what_it_holds():
-    model = get_model("scaled/m", memoize=False)
-    assert [evaluate(model, task(["q"])).counts for _ in "12"] == [(0, 1), (1, 0)]
+def test_a_network_that_a_provider_holds_counts_beside_its_model_version():
+    model, options = get_model("scaled/m", memoize=False), {"model_version": "1"}
+    assert [evaluate(model, task(["q"]), **options).counts for _ in "12"] == [(0, 1), (1, 0)]
     model.api.network.weight.data += 1
-    assert evaluate(model, task(["q"])).answers == {(1, 1): "3.0"}
+    assert evaluate(model, task(["q"]), **options).answers == {(1, 1): "3.0"}
 
 
 def test_a_row_s_text_is_the_completion(api_server):
@@ -49,7 +49,7 @@ def test_the_url_in_the_environment_counts(monkeypatch, api_server):
             assert evaluate(model, task(["q"])).counts == counts
 
 
-def test_a_scripted_mock_is_not_cached_and_a_function_is_known_by_its_values():
+def test_a_mock_with_a_script_or_a_function_is_not_cached():
     def say(text):
         output = ModelOutput.from_content("mock", text)
         output.usage = ModelUsage()
@@ -59,15 +59,9 @@ def test_a_scripted_mock_is_not_cached_and_a_function_is_known_by_its_values():
         scripted = evaluate(get_model("mockllm/m", custom_outputs=[say(text)]), task(["q"]))
         assert (scripted.answers, scripted.report["stored"]) == ({(1, 1): text}, 0)
 
-    def saying(text):
-        return get_model("mockllm/m", custom_outputs=lambda *arguments: say(text))
-
-    outcomes = [evaluate(saying(text), task(["q"])) for text in "aba"]
-    assert [(o.answers[1, 1], o.counts) for o in outcomes] == [
-        ("a", (0, 1)),
-        ("b", (0, 1)),
-        ("a", (1, 0)),
-    ]
+    for text in "ab":
+        model = get_model("mockllm/m", custom_outputs=lambda *arguments, text=text: say(text))
+        assert evaluate(model, task(["q"])).answers == {(1, 1): text}
 
 
 def test_responses_are_stored_in_groups_and_never_on_the_event_loop(api_server):
@@ -99,6 +93,9 @@ class Relay(ModelAPI):
 
     def __init__(self, model_name, **options):
         super().__init__(model_name)
+
+    def cache_key(self):
+        return {"persona": self.persona}
 
     async def generate(self, input, tools, tool_choice, config):
         if self.persona:

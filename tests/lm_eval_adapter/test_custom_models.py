@@ -1,7 +1,5 @@
 """Models of the user's own, and lm-eval's caches and entry points."""
 
-import datetime
-import functools
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +24,9 @@ class Echo(LM):
         super().__init__()
         self.settings = SimpleNamespace(suffix=suffix)
 
+    def cache_key(self):
+        return self.settings.suffix
+
     def generate_until(self, requests):
         CALLS.append([request.args[0] for request in requests])
         self.last = requests[-1].args[0]
@@ -40,7 +41,7 @@ class Echo(LM):
         return [-float("inf")] * len(requests)
 
 
-def test_what_it_holds_is_keyed_and_what_it_notes_for_itself_is_not():
+def test_its_cache_key_is_keyed_and_what_it_notes_for_itself_is_not():
     lm = Echo()
     cold, warm = evaluate(lm, task(QUESTIONS)), evaluate(lm, task(QUESTIONS))
     assert (cold.counts, warm.counts) == ((0, 3), (3, 0))
@@ -146,71 +147,16 @@ def test_no_header_of_a_request_reaches_the_store(api_server):
     assert "sk-hidden" not in repr(frame.to_dict())
 
 
-class Saying(Echo):
-    def __init__(self, say=None, **attributes):
-        super().__init__()
-        self.say, self.weights, self.options = say, np.zeros(2), {"style": "short"}
-        vars(self).update(attributes)
-
-    def train(self):
-        self.weights -= 0.5
-        return self
-
-    def choose(self, name, value):
-        self.options[name] = value
-        return self
-
-    def generate_until(self, requests):
-        return ["anything" for _ in requests]
-
-
-def closing_over(value):
-    return lambda question: value
-
-
-def wrapping(factor):
-    return functools.wraps(LM.barrier)(lambda question: factor)
-
-
-both = [closing_over, wrapping]
-DIFFERENT_MODELS = {
-    "lambdas": [Saying(lambda q: q.upper()), Saying(lambda q: q.lower())],
-    "defaults": [Saying(lambda q, t=t: t) for t in (1, 2)],
-    "bound methods": [Saying(template.format) for template in ("Q: {}", "Question: {}")],
-    "wrappers": [Saying(wrapping(factor)) for factor in (1, 2)],
-    "nested closures": [Saying(closing_over(closing_over(n))) for n in (1, 2)],
-    "mixed containers": [Saying(closing_over({"prefix": p, "clean": str.strip})) for p in "ab"],
-    "ensembles": [Saying(closing_over([Echo(suffix)])) for suffix in "ab"],
-    "training": [Saying(), Saying().train()],
-    "setters": [Saying(), Saying().choose("style", "long")],
-    "a model called proxy": [Saying(proxy=Echo(suffix)) for suffix in "ab"],
-    "a nested rank": [Saying(lora=SimpleNamespace(rank=rank)) for rank in (8, 64)],
-    "which of its own": [Saying(all=both, chosen=each) for each in both],
-    "sets of functions": [Saying(steps={step}) for step in both],
-    "the order of tools": [Saying(tools=dict.fromkeys(order, both[0])) for order in ("ab", "ba")],
-    "dates": [Saying(today=datetime.date(year, 1, 1)) for year in (2020, 2024)],
-}
-
-
-@pytest.mark.parametrize("difference", DIFFERENT_MODELS)
-def test_two_models_that_differ_only_so_do_not_share(difference):
-    first, second = DIFFERENT_MODELS[difference]
-    counts = [evaluate(lm, task(["q"])).counts for lm in (first, second, first)]
-    assert counts == [(0, 1), (0, 1), (1, 0)]
-
-
-def test_an_engine_whose_weights_cannot_be_found_runs_uncached_until_vouched_for(monkeypatch):
+def test_an_engine_whose_weights_cannot_be_found_runs_uncached_until_it_is_named():
     from lm_eval.models.onnxruntime_ort import ONNXRuntimeLM
 
-    class Engine(Echo, ONNXRuntimeLM):
-        def __init__(self, pretrained):
-            LM.__init__(self)
-            self.settings = SimpleNamespace(suffix=pretrained)
-
-    with evalcache.session():
-        lm = Engine("engine://in/its/own/words")
-    assert "cannot be found" in evaluate(lm, task(["q"])).report["warnings"][0]
-    assert [evaluate(lm, task(["q"]), model_version="1").counts for _ in "12"] == [(0, 1), (1, 0)]
+    with mock.patch.multiple(ONNXRuntimeLM, __abstractmethods__=set()):
+        lm = object.__new__(ONNXRuntimeLM)
+    LM.__init__(lm)
+    with pytest.raises(evalcache.EvalcacheError, match="cannot be found"):
+        evaluate(lm, task(["q"]), replay=True)
+    with pytest.raises(evalcache.ReplayMissError):
+        evaluate(lm, task(["q"]), replay=True, model_version="1")
 
 
 @pytest.mark.parametrize("kind", ["multiple_choice", "loglikelihood_rolling"])
@@ -227,32 +173,3 @@ def test_a_score_that_the_server_did_not_give_is_not_stored(
     assert (report["stored"], report["failed"]) == (0, report["requests"])
     report = evaluate(model, task(["question"], kind)).report
     assert report["stored"] == report["requests"]
-
-
-NOTES = {}
-
-
-def test_what_one_model_writes_down_is_another_s_input():
-    class Teacher(Echo):
-        def generate_until(self, requests):
-            NOTES["hint"] = "use your fingers"
-            return ["taught"]
-
-    class Student(Echo):
-        def generate_until(self, requests):
-            return [NOTES.get("hint", "no idea")]
-
-    answers = [evaluate(cls(), task(["q"])).responses for cls in (Student, Teacher, Student)]
-    assert answers[2]["generate_until"] == [[["use your fingers"]]]
-
-
-def test_a_value_that_it_once_gave_itself_counts_when_others_set_it():
-    class Halving(Echo):
-        def generate_until(self, requests):
-            said, self.limit = str(self.limit), self.limit // 2
-            return [said]
-
-    lm = Halving()
-    for limit in (16, 32, 8):
-        lm.limit = limit
-        assert evaluate(lm, task(["q"])).responses["generate_until"] == [[[str(limit)]]]

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from lm_eval.models.huggingface import HFLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evalcache
 from evalcache.errors import IdentityError
@@ -37,16 +37,17 @@ def test_all_three_methods_answer_as_without_a_cache_cold_half_warm_and_warm(tin
 
 
 @pytest.mark.parametrize("dtype_in_config", [True, False])
-def test_a_warm_run_loads_no_weights_and_reports_the_same(tiny_checkpoint, dtype_in_config):
+def test_a_warm_run_loads_no_weights_and_reports_the_same(tiny_checkpoint, dtype_in_config, capfd):
     AutoModelForCausalLM.from_pretrained(tiny_checkpoint).bfloat16().save_pretrained("half")
     AutoTokenizer.from_pretrained(tiny_checkpoint).save_pretrained("half")
     if not dtype_in_config:
         config = Path("half/config.json")
         config.write_text(config.read_text().replace('"dtype": "bfloat16",', ""))
+    capfd.readouterr()
     cold = evaluate(hf("half"), *all_kinds())
-    with mock.patch.object(GPT2LMHeadModel, "from_pretrained", side_effect=AssertionError):
-        warm = evaluate(hf("half", dtype="auto"), *all_kinds(), arguments={"batch_size": 3})
-    assert warm.counts == (30, 0)
+    assert "Loading weights" in capfd.readouterr().err
+    warm = evaluate(hf("half", dtype="auto"), *all_kinds(), arguments={"batch_size": 3})
+    assert (warm.counts, "Loading weights" in capfd.readouterr().err) == ((30, 0), False)
     for name in ("model_num_parameters", "model_dtype"):
         assert warm.results["config"][name] == cold.results["config"][name]
     assert warm.results["max_length"] == cold.results["max_length"]
@@ -139,7 +140,10 @@ def test_more_repeats_are_new_samples_and_so_is_a_new_seed(tiny_checkpoint):
 
 
 def test_an_automatic_batch_size_is_probed_once_even_for_one_miss(tiny_checkpoint):
-    with mock.patch.object(HFLM, "_detect_batch_size", return_value=2) as probe:
+    with (
+        mock.patch.object(HFLM, "_detect_batch_size", return_value=2) as probe,
+        evalcache.session(model_version="patched"),
+    ):
         rows = task(QUESTIONS, "multiple_choice")
         evaluate(hf(tiny_checkpoint, batch_size="auto"), rows, checkpoint_every=3)
         assert probe.call_count == 1
@@ -157,7 +161,7 @@ def test_a_checkpoint_that_is_overwritten_mid_run_stops_it(tiny_checkpoint):
 
     with (
         mock.patch.object(HFLM, "generate_until", overwrite_first),
-        evalcache.session() as session,
+        evalcache.session(model_version="patched") as session,
         pytest.raises(IdentityError, match="overwritten"),
     ):
         simple_evaluate(hf("live"), task(QUESTIONS))
@@ -169,5 +173,5 @@ def test_a_patched_method_neither_reads_nor_poisons_the_stock_models_responses(t
     with mock.patch.object(HFLM, "_model_call", lambda *args: real(*args) * 4):
         patched = evaluate(hf(tiny_checkpoint), rows)
     plain = evaluate(hf(tiny_checkpoint), rows)
-    assert (plain.counts, patched.report["models"][0]["verified"]) == ((0, 3), False)
+    assert (plain.counts, patched.report["stored"]) == ((0, 3), 0)
     assert plain.responses != patched.responses

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import openai
 import pytest
+import requests
 
 import evalcache
 from evalcache import Store
@@ -12,6 +13,7 @@ from tests.contract.job import CLIENTS, Job
 from tests.contract.job import run as run_with
 from tests.support import real_servers
 from tests.support.commands import counts
+from tests.support.forwarders import tunnel
 from tests.support.real_servers import llama_server, ollama, save_gguf
 from tests.support.s3_server import free_ports
 from tests.support.stores import as_json, command
@@ -94,25 +96,63 @@ def test_a_setting_of_the_server_counts(first):
     assert report["reasons"] == {"temperature: 0.5 -> 0.75": 1}
 
 
-def test_answers_from_after_a_swap_do_not_stay_under_the_old_identity(first, second, monkeypatch):
-    monkeypatch.setattr("evalcache.adapters.http.requests._SERVER_SECONDS", 1000)
+def test_a_flag_that_the_server_does_not_disclose_counts(first):
+    reports = []
+    for limit in ("4", "24", "4"):
+        with llama_server(first, None, "-n", limit) as root:
+            reports.append(run(root))
+    assert [report["hits"] for report in reports] == [0, 0, 1]
+
+
+def test_ollama_s_context_length_counts_even_behind_a_tunnel(first, monkeypatch):
+    [port], hits = free_ports(1), []
+    for length in ("128", "256", "128"):
+        monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", length)
+        with ollama(first, port), tunnel(port) as root:
+            hits.append(run(root)["hits"])
+    assert hits == [0, 0, 1]
+
+
+def test_a_router_s_model_follows_its_own_file(first, second):
+    Path("models").mkdir()
+    hits = []
+    for weights in (first, first, second):
+        shutil.copy(weights, "models/m.gguf")
+        [port] = free_ports(1)
+        where = ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "--no-warmup"]
+        command = ["llama-server", "--models-dir", "models", *where]
+        with real_servers.started(command, port, "/health", LLAMA_CACHE="empty") as root:
+            hits.append(run(root)["hits"])
+    assert hits == [0, 1, 0]
+
+
+def test_a_server_is_asked_with_the_key_in_whichever_header_the_run_uses(first):
+    body = {"model": "m", "messages": [{"role": "user", "content": "abc"}], "max_tokens": 4}
+    for key in ("first", "second"):
+        with llama_server(first, None, "--api-key", key) as root, evalcache.session() as session:
+            requests.post(f"{root}/v1/messages", json=body, headers={"x-api-key": key})
+    assert counts(session.report) == (1, 0)
+
+
+def test_a_swap_during_a_run_files_each_answer_under_its_own_weights(first, second, monkeypatch):
+    monkeypatch.setattr("evalcache.engine.served.LOOK_SECONDS", 1000)
     [port] = free_ports(1)
     with evalcache.session() as session:
-        for weights, question in ((first, "before"), (second, "after")):
+        for weights in (first, second):
             with llama_server(weights, port) as root:
-                ask(root, question)
-                assert session.report["stored"] == 1
-    assert list(Store().to_dataframe()["query"]) == ["before"]
-    assert "changed during the run" in session.report["warnings"][0]
+                ask(root, weights.stem)
+                assert session.report["stored"]
+    assert [model["stored"] for model in session.report["models"]] == [1, 1]
 
 
-def test_answers_from_before_servers_were_identified_hit_on_the_user_s_word(first, monkeypatch):
-    with llama_server(first) as root:
-        with monkeypatch.context() as before:
-            before.setattr("evalcache.engine.served.disclosure", lambda *_: None)
-            run(root)
+def test_reuse_across_server_takes_only_what_was_served_at_that_address(first, second):
+    here, there = free_ports(2)
+    with llama_server(first, here) as root:
+        run(root)
+    with llama_server(second, here) as root:
         assert run(root, reuse_across=["server"])["borrowed"][0]["across"] == ["server"]
-        assert counts(run(root, reuse_across=["url"])) == (0, 1)
+    with llama_server(second, there) as root:
+        assert counts(run(root, reuse_across=["server"])) == (0, 1)
 
 
 def test_a_replay_and_a_pack_need_no_server(first):

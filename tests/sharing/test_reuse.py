@@ -6,7 +6,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine.borrowing import lenders
+from evalcache.engine.borrowing import compatible_models
 from evalcache.engine.cache import Cache
 from evalcache.errors import RecheckError
 from evalcache.keys import ModelIdentity, make_entry
@@ -49,7 +49,7 @@ def test_each_change_needs_its_own_word_and_all_else_must_be_equal(own, change, 
     cache, stored = Cache.of(Run("store")), ModelIdentity("m", own | change, {}, True)
     cache.commit(stored, {(entry := make_entry(stored.id, Request("q"))).key: b"\xa1a"}, [entry])
     model = ModelIdentity("m", own, {}, True, harness_code=frozenset({"h1"}))
-    found = [lender.across for lender in lenders(cache._stores, model, "", ())]
+    found = [lender.across for lender in compatible_models(cache._stores, model, "", ())]
     assert found == [across] * bool(across)
 
 

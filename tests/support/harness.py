@@ -31,6 +31,9 @@ class Echo(LightevalModel):
     def __init__(self, config=None):
         self.config = config or ModelConfig(model_name="echo")
 
+    def cache_key(self):
+        return "echo"
+
     def respond(self, doc):
         return ModelResponse(text=[doc.query.upper()])
 

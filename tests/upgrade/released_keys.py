@@ -8,7 +8,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 from inspect_ai.model import GenerateConfig, get_model
@@ -67,18 +66,9 @@ def lighteval_changed_in_memory(folder):
     lighteval(model)
 
 
-class Holding(harness.Echo):
-    def __init__(self, network):
-        super().__init__()
-        self.parts = {"inner": harness.Echo(), "_net": network}
-        self.pipe = SimpleNamespace(again=network, tokenizer=None)
-        self.calls = 0
-
-
-def lighteval_custom_with_a_network(folder):
-    model = Holding(AutoModelForCausalLM.from_pretrained(folder))
-    model.prefix = "a"
-    lighteval(model)
+class Declaring(harness.Echo):
+    def cache_key(self):
+        return {"revision": "a", "system": ["Be brief."]}
 
 
 def lm_eval_network(folder):
@@ -132,8 +122,7 @@ LOCAL = {
         network=AutoModelForCausalLM.from_pretrained(at),
     ),
     "lighteval changed in memory": lighteval_changed_in_memory,
-    "lighteval custom": lambda _: lighteval(harness.Echo()),
-    "lighteval custom with a network": lighteval_custom_with_a_network,
+    "lighteval custom": lambda _: lighteval(Declaring()),
     "lm-eval hf": lambda at: lm_eval(lm_eval_runs.hf(at, batch_size=2)),
     "lm-eval network": lm_eval_network,
     "lm-eval completions": lambda at: lm_eval(

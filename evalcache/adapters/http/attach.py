@@ -19,6 +19,7 @@ SEAMS = (
     ("httpx2._transports.default", "AsyncHTTPTransport.handle_async_request", "with_httpx:asend"),
     ("requests.adapters", "HTTPAdapter.send", "with_requests:send"),
     ("aiohttp.client", "ClientSession._request", "with_aiohttp:request"),
+    ("urllib.request", "AbstractHTTPHandler.do_open", "other_posts:open_with_urllib"),
 )
 
 
@@ -33,7 +34,10 @@ def _patch(method: str, stub: str, module: Any) -> None:
 
     def wrapper(real: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else kwargs.get("request", kwargs.get("method"))
-        if not run_settings() or str(getattr(first, "method", first)).upper() != "POST":
+        verb = (
+            args[1].get_method() if method.endswith("do_open") else getattr(first, "method", first)
+        )
+        if not run_settings() or str(verb).upper() != "POST":
             return real(*args, **kwargs)
         return load()(real, instance, *args, **kwargs)
 

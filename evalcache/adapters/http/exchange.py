@@ -8,20 +8,24 @@ An error inside `with exchange:` ends it too.
 """
 
 import contextlib
+import dataclasses
 import gzip
 import json
 import threading
 import zlib
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from evalcache.adapters.http import replies, requests, routes
-from evalcache.adapters.http.draws import Draws
+from evalcache.adapters.links import links_in
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import is_computing
+from evalcache.engine.draws import Draws
+from evalcache.engine.served import with_links
 from evalcache.engine.single import Single
 from evalcache.engine.stopping import end_dry_run_from, spend
 from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.identity.servers import Connection, LookFailed, Server
 from evalcache.keys import Entry, make_entry, redrawn
 from evalcache.run.state import Run
 
@@ -30,6 +34,19 @@ LARGEST_BODY = 64 << 20
 SEEN = "x-evalcache-seen"
 _KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
 _TOO_LARGE = f"is larger than {LARGEST_BODY >> 20} MiB"
+_SMALL_CALL_SECONDS = 120
+
+
+class Outgoing(NamedTuple):
+    """A POST, as a client is about to send it."""
+
+    url: str
+    # These may be edited.
+    headers: MutableMapping[str, Any]
+    # None if the body can be read only once.
+    content: bytes | None
+    # Gives the client's proxy and certificates, for evalcache's own questions to the server.
+    connection: Callable[[], Connection]
 
 
 class Reply(NamedTuple):
@@ -76,19 +93,17 @@ class Exchange:
         return False
 
 
-def begin(
-    run: Run, url: str, headers: MutableMapping[str, Any], content: bytes | None
-) -> Exchange | None:
-    """`content` is None if it can be read only once. `headers` may be edited."""
+def begin(run: Run, call: Outgoing) -> Exchange | None:
     is_ours = not is_computing()
-    if (upstream := run.behind_proxies(url)) != url and (run.http or not is_ours):
-        headers[SEEN] = "1"
-    return begin_at(run, upstream, headers, content) if run.http and is_ours else None
+    if (upstream := run.behind_proxies(call.url)) != call.url:
+        call = call._replace(url=upstream, connection=Connection)
+        if run.http or not is_ours:
+            call.headers[SEEN] = "1"
+    return begin_at(run, call) if run.http and is_ours else None
 
 
-def begin_at(
-    run: Run, url: str, headers: MutableMapping[str, Any], content: bytes | None
-) -> Exchange | None:
+def begin_at(run: Run, call: Outgoing) -> Exchange | None:
+    url, headers, content, _ = call
     path, _, query = url.partition("#")[0].partition("?")
     found = routes.find_route(path)
     if routes.is_of_an_uncached_route(path):
@@ -114,8 +129,10 @@ def begin_at(
     try:
         host = None if SEEN in first_of else first_of.get("host")
         endpoint = requests.Endpoint.of(run, match, body, host)
-        first = make_entry(endpoint.named.id, requests.to_request(route, match, query, given, body))
-        return _ModelCall(run, route, body, endpoint, first, headers, first_of.get("authorization"))
+        links = links_in(body)
+        request = requests.to_request(route, match, query, given, body, links.files)
+        first = make_entry(endpoint.named.id, request)
+        return _ModelCall(run, call, route, body, endpoint, first, has_links=links.has_unseen)
     except EvalcacheError as error:
         return Exchange(_refusal(run, error))
 
@@ -124,16 +141,16 @@ class _ModelCall(Exchange):
     def __init__(
         self,
         run: Run,
+        call: Outgoing,
         route: routes.Route,
         body: routes.Body,
         endpoint: requests.Endpoint,
         first: Entry,
-        headers: MutableMapping[str, Any],
-        authorization: str | None,
+        *,
+        has_links: bool,
     ) -> None:
-        self._run, self._route, self._body = run, route, body
-        self._endpoint, self._first, self._authorization = endpoint, first, authorization
-        self._to_send = headers
+        self._run, self._call, self._route, self._body = run, call, route, body
+        self._endpoint, self._first, self._has_links = endpoint, first, has_links
         self._asker = threading.current_thread()
         # Now, and not in a worker thread, so that tasks get their draws in the order that they ask.
         self._draw = run.held(Draws).take(first.key)
@@ -153,9 +170,11 @@ class _ModelCall(Exchange):
         try:
             if stopped.error and not run.replay:
                 raise stopped.error
-            model = endpoint.just_seen() if is_quick else endpoint.served(self._authorization)
-            if not model:
-                return None
+            if not (model := endpoint.just_seen()):
+                if is_quick:
+                    return None
+                model = endpoint.look(self._connection(), self._small_call)
+            model = with_links(run, model) if self._has_links else model
             cache, entry = Cache.of(run), redrawn(model.id, self._first, self._draw)
             found = cache.quick_hit(model, entry) if is_quick else None
             if is_quick and not found:
@@ -170,13 +189,30 @@ class _ModelCall(Exchange):
             self._is_open = False
             return _not_sent(run, self._asker)
         if single.stored is None or single.is_recheck:
-            if "accept-encoding" not in (self._authorization or ""):  # AWS may have signed it.
-                self._to_send["accept-encoding"] = "identity"
+            to_send = self._call.headers
+            if "accept-encoding" not in to_send.get("authorization", ""):  # AWS may have signed it.
+                to_send["accept-encoding"] = "identity"
             return None
         self._is_open = False
         headers = single.stored["headers"]
         pieces = replies.pieces(single.stored["body"], headers.get("content-type", ""))
         return Reply(200, headers | {"x-evalcache": "hit"}, pieces)
+
+    def _connection(self) -> Connection:
+        connection = self._call.connection()
+        headers = dict(self._call.headers.items())
+        if SEEN in self._call.headers:  # Then the Host header names our own proxy.
+            headers = {name: value for name, value in headers.items() if name.lower() != "host"}
+        return dataclasses.replace(connection, headers=headers | dict(connection.headers))
+
+    def _small_call(self, server: Server) -> str | None:
+        url = self._call.url.partition("#")[0]
+        body = routes.small_body(self._route, self._body, url)
+        try:
+            reply = server.send(url, body, server.connection.headers, _SMALL_CALL_SECONDS)
+        except LookFailed:
+            return None
+        return replies.named_snapshot(reply)
 
     def head(self, status: int, headers: Mapping[str, str]) -> None:
         self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
@@ -206,6 +242,8 @@ class _ModelCall(Exchange):
             answer = None
         elif not (answer or is_cut):
             self._run.warn("A reply was not a whole answer, so it was passed on and not stored.")
+        elif answer and single and not single.accepts(replies.named_snapshot(body) or ""):
+            answer = None
         value = answer and answer | {"headers": self._headers, "body": body}
         try:
             if value is None:

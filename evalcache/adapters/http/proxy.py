@@ -17,10 +17,12 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from evalcache.adapters.http.exchange import SEEN, Exchange, Reply, begin_at
+from evalcache.adapters.http.exchange import SEEN, Exchange, Outgoing, Reply, begin_at
+from evalcache.adapters.http.other_posts import other_post_async
 from evalcache.adapters.http.routes import may_reach_a_model
 from evalcache.engine.computing import computing
 from evalcache.errors import EvalcacheError
+from evalcache.identity.servers import Connection
 from evalcache.run.state import Run, current
 
 USUAL_ADDRESSES = {
@@ -107,7 +109,12 @@ async def _serve(proxy: Proxy, run: Run, stop: asyncio.Event) -> None:
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
         url = upstream_of(request.raw_path)
-        return await _forward(run, client, request, url) if url else web.Response(status=404)
+        if not url:
+            return web.Response(status=404)
+        if request.method != "POST" or may_reach_a_model(request.method, url):
+            return await _forward(run, client, request, url)
+        async with other_post_async(url, asyncio.to_thread):
+            return await _forward(run, client, request, url)
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -135,7 +142,7 @@ async def _forward(
     exchange = None
     if not headers.pop(SEEN, None) and may_reach_a_model(request.method, url):
         body = await request.content.read()
-        exchange = begin_at(run, url, headers, body)
+        exchange = begin_at(run, Outgoing(url, headers, body, Connection))
     exchange = exchange or Exchange(None)
     with exchange:
         if reply := exchange.quick_hit() or await asyncio.to_thread(exchange.look_up):

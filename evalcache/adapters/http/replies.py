@@ -11,6 +11,7 @@ from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.http import routes
 from evalcache.adapters.http.routes import Body, Route
 from evalcache.canonical import digest
+from evalcache.identity.hosted import snapshot_in
 
 _DONE = {"type": "[DONE]"}
 _EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
@@ -62,6 +63,18 @@ def answer_in(route: Route, request: Body, reply: str, *, is_cut: bool) -> Body 
         return {"text": text, "data": list(filter(None, data)), "usage": counts}
     except _MALFORMED:
         return None
+
+
+def named_snapshot(reply: str) -> str | None:
+    """Return the model that a reply names: "" if it names none, and None if it is no answer."""
+    try:
+        events = _events(reply)
+        if not events or any(event.get("error") for event in events):
+            return None
+    except _MALFORMED:
+        return None
+    # A stream that changes its model on the way is neither one's answer.
+    return " and ".join(dict.fromkeys(filter(None, map(snapshot_in, events))))
 
 
 def lacks_only_its_closing(route: Route, request: Body, reply: str) -> bool:

@@ -1,18 +1,20 @@
 """An HTTP call of a model, as our model and request."""
 
+import dataclasses
 import functools
 import json
-import math
 import re
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from evalcache.adapters.http.routes import EMBEDDINGS, Body, Route
-from evalcache.engine.served import as_served
+from evalcache.adapters.routes import adapters_in
+from evalcache.engine import served
+from evalcache.engine.watch import ServerWatch
 from evalcache.identity.config import build_identity
 from evalcache.identity.secrets import is_secret, masked, without_credentials, without_secrets
+from evalcache.identity.servers import Connection, Server
 from evalcache.keys import ModelIdentity, Request
 from evalcache.run.state import Run
 
@@ -34,15 +36,14 @@ _READABLE_QUERIES = ("api-version", "alt", "beta")
 # What the model reads is stored as it is, even where it looks like a credential.
 _PROMPTS = ("messages", "input", "contents", "prompt", "system", "instructions")
 _TEXT_FIELDS = ("content", "parts", "text")
-# A server is taken to be what it was for twice this long at most. Its answers are checked before
-# they are stored.
-_SERVER_SECONDS = 0.5
 
 
 class Endpoint:
     """A model's name at an address, and what was last found behind it."""
 
-    def __init__(self, run: Run, name: str, address: str, host: str | None) -> None:
+    def __init__(
+        self, run: Run, name: str, address: str, host: str | None, adapters: tuple[str, ...]
+    ) -> None:
         self._run = run
         facts = {"harness": "http", "name": name, "url": address}
         # A Host header can choose among the servers behind one address.
@@ -50,23 +51,28 @@ class Endpoint:
             facts["host"] = host
         options: dict[str, Any] = {"verified": False, "strict": False, "version": run.model_version}
         self.named = build_identity(name, {}, facts=facts, runtime={}, **options)
-        self._last = self.named, -math.inf
+        details = {"adapters": adapters, "virtual_host": facts.get("host")}
+        self._server = Server.at(address, name, Connection(), **details)
+        self._last: tuple[ModelIdentity, ServerWatch] | None = None
 
     @staticmethod
     def of(run: Run, match: re.Match[str], body: Body, host: str | None) -> "Endpoint":
-        return run.held(Endpoint, _name(match, body), match.string[: match.start()], host)
+        address, adapters = match.string[: match.start()], adapters_in([body])
+        return run.held(Endpoint, _name(match, body), address, host, adapters)
 
     def just_seen(self) -> ModelIdentity | None:
-        model, when = self._last
-        return model if time.monotonic() - when < _SERVER_SECONDS else None
+        """Return the model, if that takes no look at its server."""
+        if not self._last:
+            return None
+        model, watch = self._last
+        return model if watch.is_current(model.served.fingerprint, served.LOOK_SECONDS) else None
 
-    def served(self, authorization: str | None) -> ModelIdentity:
-        """It may ask the server."""
-        if not (model := self.just_seen()):
-            server = self.named.keyed["url"], self.named.name, authorization
-            model = as_served(self._run, self.named, *server, max_age=_SERVER_SECONDS)
-            if not model.doubt:
-                self._last = model, time.monotonic()
+    def look(self, connection: Connection, small_call: Callable[[Server], Any]) -> ModelIdentity:
+        run, server = self._run, dataclasses.replace(self._server, connection=connection)
+        resolve = functools.partial(small_call, server)
+        model = served.as_served(run, self.named, server, resolve, max_age=served.LOOK_SECONDS)
+        if model.served:
+            self._last = model, run.held(ServerWatch, server)
         return model
 
 
@@ -76,7 +82,12 @@ def _name(match: re.Match[str], body: Body) -> str:
 
 
 def to_request(
-    route: Route, match: re.Match[str], query: str, headers: Iterable[tuple[str, str]], body: Body
+    route: Route,
+    match: re.Match[str],
+    query: str,
+    headers: Iterable[tuple[str, str]],
+    body: Body,
+    linked_files: list[str],
 ) -> Request:
     model = _name(match, body)
     options = {
@@ -90,6 +101,8 @@ def to_request(
     # A name of ours has a space, and so the rare field that has one gets another.
     params = {name.replace(" ", "  "): value for name, value in fields.items()}
     params["url path"] = unquote(match[0]).rstrip("/")
+    if linked_files:
+        params["linked files"] = linked_files
     for name, value in parse_qsl(query, keep_blank_values=True) if query else ():
         if name not in ("key", "sig", "signature") and not is_secret(name, value, is_setting=True):
             params.setdefault(f"url {name}=", []).append(

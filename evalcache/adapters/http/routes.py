@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from evalcache.adapters.links import names_server_state
+from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
+
 Body = dict[str, Any]
 
 
@@ -18,17 +21,26 @@ class Route:
     prompt: str
     # Where the path is a common word, the body must name a model too.
     needs_model: bool = True
+    # Where a call says how many tokens it wants at most.
+    token_limit: str | None = "max_tokens"
 
 
 _AZURE = r"(/deployments/(?P<model>[^/]+))?"
 CHAT = Route("chat", _AZURE + "/chat/completions", "messages", needs_model=False)
 COMPLETIONS = Route("completions", _AZURE + "/completions", "prompt")
-EMBEDDINGS = Route("embeddings", _AZURE + "/embeddings", "input")
-RESPONSES = Route("responses", _AZURE + "/responses", "input")
+EMBEDDINGS = Route("embeddings", _AZURE + "/embeddings", "input", token_limit=None)
+RESPONSES = Route("responses", _AZURE + "/responses", "input", token_limit="max_output_tokens")
 MESSAGES = Route("messages", "/messages", "messages")
-GEMINI = Route("generateContent", "/(?P<model>[^/]+)(:|%3A)(streamG|g)enerateContent", "contents")
-OLLAMA_CHAT = Route("ollama chat", "/api/chat", "messages")
-OLLAMA_GENERATE = Route("ollama generate", "/api/generate", "prompt")
+GEMINI = Route(
+    "generateContent",
+    "/(?P<model>[^/]+)(:|%3A)(streamG|g)enerateContent",
+    "contents",
+    token_limit="generationConfig.maxOutputTokens",
+)
+OLLAMA_CHAT = Route("ollama chat", "/api/chat", "messages", token_limit="options.num_predict")
+OLLAMA_GENERATE = Route(
+    "ollama generate", "/api/generate", "prompt", token_limit="options.num_predict"
+)
 
 _ROUTES = [
     (route, re.compile(route.path + "/?$"))
@@ -49,7 +61,10 @@ _UNCACHED = (
     "/api/embed", "/api/embeddings", ":batchEmbedContents", ":embedContent", ":rawPredict",
     ":streamRawPredict",
 )  # fmt: skip
-_STATEFUL_FIELDS = ("conversation", "background", "container")
+_SMALL_PROMPTS = {
+    "messages": [{"role": "user", "content": SMALL_PROMPT}],
+    "contents": [{"role": "user", "parts": [{"text": SMALL_PROMPT}]}],
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,6 +103,21 @@ def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
 
 def changes_the_server(path: str, body: Body) -> bool:
     if found := find_route(path):
-        is_stateful = found[0] in (RESPONSES, MESSAGES) and any(map(body.get, _STATEFUL_FIELDS))
-        return is_stateful and "model" in body
+        is_to_a_model = "model" in body or is_model_call(*found, body)
+        return is_to_a_model and (bool(body.get("background")) or names_server_state(body))
     return any(path.endswith(end) and is_job(body) for end, is_job in _JOBS.items())
+
+
+def small_body(route: Route, body: Body, url: str) -> Body:
+    """Return the body of the cheapest call to the model that `body` asks."""
+    small: Body = {name: body[name] for name in ("model", "provider") if name in body}
+    small[route.prompt] = _SMALL_PROMPTS.get(route.prompt, SMALL_PROMPT)
+    limit = route.token_limit
+    # OpenAI's reasoning models refuse the older name, and many other servers the newer.
+    is_openai = "max_tokens" not in body and re.search(r"\.openai\.(azure\.)?com/", url)
+    if route is CHAT and (is_openai or "max_completion_tokens" in body):
+        limit = "max_completion_tokens"
+    if limit:
+        outer, _, inner = limit.partition(".")
+        small[outer] = {inner: SMALL_TOKENS} if inner else SMALL_TOKENS
+    return small

@@ -10,8 +10,10 @@ from typing import Any
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from evalcache.adapters.http.exchange import LARGEST_BODY, Exchange, Reply, begin
+from evalcache.adapters.http.exchange import LARGEST_BODY, Exchange, Outgoing, Reply, begin
+from evalcache.adapters.http.other_posts import other_post_async
 from evalcache.adapters.http.routes import may_reach_a_model
+from evalcache.identity.servers import Connection
 from evalcache.run.state import current
 
 # All of a reply is kept anyway, so its reader need not hold the server back.
@@ -30,13 +32,22 @@ def request(real: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _through_the_cache(request: Any, send: Any) -> Any:
-    run, url, exchange = current(), str(request.url), None
-    if run and may_reach_a_model(request.method, url):
-        body = request.body
-        content = await body.as_bytes() if isinstance(body, aiohttp.BytesPayload) else None
-        if socket := getattr(request.session.connector, "path", None):
-            url = url.replace("://", f"+unix://{socket}/", 1)
-        exchange = begin(run, url, request.headers, content if body else b"")
+    run, url, body = current(), str(request.url), request.body
+    if socket := getattr(request.session.connector, "path", None):
+        url = url.replace("://", f"+unix://{socket}/", 1)
+    if not (run and may_reach_a_model(request.method, url)):
+        async with other_post_async(url, asyncio.to_thread):
+            return await send(request)
+
+    def connection() -> Connection:
+        login = request.proxy_auth and {"Proxy-Authorization": request.proxy_auth.encode()}
+        verify = (
+            request.session.connector._ssl if request.ssl is True and not socket else request.ssl
+        )
+        return Connection(login or {}, str(request.proxy or ""), verify, socket)
+
+    content = await body.as_bytes() if isinstance(body, aiohttp.BytesPayload) else None
+    exchange = begin(run, Outgoing(url, request.headers, content if body else b"", connection))
     if exchange is None:
         return await send(request)
     with exchange:

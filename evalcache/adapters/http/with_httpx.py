@@ -6,14 +6,19 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from evalcache.adapters.http.exchange import Exchange, Reply, begin
+from evalcache.adapters.http.exchange import Exchange, Outgoing, Reply, begin
+from evalcache.adapters.http.other_posts import other_post, other_post_async
 from evalcache.adapters.http.routes import may_reach_a_model
+from evalcache.identity.servers import Connection
 from evalcache.run.state import current
 
 
 def send(real: Any, transport: Any, request: Any) -> Any:
-    is_candidate = may_reach_a_model(request.method, url := str(request.url))
-    if not (is_candidate and (exchange := _begin(transport, url, request, request.read()))):
+    url = _url(transport, request)
+    if not may_reach_a_model(request.method, url):
+        with other_post(url):
+            return real(request)
+    if not (exchange := _begin(transport, url, request, request.read())):
         return real(request)
     with exchange:
         if reply := exchange.quick_hit() or exchange.look_up():
@@ -24,8 +29,11 @@ def send(real: Any, transport: Any, request: Any) -> Any:
 async def asend(real: Any, transport: Any, request: Any) -> Any:
     import anyio
 
-    is_candidate = may_reach_a_model(request.method, url := str(request.url))
-    if not (is_candidate and (exchange := _begin(transport, url, request, await request.aread()))):
+    url = _url(transport, request)
+    if not may_reach_a_model(request.method, url):
+        async with other_post_async(url, anyio.to_thread.run_sync):
+            return await real(request)
+    if not (exchange := _begin(transport, url, request, await request.aread())):
         return await real(request)
     with exchange:
         if reply := exchange.quick_hit() or await anyio.to_thread.run_sync(exchange.look_up):
@@ -33,10 +41,25 @@ async def asend(real: Any, transport: Any, request: Any) -> Any:
         return _watched(request, await real(request), exchange)
 
 
-def _begin(transport: Any, url: str, request: Any, content: bytes) -> Exchange | None:
+def _url(transport: Any, request: Any) -> str:
     if socket := getattr(transport._pool, "_uds", None):  # Then the URL names no server.
-        url = url.replace("://", f"+unix://{socket}/", 1)
-    return begin(run, url, request.headers, content) if (run := current()) else None
+        return str(request.url).replace("://", f"+unix://{socket}/", 1)
+    return str(request.url)
+
+
+def _begin(transport: Any, url: str, request: Any, content: bytes) -> Exchange | None:
+    call = Outgoing(url, request.headers, content, lambda: _connection(vars(transport._pool)))
+    return begin(run, call) if (run := current()) else None
+
+
+def _connection(pool: dict[str, Any]) -> Connection:
+    proxy = pool.get("_proxy_url")
+    return Connection(
+        {name.decode(): value.decode() for name, value in pool.get("_proxy_headers") or ()},
+        bytes(proxy).decode() if proxy else "",
+        pool.get("_ssl_context") or True,
+        pool.get("_uds"),
+    )
 
 
 def _library(request: Any) -> Any:

@@ -6,21 +6,33 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+import requests.utils
 import urllib3
 import wrapt
 
-from evalcache.adapters.http.exchange import Exchange, begin
+from evalcache.adapters.http.exchange import Exchange, Outgoing, begin
+from evalcache.adapters.http.other_posts import other_post
 from evalcache.adapters.http.routes import may_reach_a_model
+from evalcache.identity.servers import Connection
 from evalcache.run.state import current
 
 
 def send(real: Any, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    run, exchange = current(), None
-    if run and may_reach_a_model(request.method, request.url):
-        body = request.body.encode() if isinstance(request.body, str) else request.body or b""
-        if isinstance(given := request.headers.get("Authorization"), bytes):
-            request.headers["Authorization"] = given.decode("latin-1")  # It is sent the same.
-        exchange = begin(run, request.url, request.headers, body if type(body) is bytes else None)
+    if not ((run := current()) and may_reach_a_model(request.method, request.url)):
+        with other_post(request.url):
+            return real(request, *args, **kwargs)
+
+    def connection() -> Connection:
+        proxy = requests.utils.select_proxy(request.url, kwargs.get("proxies"))
+        verify = kwargs.get("verify", True)
+        trusted = requests.utils.DEFAULT_CA_BUNDLE_PATH if verify is True else verify
+        return Connection(proxy=proxy or "", verify=trusted and str(trusted))
+
+    body = request.body.encode() if isinstance(request.body, str) else request.body or b""
+    if isinstance(given := request.headers.get("Authorization"), bytes):
+        request.headers["Authorization"] = given.decode("latin-1")  # It is sent the same.
+    content = body if type(body) is bytes else None
+    exchange = begin(run, Outgoing(request.url, request.headers, content, connection))
     if exchange is None:
         return real(request, *args, **kwargs)
     with exchange:

@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from evalcache.adapters import dates
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.inspect_ai import identity, requests, scopes
-from evalcache.adapters.inspect_ai.call import generate, note_assignment
+from evalcache.adapters.inspect_ai.call import generate
 from evalcache.errors import AttachError
 from evalcache.run.exits import explained
 
@@ -45,6 +46,7 @@ def attach() -> None:
     seams["inspect_ai.scorer._model"] = _patch_grader
     seams["inspect_ai.model._providers.vllm"] = _patch_vllm
     patch_on_import({name: _noting_failure(patch) for name, patch in seams.items()})
+    dates.attach()
 
 
 def _noting_failure(patch: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -73,7 +75,7 @@ def _patch_model(module: Any) -> None:
     model = _INSPECT.require(module, "Model", "generate")
     _wrap(model, "generate", refuse_if_moved)
     _wrap(model, "_generate", generate, "self", "config", "cache")
-    _INSPECT.require(module, "ModelAPI", "generate").__setattr__ = note_assignment
+    _INSPECT.require(module, "ModelAPI", "generate")
 
 
 def _patch_eval(module: Any) -> None:

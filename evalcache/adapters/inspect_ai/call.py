@@ -4,6 +4,7 @@ The cache stands where the provider does, so Inspect logs a hit's token usage an
 the sample's limits just as it did the first time.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Awaitable, Callable
@@ -14,13 +15,17 @@ from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
-from evalcache.adapters.objects import changes
+from evalcache.adapters.links import searches
+from evalcache.adapters.models import let_pass_through, runs_own_code
+from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
+from evalcache.engine import served
 from evalcache.engine.cache import Cache
 from evalcache.engine.computing import computing
 from evalcache.engine.randomness import reseed
 from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
-from evalcache.keys import make_entry
+from evalcache.identity.values import changes
+from evalcache.keys import ModelIdentity, make_entry
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current
 
@@ -57,13 +62,6 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     if call.was_hit:
         event.cache = "read"
     return output, event
-
-
-def note_assignment(api: Any, name: str, value: Any) -> None:
-    """Stands for `ModelAPI.__setattr__`. Samples run side by side, so see who assigns."""
-    object.__setattr__(api, name, value)
-    if identity.SLOT in vars(api) and not _answering.get():
-        identity.observer(api).assigned_by_others(name)
 
 
 def _intercept(api: Any) -> None:
@@ -120,6 +118,9 @@ class _Call:
         if self._evaluation.error:
             raise self._evaluation.error
         known = await self._known()
+        if known.identity and known.identity.doubt:
+            let_pass_through(self._run, known.identity)
+            return await send()
         ticket = await self._look_up(known, arguments)
         request = ticket.request
         if request.stored is None and self._run.dry_run:
@@ -142,17 +143,16 @@ class _Call:
                     "arguments than its own."
                 )
                 self._open = None
-            elif value is not None:
+            elif value is not None and request.accepts(requests.named_snapshot(result) or ""):
                 asker = {ASKER: ticket.asker._asdict()}
-                request.answer((_DELEGATED if self.delegates else value) | asker)
+                await _unhindered(request.answer, (_DELEGATED if self.delegates else value) | asker)
                 self._open = None
                 self._sample.answered.append(ticket.give_back)
             return result
         self._sample.answered.append(ticket.give_back)
         request.stored.pop(ASKER, None)
         if request.stored == _DELEGATED:
-            with identity.answering(self.model.api, self._run):
-                return await send()
+            return await send()
         if request.is_recheck:
             try:
                 fresh = (await self._send(send))[1]
@@ -177,9 +177,42 @@ class _Call:
                 ticket.request.fail()
 
     async def _send(self, send: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, Any] | None]:
-        with identity.answering(api := self.model.api, self._run), computing(processes=False):
+        with computing(processes=False):
             result = await send()
-        return result, requests.to_value(result, names_endings=identity.is_client(api))
+        return result, requests.to_value(result, names_endings=identity.is_client(self.model.api))
+
+    async def _small_call(self) -> str | None:
+        """Ask the provider for a few tokens, and return the model that its reply names."""
+        from inspect_ai.model import ChatMessageUser, GenerateConfig
+
+        own = self.model.config
+        config = GenerateConfig(max_tokens=SMALL_TOKENS, extra_headers=own.extra_headers)
+        asked = [ChatMessageUser(content=SMALL_PROMPT)]
+        try:
+            with computing(processes=False):
+                result = await self.model.api.generate(asked, [], "none", config)
+        except Exception:  # If it matters, the run's own calls will raise it too.
+            return None
+        return requests.named_snapshot(result)
+
+    async def _answerer(self, known: Known, arguments: dict[str, Any]) -> ModelIdentity:
+        """Return the identity that this call's answer is stored under."""
+        import anyio
+
+        model, run = known.identity, self._run
+        assert model
+        if self._has_sidecar:
+            return identity.through_sidecar(model)
+        if server := identity.server_of(self.model, model, arguments["config"]):
+            small_call = functools.partial(anyio.from_thread.run, self._small_call)
+            options = {"is_named": "config.declared" in model.keyed, "max_age": served.LOOK_SECONDS}
+            async with known.lock:
+                model = await _in_thread(
+                    served.as_served, run, model, server, small_call, **options
+                )
+        if requests.has_links(arguments) or (server and searches(model.name)):
+            return served.with_links(run, model)
+        return model
 
     async def _known(self) -> Known:
         import anyio
@@ -194,12 +227,12 @@ class _Call:
         return known
 
     async def _look_up(self, known: Known, arguments: dict[str, Any]) -> _Ticket:
-        sample, model, draws = self._sample, known.identity, self._evaluation.draws
-        assert model
-        if self._has_sidecar:
-            model = identity.through_sidecar(model)
-        custom = identity.is_custom(known.api)
+        sample, draws = self._sample, self._evaluation.draws
+        model = await self._answerer(known, arguments)
+        custom = runs_own_code(model, is_built_in=not identity.is_custom(known.api))
         request = requests.to_request(arguments, sample, self._policy, custom=custom)
+        if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
+            request = dataclasses.replace(request, params={**request.params, "evaluation": number})
         first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
         if self._open and self._open.first == first.key:
             return self._open
@@ -227,3 +260,11 @@ async def _in_thread(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     import anyio
 
     return await anyio.to_thread.run_sync(functools.partial(work, *args, **kwargs))
+
+
+async def _unhindered(work: Callable[..., Any], *args: Any) -> Any:
+    """Run in a thread even if the sample is cancelled, so that a paid answer is not lost."""
+    import anyio
+
+    with anyio.CancelScope(shield=True):
+        return await _in_thread(work, *args)

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from evalcache.canonical import decode
+from evalcache.canonical import decode, digest
 from evalcache.engine.cache import Cache
-from evalcache.keys import Entry, ModelIdentity, redrawn
+from evalcache.engine.draws import Draws as RunDraws
+from evalcache.keys import Entry, ModelIdentity, Request, redrawn
+from evalcache.run.state import Run
 
 ASKER = "asked_by"
 # Failed calls and `rm` leave gaps between a request's stored draws.
@@ -45,7 +47,18 @@ class Draws:
 
     def __init__(self) -> None:
         self._piles: dict[bytes, _Pile] = {}
+        self._evaluations: dict[tuple[str, str], int] = {}
         self._lock = threading.Lock()
+
+    def evaluation(self, run: Run, model: ModelIdentity, request: Request) -> int:
+        """Return how many of the run's evaluations asked this model for this task before.
+
+        Where there is no evidence, an earlier one must not answer a later one.
+        """
+        if (subject := (model.id, request.task)) not in self._evaluations:
+            key = bytes.fromhex(digest("evaluation", list(subject)))
+            self._evaluations[subject] = run.held(RunDraws).take(key)
+        return self._evaluations[subject]
 
     def take(
         self,

@@ -3,40 +3,44 @@
 import dataclasses
 import os
 import re
-import sys
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from evalcache.adapters.objects import (
-    Observer,
-    before_answering,
+from evalcache.adapters.dates import date_facts
+from evalcache.adapters.models import (
+    OWN_CLASS,
+    HarnessCode,
+    code_of,
+    declared_key,
+    has_cache_key,
     local_runtime,
+    own_arguments,
     precision,
     unidentified,
 )
-from evalcache.engine.served import as_served
+from evalcache.adapters.routes import adapters_in
 from evalcache.identity import memory
+from evalcache.identity.attributes import Attributes
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy, build_identity, config_fields
-from evalcache.identity.contents import Contents, Family, contents_of, declares_key, patches_of
+from evalcache.identity.hosted import provider_url
 from evalcache.identity.runtime import version_of
 from evalcache.identity.secrets import is_secret
-from evalcache.identity.source import harness_sources
+from evalcache.identity.servers import Connection, Server
 from evalcache.identity.values import is_scalar, is_setting
 from evalcache.keys import ModelIdentity
 from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
 
+CODE = HarnessCode(
+    "inspect_ai", (), unrelated="_cli|_display|_view|agent|analysis|dataset|log|scorer|solver"
+)
 POLICY = Policy(
     OPERATIONAL | {"client_timeout", "download_dir", "lazy_init", "retry_delay"},
     EXECUTION | {"enforce_eager"},
 )
 
-SLOT, STARTED_WITH = "_evalcache_observer", "_evalcache_started_with"
-# Inspect's own bookkeeping on a provider, and ours.
-_NOT_THE_MODEL = frozenset({
-    "api_key_vars", "client_requests", "evalcache_observer",  "http_hooks",
-    "qualified_model_name",
-})  # fmt: skip
+_ARGUMENTS, STARTED_WITH = "_evalcache_arguments", "_evalcache_started_with"
+# Inspect's own bookkeeping on a provider.
+_NOT_THE_MODEL = ("api_key_vars", "client_requests", "http_hooks", "qualified_model_name")
 # These providers hold their weights or their script. The others are clients.
 _IN_PROCESS = ("HuggingFaceAPI", "TransformerLensAPI", "NNterpAPI", "MockLLM")
 _WHEREABOUTS = ("model_path", "tokenizer_path", "tokenizer")
@@ -49,60 +53,77 @@ _served: dict[str, str] = {}
 
 
 def identify(model: Any, run: Run) -> ModelIdentity:
-    api, cls = model.api, type(model.api)
+    """Identify a model by its provider's object. An API's client also has a `server_of`."""
+    api, cls, name = model.api, type(model.api), str(model)
     if run.off:
-        return unidentified(str(model))
-    is_built_in = not is_custom(api)
-    found = patches_of(cls, family()) if is_client(api) else observer(api).look(api, run)
-    arguments = {} if declares_key(cls) else _arguments(model, found, run)
-    facts: dict[str, Any] = {
-        "harness": f"inspect {version_of('inspect_ai')}",
-        "name": str(model),
-        "backend": cls.__qualname__,
-        "source": sorted(s[:16] for s in harness_sources(cls, "inspect_ai", ()) | found.sources),
-    }
-    doubt = found.doubt
+        return unidentified(name)
+    built_in, declared = not is_custom(api), declared_key(api)
+    is_named = bool(declared) or run.model_version is not None
+    if not (built_in or is_named):
+        return unidentified(name, OWN_CLASS)
+    attributes = Attributes.of(api, _NOT_THE_MODEL)
+    held = attributes.objects() if built_in else {}
+    code = code_of(cls, CODE, held, is_local=bool(attributes.modules), is_built_in=built_in)
+    if code.why_own and not is_named:
+        return unidentified(name, code.why_own)
+
+    facts = {"harness": f"inspect {version_of('inspect_ai')}", "name": name}
+    facts |= {"backend": cls.__qualname__} | code.facts
+    doubt = attributes.blind_spot
     if weights := _own_server(api, run):
-        facts["weights"] = weights
-        for name, value in api.server_args.items():  # Such as a chat template or a tokenizer.
-            is_file = isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113
-            if is_file or (name == "tokenizer" and value):
-                facts[f"weights.{name}"] = checkpoint_id(run, value)
+        facts |= {"weights": weights} | _files_of_own_server(api, run)
         if _served.setdefault(api.model_name, weights) != weights:
             doubt = "its files have changed, and its server may still hold the old weights"
     else:
         facts["url"] = _url(api)
-    if not (is_built_in or found.modules):
-        named = {"model_name": api.model_name, **model.model_args}
-        checkpoints = {
-            name: str(value) for name, value in named.items() if is_checkpoint(run, value)
-        }
-        facts |= {f"weights.{k}": checkpoint_id(run, v) for k, v in checkpoints.items()}
-    if is_client(api):
-        found.fields |= {k: v for k in _CLIENT_SETTINGS if is_setting(v := vars(api).get(k))}
     if _extends(cls, "MockLLM") and not callable(model.model_args.get("custom_outputs") or len):
         doubt = "it gives its outputs in turn, whatever it is asked"
+    if _extends(cls, "HuggingFaceAPI") and vars(api).get("use_chat_template") is not False:
+        facts |= date_facts(run, vars(api).get("chat_template") or api.tokenizer.chat_template)
+    if built_in:
+        fields = _of_built_in(model, attributes)
+    else:
+        arguments = vars(api).setdefault(_ARGUMENTS, own_arguments(model.model_args))
+        fields = {f"argument.{key}": value for key, value in arguments.items()} | declared
+        fields |= {} if has_cache_key(cls) else attributes.weights()
+        for key, value in {"model_name": api.model_name, **arguments}.items():
+            if is_checkpoint(run, value):
+                facts[f"weights.{key}"] = checkpoint_id(run, str(value))
 
-    is_local = bool(found.modules or weights)
-    device = next((p.device for module in found.modules for p in module.parameters()), None)
-    identity = build_identity(
-        str(model),
-        _flat(found.fields) | arguments,
-        facts=facts | (precision() if found.modules else {}),
+    modules = attributes.modules.values()
+    is_local = bool(modules or weights)
+    device = next((tensor.device for module in modules for tensor in module.parameters()), None)
+    return build_identity(
+        name,
+        fields,
+        facts=facts | (precision() if modules else {}),
         runtime=local_runtime(device, "vllm", "sglang") if is_local else {},
-        verified=is_built_in and is_local and not found.sources,
+        verified=is_local and not code.why_own,
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
-        harness_code=harness_sources(cls, "inspect_ai", ()),
-        doubt=doubt,
-        policy=POLICY.for_class(is_built_in=is_built_in),
+        harness_code=code.harness_sources,
+        doubt=None if is_named else doubt,
+        policy=POLICY.for_class(is_built_in=built_in),
     )
-    if not isinstance(facts.get("url"), str) or not is_client(api):
-        return identity
+
+
+def server_of(model: Any, identity: ModelIdentity, config: Any) -> Server | None:
+    """Return where a call with this config goes, or None if the provider answers it itself."""
+    api, cls = model.api, type(model.api)
+    is_client = any(map(_is_provider, cls.__mro__)) and not _extends(cls, *_IN_PROCESS)
+    if not is_client or "url" not in identity.keyed:
+        return None
+    url = _url(api)
+    url = url[0] if isinstance(url, list) else url
     name = api.service_model_name() if hasattr(api, "service_model_name") else api.model_name
-    key = vars(api).get("api_key")
-    return as_served(run, identity, facts["url"], name, key and f"Bearer {key}")
+    connection = Connection.with_key(vars(api).get("api_key"))
+    if sent := getattr(vars(api).get("client"), "default_headers", None):
+        own = {key: value for key, value in sent.items() if isinstance(value, str)}
+        connection = Connection({**connection.headers, **own})
+    connection = Connection({**connection.headers, **(config.extra_headers or {})})
+    url = url or provider_url(str(model).partition("/")[0])
+    return Server.at(url, name, connection, adapters=adapters_in([config.extra_body or {}]))
 
 
 def is_vllm(api: Any, model: ModelIdentity) -> bool:
@@ -121,14 +142,12 @@ def is_custom(api: Any) -> bool:
 
 
 def outline(api: Any, run: Run) -> dict[str, Any]:
-    """All but the weights. It is checked at every call, as a solver may change a provider."""
-    if run.off or is_client(api):
+    """Return what is cheap to check at every call, since a solver may change a provider."""
+    if run.off or is_custom(api):
+        return {} if run.off else declared_key(api)
+    if is_client(api):
         return {k: v for k, v in vars(api).items() if is_scalar(v) and not is_secret(k, v)}
-    return observer(api).look(api, run, with_digests=False).fields
-
-
-def answering(api: Any, run: Run) -> AbstractContextManager[None]:
-    return nullcontext() if run.off or is_client(api) else observer(api).answering(api)
+    return Attributes.of(api, _NOT_THE_MODEL).settings()
 
 
 def is_client(api: Any) -> bool:
@@ -139,39 +158,29 @@ def through_sidecar(model: ModelIdentity) -> ModelIdentity:
     return dataclasses.replace(model, doubt="a sentinel sidecar must see each of its calls")
 
 
-def observer(api: Any) -> Observer:
-    found: Observer = vars(api).setdefault(SLOT, Observer(family()))
-    return found
-
-
-def family() -> Family:
-    return Family(sys.modules["inspect_ai.model._model"].ModelAPI, _NOT_THE_MODEL)
+def _is_provider(cls: type) -> bool:
+    return cls.__module__.startswith("inspect_ai.model._providers.")
 
 
 def _extends(cls: type, *names: str) -> bool:
     return any(b.__name__ in names and b.__module__.startswith("inspect_ai.") for b in cls.__mro__)
 
 
-def _arguments(model: Any, found: Contents, run: Run) -> dict[str, Any]:
-    """The model's arguments. Any code or weights among them are added to `found`."""
+def _of_built_in(model: Any, attributes: Attributes) -> dict[str, Any]:
+    """Return a built-in provider's arguments, and the attributes that count beside them."""
+    if is_client(model.api):
+        fields = {k: v for k in _CLIENT_SETTINGS if is_setting(v := vars(model.api).get(k))}
+    else:
+        fields = attributes.settings() | attributes.digests()
     is_transformers = type(model.api).__name__ == "HuggingFaceAPI"
     skipped = {"custom_outputs", *(_WHEREABOUTS if is_transformers else ())}
     given = {name: value for name, value in model.model_args.items() if name not in skipped}
-    objects = {name: value for name, value in given.items() if not is_setting(value)}
-    held = contents_of(
-        {k: v for k, v in objects.items() if not memory.is_module(v) or v not in found.modules},
-        family(),
-        with_globals=not run.model_version,
+    plain = config_fields({name: value for name, value in given.items() if is_setting(value)})
+    objects = Attributes(
+        {k: v for k, v in given.items() if not (is_setting(v) or memory.is_module(v))}
     )
-    found.sources |= held.sources
-    found.parts |= {f"argument{name}": part for name, part in held.parts.items()}
-    plain = {name: value for name, value in given.items() if name not in objects}
-    # An empty list may be a log, which the provider fills.
-    plain = {
-        k: type(v)() for k, v in plain.items() if type(v) in (list, dict, set, tuple)
-    } | before_answering(type(model.api), plain)
-    fields = {f"argument.{name}": value for name, value in config_fields(plain).items()}
-    return fields | {f"argument{name}": value for name, value in held.fields.items()}
+    arguments = plain | objects.settings() | objects.digests()
+    return _flat(fields) | {f"argument.{name}": value for name, value in arguments.items()}
 
 
 def _flat(fields: dict[str, Any]) -> dict[str, Any]:
@@ -196,6 +205,16 @@ def _url(api: Any) -> Any:
     if _extends(type(api), "BedrockAPI", "SagemakerAPI"):
         return [url, {k: v for k, v in sorted(os.environ.items()) if _AWS_ROUTING.fullmatch(k)}]
     return url
+
+
+def _files_of_own_server(api: Any, run: Run) -> dict[str, str]:
+    """Return ids of the other files that its arguments name, such as a chat template."""
+    files = {}
+    for name, value in api.server_args.items():
+        is_file = isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113
+        if is_file or (name == "tokenizer" and value):
+            files[f"weights.{name}"] = checkpoint_id(run, value)
+    return files
 
 
 def _own_server(api: Any, run: Run) -> str | None:

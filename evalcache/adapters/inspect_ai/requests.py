@@ -7,7 +7,10 @@ from typing import Any
 
 from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.inspect_ai.scopes import Sample
+from evalcache.adapters.links import links_among, links_in
 from evalcache.canonical import digest
+from evalcache.identity.files import image_or_file
+from evalcache.identity.hosted import snapshot_in
 from evalcache.identity.secrets import without_credentials, without_secrets
 from evalcache.keys import Request
 
@@ -25,6 +28,8 @@ _VOLATILE = {
     "content": {"__all__": {"cache_breakpoint"}},
     "tool_calls": {"__all__": {"view"}},
 }
+_ATTACHED = ("audio", "document", "image", "video")
+_SEARCHES_OF_THE_CLIENT = {"exa", "google", "tavily"}
 # Each turn of an agent repeats its history. Past these sizes, the store gets digests of it.
 _READABLE_MESSAGES = 8
 _READABLE_TEXT = 4096
@@ -52,12 +57,40 @@ def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custo
         "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
         "tool_search": search and search.tool_search_tools_policy_cache_key(),
         "epoch": sample.epoch,
+        "attached_files": _attached_files(call["input"]) or None,
         "grader_code": digest("places", code_at)[:32] if code_at else None,
         "scopes": getattr(cache_policy, "scopes", None) or None,
     }
     return Request(
         query, task=sample.task.name, params={k: v for k, v in params.items() if v is not None}
     )
+
+
+def has_links(call: dict[str, Any]) -> bool:
+    """Whether a call points at something that it does not hold, or lets the provider search."""
+    return (
+        links_among(_attachments(call["input"])).has_unseen
+        or any(_is_run_by_provider(tool.options or {}) for tool in call["tools"])
+        or links_in(call["config"].extra_body or {}).has_unseen
+    )
+
+
+def _is_run_by_provider(options: dict[str, Any]) -> bool:
+    kind = options.get("__internal_tool_type__")
+    if kind == "web_search":
+        return bool(options.keys() - _SEARCHES_OF_THE_CLIENT - {"__internal_tool_type__"})
+    return kind in ("code_execution", "mcp_call") or "url" in options
+
+
+def _attachments(messages: Sequence[Any]) -> list[str]:
+    """Return the path or URL of each image, sound, video and document that is not inline."""
+    parts = [part for each in messages if isinstance(each.content, list) for part in each.content]
+    given = [getattr(part, part.type) for part in parts if part.type in _ATTACHED]
+    return [each for each in given if not each.startswith("data:")]
+
+
+def _attached_files(messages: Sequence[Any]) -> list[Any]:
+    return [each for each in map(image_or_file, _attachments(messages)) if isinstance(each, dict)]
 
 
 def _messages(messages: Sequence[Any], *, custom: bool) -> list[dict[str, Any]]:
@@ -136,6 +169,16 @@ def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
     # Providers turn a refused request into an output that says so, and that cost nothing.
     is_refused = output.stop_reason == "model_length" and output.usage is None
     return None if is_refused or _is_null(output, call) else dict(output.model_dump())
+
+
+def named_snapshot(result: Any) -> str | None:
+    """Return the model that a provider's reply names, or None if the call failed."""
+    output, call = result if isinstance(result, tuple) else (result, None)
+    if isinstance(output, Exception):
+        return None
+    # Where the reply names no model, a provider puts the requested name in its output.
+    reply = getattr(call, "response", None)
+    return snapshot_in(reply) if reply else str(output.model or "")
 
 
 def _is_null(output: Any, call: Any) -> bool:

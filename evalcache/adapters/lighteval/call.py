@@ -1,19 +1,20 @@
 """One call of a request method: its lookup, and the backend calls that fill its misses."""
 
 import contextlib
-import copy
 import functools
 import inspect
-import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
-from evalcache.adapters.lighteval import backends, live, requests, transformers
+from evalcache.adapters.lighteval import api, backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.links import searches
+from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import Advance, one_bar
+from evalcache.engine import served
 from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
@@ -65,7 +66,7 @@ class Call:
                     f"lighteval cuts the start off {plural(len(cut), 'prompt')}, "
                     "with or without a cache.",
                 )
-        custom = not backends.is_built_in(type(model))
+        custom = runs_own_code(identity, is_built_in=backends.is_built_in(type(model)))
         asked = requests.to_requests(docs, method, extras, custom=custom)
         is_greedy = not backends.is_sampled(backends.config_of(model))
 
@@ -86,7 +87,9 @@ class Call:
         places = (doc.id or index for index, doc in enumerate(docs))
         self.drawn = Counter(drawn)
         entries = functools.partial(make_entries, identity.id, asked, self.drawn, places)
-        self.plan = Plan(run, identity, entries, rules, ranks=ranks)
+        always = self._backend.is_remote and searches(identity.name)
+        linked = {index for index, doc in enumerate(docs) if always or requests.has_links(doc)}
+        self.plan = Plan(run, identity, entries, rules, ranks=ranks, linked=linked)
 
     def cut_prompts_at(self, tokens: int) -> None:
         """To repeat an old call. The keys stay as they are, so this is for uncached calls only."""
@@ -94,7 +97,7 @@ class Call:
             self._limits = [transformers.PromptLimit(tokens, True, None)] * len(self.docs)
 
     def run(self) -> list[Any]:
-        with self._answering() as advance:
+        with self._progress() as advance:
             for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
@@ -103,7 +106,7 @@ class Call:
         return self.plan.results(requests.response_builder())
 
     async def run_async(self) -> list[Any]:
-        with self._answering() as advance:
+        with self._progress() as advance:
             for chunk in self.chunks:
                 with self._backend_ready(chunk) as docs:
                     reply = self._ask(docs)
@@ -120,15 +123,10 @@ class Call:
             self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
         )
 
-    @contextlib.contextmanager
-    def _answering(self) -> Iterator[Advance]:
-        """Around all the chunks, as it looks through the whole model at each end."""
-        with contextlib.ExitStack() as stack:
-            if self.chunks and not self.plan.run.off:
-                stack.enter_context(live.answering(self._model))
-            yield self.advance or stack.enter_context(
-                one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
-            )
+    def _progress(self) -> contextlib.AbstractContextManager[Advance]:
+        if self.advance:
+            return contextlib.nullcontext(self.advance)
+        return one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
 
     def _ask(self, docs: list[Any]) -> Any:
         method = getattr(self._model, self.method)
@@ -158,17 +156,12 @@ class Call:
         with State.of(model).working(), contextlib.ExitStack() as stack:
             at_backends.update(ids := set(map(id, docs)))
             stack.callback(at_backends.difference_update, ids)
-            if getattr(sys.modules.get("litellm"), "cache", None) is not None:
-                # It would answer our misses with old data.
-                stack.enter_context(replaced(sys.modules["litellm"], "cache", None))
+            stack.enter_context(api.without_litellm_cache())
             if self._backend is backends.TRANSFORMERS:
                 limit = self._limits[chunk[0]] if self._limits else None
                 stack.enter_context(transformers.probing_once(model, self._batch_sizes, limit))
                 if limit:
                     stack.enter_context(transformers.pinned(model, limit))
-            if self._backend.name == "inference-providers":
-                # Each call runs its own event loop, and a used client is tied to the last one.
-                stack.enter_context(replaced(model, "client", copy.copy(model.client)))
             if self._backend.name == "sglang":
                 # It would keep the temperature of 0 that it sets for log-likelihoods.
                 stack.enter_context(replaced(model, "sampling_params", dict(model.sampling_params)))
@@ -183,5 +176,6 @@ class Call:
                     stack.enter_context(fresh_stream(entry.key))
                 elif self._backend.name == "vllm":
                     stack.enter_context(seeding_vllm(model, own(model), entry.key))
-            stack.enter_context(requests.marking_failures(model))
+            accepts = functools.partial(served.accepts, self.plan.run, self.plan.model)
+            stack.enter_context(api.watching(model, accepts))
             yield stack.enter_context(self.plan.lending(docs))

@@ -16,13 +16,11 @@ from evalcache.adapters.lighteval.backends import (
     config_of,
     is_built_in,
 )
-from evalcache.adapters.lighteval.state import State, family, own
-from evalcache.adapters.objects import before_answering
+from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.models import has_cache_key, own_arguments
 from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
-from evalcache.identity.contents import contents_of, declares_key
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
-from evalcache.identity.values import is_setting
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current
 
@@ -53,19 +51,12 @@ def watch(base: Any) -> None:
 
 def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
     cls, state = type(model), State.of(model)
-    backend, survey = backend_of(cls), identity.survey_of(cls)
+    backend = backend_of(cls)
+    identity.CODE.own_sources(cls)  # Read its files now, before anyone can edit them.
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
-    plain = before_answering(cls, arguments)
-    keyed = {} if declares_key(cls) else arguments
-    objects = {k: v for k, v in keyed.items() if v is not config and not is_setting(v)}
-    given = contents_of(objects, family(), with_globals=not run.model_version, with_digests=False)
-    held = {name[1:]: value for name, value in given.fields.items() if name != ".order"}
-    state.config, state.arguments, state.sources = (
-        config,
-        plain | held,
-        survey.sources | given.sources,
-    )
-    state.baseline, state.as_built, state.untouched = None, None, False
+    plain = own_arguments({name: v for name, v in arguments.items() if v is not config})
+    state.config, state.arguments = config, plain
+    state.baseline, state.untouched = None, False
 
     def find_checkpoints() -> dict[str, str] | None:
         if run.off or (config is None and backend is not CUSTOM):
@@ -85,9 +76,7 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
         state.load = state.weightless = None
         state.started_ranks = was_alone and world_size() > 1
         state.untouched = is_built_in(cls) and not run.off
-        state.built_with = identity.inputs(cls, config_of(model), identity.survey_of(cls), run)
-        if not (is_built_in(cls) or run.off or declares_key(cls)):
-            state.as_built = identity.attributes(model, run)
+        state.built_with = identity.copy_of_fields(config_of(model))
         if backend.checkpoint_fields:
             require_same_files()
 
@@ -107,11 +96,11 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
     if backend is TRANSFORMERS:
         state.weightless = transformers.without_weights(cls, config)
     original = copy.deepcopy(vars(config))
-    state.built_with = identity.inputs(cls, config, survey, run)
+    state.built_with = identity.copy_of_fields(config)
 
 
 def _may_wait(cls: type, config: Any) -> bool:
-    if config is None or config is not _pipeline_config.get() or declares_key(cls):
+    if config is None or config is not _pipeline_config.get() or has_cache_key(cls):
         return False
     backend = backend_of(cls)
     if backend is CUSTOM:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.engines import seeding_sglang
-from evalcache.adapters.lighteval import live
+from evalcache.adapters.lighteval import api, live
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
 from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, at_backends
 from evalcache.adapters.lighteval.identity import identify
-from evalcache.adapters.lighteval.requests import METHODS
+from evalcache.adapters.lighteval.requests import METHODS, has_links
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.models import let_pass_through
 from evalcache.adapters.quiet import one_bar
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.engine.stopping import end_of_dry_run
@@ -39,10 +40,13 @@ def load_if_needed(pipeline: Any, run: Run) -> None:
     is_local = any("files:" in checkpoint for checkpoint in checkpoints.values())
     if state and state.load and is_local and not (run.replay or run.dry_run):
         ranks = _ranks(model, run, pipeline)
-        identity = _agreed_identity(model, run, ranks)
+        identity, wanted = _agreed_identity(model, run, ranks), _wanted(pipeline)
+        if identity.doubt or any(has_links(doc) for docs in wanted.values() for doc in docs):
+            ranks.each(state.load)
+            return
         calls = [
             Call(model, method, docs, {}, run, identity, ranks, Counter())
-            for method, docs in _wanted(pipeline).items()
+            for method, docs in wanted.items()
         ]
         _load_for(calls, model, ranks)
 
@@ -62,7 +66,11 @@ def preflight(pipeline: Any, run: Run) -> Iterator[None]:
     for kind in sorted(docs):
         docs[kind] = docs.pop(kind)
     ranks, state = _ranks(model, run, pipeline), State.of(model)
-    calls = _prepare(model, run, _wanted(pipeline), {}, Counter(), ranks)
+    if (identity := _agreed_identity(model, run, ranks)).doubt:
+        let_pass_through(run, identity)
+        yield
+        return
+    calls = _prepare(model, run, identity, _wanted(pipeline), {}, Counter(), ranks)
     if run.dry_run:
         raise end_of_dry_run(run)
     state.prepared = {call.method: call for call in calls}
@@ -90,24 +98,26 @@ def cached_method(model: Any, method: str, run: Run) -> Callable[..., Any]:
 
 def _answer(model: Any, method: str, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     with explained():
-        if call := _begin(model, method, run, args, kwargs):
+        call = _begin(model, method, run, args, kwargs)
+        if isinstance(call, Call):
             return call.run()
-    with State.of(model).working():
-        return getattr(model, method)(*args, **kwargs)
+    with call:
+        return object.__getattribute__(model, method)(*args, **kwargs)
 
 
 async def _answer_async(model: Any, method: str, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     with explained():
-        if call := _begin(model, method, run, args, kwargs):
+        call = _begin(model, method, run, args, kwargs)
+        if isinstance(call, Call):
             return await call.run_async()
-    with State.of(model).working():
-        return await getattr(model, method)(*args, **kwargs)
+    with call:
+        return await object.__getattribute__(model, method)(*args, **kwargs)
 
 
 def _begin(
     model: Any, method: str, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Call | None:
-    """None if the call is a backend's own, made from a worker thread while it answers us."""
+) -> Call | contextlib.AbstractContextManager[None]:
+    """Return the cached call, or else the context in which the model answers by itself."""
     if run.instead:
         raise EvalcacheError("That command calls its model before it builds a Pipeline.")
     state, named = State.of(model), dict(kwargs)
@@ -117,17 +127,32 @@ def _begin(
     if call and call.docs is given:
         del state.prepared[method]
         return call
-    docs = [given] if dataclasses.is_dataclass(given) else list(given)
-    if docs and id(docs[0]) in at_backends:
-        return None
-    options = {"args": list(args[1:]), "kwargs": named} if args[1:] or named else {}
+    first = given[0] if isinstance(given, Sequence) and given else given
+    if id(first) in at_backends:  # A backend's own call, from a worker thread while it answers us.
+        return state.working()
     ranks = _ranks(model, run, None)
+    if (identity := _agreed_identity(model, run, ranks)).doubt:
+        let_pass_through(run, identity)
+        return _passing_through(state)
+    docs: Sequence[Any] = [given] if dataclasses.is_dataclass(given) else list(given)
+    wanted = {method: docs}
+    options = {"args": list(args[1:]), "kwargs": named} if args[1:] or named else {}
     if not is_sampled(config_of(model)):
-        return _prepare(model, run, {method: docs}, options, Counter(), ranks)[0]
+        return _prepare(model, run, identity, wanted, options, Counter(), ranks)[0]
     with _drawing:  # Asking a sampling model again means asking for another sample.
-        [call] = _prepare(model, run, {method: docs}, options, state.drawn, ranks)
+        [call] = _prepare(model, run, identity, wanted, options, state.drawn, ranks)
         state.drawn = call.drawn
     return call
+
+
+@contextlib.contextmanager
+def _passing_through(state: State) -> Iterator[None]:
+    """The model answers as it would with no cache. Its calls to other models are cached."""
+    if state.load:
+        state.load()
+    state.untouched = False
+    with state.occupied(), api.without_litellm_cache():
+        yield
 
 
 def _wanted(pipeline: Any) -> dict[str, Sequence[Any]]:
@@ -150,29 +175,16 @@ def _ranks(model: Any, run: Run, pipeline: Any) -> Ranks:
 def _prepare(
     model: Any,
     run: Run,
+    identity: ModelIdentity,
     wanted: dict[str, Sequence[Any]],
     options: dict[str, Any],
     drawn: Counter[bytes],
     ranks: Ranks,
 ) -> list[Call]:
-    def look_up(identity: ModelIdentity) -> list[Call]:
-        return [
-            Call(model, method, docs, options, run, identity, ranks, drawn)
-            for method, docs in wanted.items()
-        ]
-
-    state, identity = State.of(model), _agreed_identity(model, run, ranks)
-    calls = look_up(identity)
-    # A custom model shows its weights only once it is loaded, so a miss is not final till then.
-    # If some hit, it has none, and a dry run need not load it.
-    is_known = identity.verified or (
-        run.dry_run and (run.model_version or any(len(c.plan.misses) < len(c.docs) for c in calls))
-    )
-    if state.load and not is_known and any(call.plan.pending for call in calls):
-        ranks.each(state.load)
-        loaded = _agreed_identity(model, run, ranks)
-        if (loaded.id, loaded.doubt) != (identity.id, identity.doubt):
-            calls = look_up(loaded)
+    calls = [
+        Call(model, method, docs, options, run, identity, ranks, drawn)
+        for method, docs in wanted.items()
+    ]
     for call in calls:
         call.plan.start()
     if run.dry_run and any(call.plan.misses for call in calls):

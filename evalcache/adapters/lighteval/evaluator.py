@@ -19,6 +19,7 @@ from evalcache.adapters.lighteval.call import Call
 from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.models import runs_own_code
 from evalcache.engine.ranks import ALONE
 from evalcache.errors import IdentityError
 from evalcache.keys import Entry, ModelIdentity, make_entries
@@ -81,14 +82,13 @@ class Evaluator:
         return str(SampleCache._get_task_hash(cache, task))
 
     def load_if_custom(self) -> None:
-        """Only then does a custom model show its weights, and its edits to its config."""
+        """Only then does a custom model show its edits to its config."""
         state = State.of(self._model)
         if state.load and not backends.is_built_in(type(self._model)):
             state.load()
 
     @functools.cached_property
     def identity(self) -> ModelIdentity:
-        self.load_if_custom()
         identity = identify(self._model, self._run)
         if identity.doubt:
             raise IdentityError(
@@ -101,7 +101,7 @@ class Evaluator:
     ) -> list[Entry]:
         """The entry of each doc, for prompts that were cut as `cuts` says."""
         extras = [{"prompt_cut_to": cuts[n]} if cuts.get(n) else {} for n in range(len(docs))]
-        custom = not backends.is_built_in(type(self._model))
+        custom = runs_own_code(self.identity, is_built_in=backends.is_built_in(type(self._model)))
         asked = requests.to_requests(docs, _METHOD_NAMES[kind], extras, custom=custom)
         return make_entries(self.identity.id, asked, Counter(), (doc.id for doc in docs))
 

@@ -1,37 +1,42 @@
 """Which model a lighteval model object is."""
 
+import functools
 import os
 import platform
 import re
 from typing import Any
 
-from evalcache.adapters.lighteval import backends, live
+from evalcache.adapters.dates import date_facts
+from evalcache.adapters.lighteval import api, backends, live
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
-from evalcache.adapters.lighteval.state import State, family, own
-from evalcache.adapters.objects import (
-    before_answering,
-    changes,
+from evalcache.adapters.lighteval.state import State, attributes_of, own
+from evalcache.adapters.models import (
+    OWN_CLASS,
+    HarnessCode,
+    code_of,
+    declared_key,
+    has_cache_key,
+    own_arguments,
     precision,
-    same,
     unidentified,
-    warn_of_environment,
 )
-from evalcache.adapters.routes import litellm_route, served_through_litellm
+from evalcache.adapters.routes import litellm_route
 from evalcache.engine.ranks import world_size
 from evalcache.engine.served import as_served
 from evalcache.identity import memory
 from evalcache.identity.config import COMMON, build_identity, config_fields
-from evalcache.identity.contents import declares_key, patches_of
 from evalcache.identity.runtime import hardware, version_of
-from evalcache.identity.source import Survey, harness_sources, survey_class
-from evalcache.identity.values import detached, is_setting
+from evalcache.identity.values import changes, detached
 from evalcache.keys import ModelIdentity
 from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
 
-_NOT_USER_CODE = frozenset({"lighteval", "evalcache", "torch"})
-# They turn a doc into a prompt, for every backend.
-_SHARED_SOURCES = ("data.py", "models/model_input.py", "tasks/prompt_manager.py")
+CODE = HarnessCode(
+    "lighteval",
+    ("lighteval.data", "lighteval.models.model_input", "lighteval.tasks.prompt_manager"),
+    unrelated="logging|metrics|tasks",
+    helper_modules=("lighteval.models.utils",),
+)
 _NANOTRON_RUN_OPTIONS = re.compile(
     r"lighteval_config\.(logging\..*|tasks\.(tasks|custom_tasks|max_samples|dataset_loading.*))"
 )
@@ -40,60 +45,53 @@ _TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "
 
 def identify(model: Any, run: Run) -> ModelIdentity:
     state, cls = State.of(model), type(model)
-    backend, config = backend_of(cls), config_of(model)
+    backend, config, built_in = backend_of(cls), config_of(model), is_built_in(cls)
     name = getattr(config, "model_name", None) or getattr(config, "endpoint_name", None)
     name = str(name or cls.__name__)
     if run.off:
         return unidentified(name)
+    with state.working():
+        declared = declared_key(model)
+    is_named = bool(declared) or run.model_version is not None
+    if not (built_in or is_named):
+        return unidentified(name, OWN_CLASS)
+    held = attributes_of(model).objects() if built_in else {}
+    is_local = "torch" in backend.packages
+    code = code_of(cls, CODE, held, is_local=is_local, is_built_in=built_in)
+    if code.why_own and not is_named:
+        return unidentified(name, code.why_own)
 
-    survey = survey_of(cls)
-    fields = _with_edits(state.built_with, inputs(cls, config, survey, run))
-    facts: dict[str, Any] = {
-        "harness": f"lighteval {version_of('lighteval')}",
-        "backend": cls.__qualname__,
-        "source": sorted(source[:16] for source in state.sources | survey.sources),
-    }
-    if not backend.is_remote:
-        facts |= precision()
+    facts: dict[str, Any] = {"harness": f"lighteval {version_of('lighteval')}"}
+    facts["backend"] = cls.__qualname__
+    facts |= code.facts | ({} if backend.is_remote else precision())
+    fields = _with_edits(state.built_with, copy_of_fields(config))
     fields.pop("model_definition_file_path", None)
     with state.working():
-        in_memory, doubt = _in_memory(model, run)
-    checkpoints = state.checkpoints
-    if checkpoints is None and backend.checkpoint_fields and not live.modules(model):
-        # Built before we were watching: the files may have changed since they were loaded.
-        checkpoints = find_checkpoints(cls, config, {}, run)
-        facts["loaded_unseen"] = True
-    for field, checkpoint in (checkpoints or {}).items():
-        facts["weights" if field == "model_name" else f"weights.{field}"] = checkpoint
-        fields.pop(field, None)
-    if backend.checkpoint_fields:
-        for field in (*backend.checkpoint_fields, "revision"):
-            fields.pop(field, None)
-    if not is_built_in(cls):
-        fields |= _custom_fields(model, survey, run)
+        in_memory, doubt = ({}, None) if declared and not built_in else _in_memory(model, run)
+        if backend.checkpoint_fields or backend.name == "endpoint":
+            facts |= date_facts(run, live.chat_template(model, config))
+    _add_checkpoints(model, run, fields, facts)
     _add_backend_facts(model, backend, fields, facts)
-    if not run.model_version and patches_of(cls, family()).sources:
-        run.warn(
-            f"Methods of {cls.__name__} have been replaced at run time, which is not keyed. "
-            "If that changes its answers, name each state with: --model-version NAME",
-        )
+    if not built_in:
+        fields |= _arguments(model)
 
     identity = build_identity(
         name,
-        fields | in_memory,
+        fields | in_memory | declared,
         facts=facts,
         runtime=_runtime(model, backend),
-        verified=is_built_in(cls) and not backend.is_remote and "loaded_unseen" not in facts,
+        verified=not (code.why_own or backend.is_remote or "loaded_unseen" in facts),
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
-        harness_code=harness_sources(cls, "lighteval", _SHARED_SOURCES),
-        doubt=doubt,
-        policy=COMMON.for_class(is_built_in=is_built_in(cls)),
+        harness_code=code.harness_sources,
+        doubt=None if is_named else doubt,
+        policy=COMMON.for_class(is_built_in=built_in),
     )
-    if backend is backends.LITELLM:
-        return served_through_litellm(run, identity, facts, own(model).get("api_key"))
-    return as_served(run, identity, getattr(config, "inference_server_address", None), name, None)
+    if not backend.is_remote:
+        return identity
+    small_call = functools.partial(api.small_call, model)
+    return as_served(run, identity, api.server_of(model, name), small_call, is_named=is_named)
 
 
 def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run) -> dict[str, str]:
@@ -115,57 +113,41 @@ def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run
     return found
 
 
-def survey_of(cls: type) -> Survey:
-    survey = survey_class(cls, _NOT_USER_CODE)
-    survey.sources |= harness_sources(cls, "lighteval", _SHARED_SOURCES)
-    return survey
-
-
-def inputs(cls: type, config: Any, survey: Survey, run: Run) -> dict[str, Any]:
-    """A copy of the config's fields and of the outside values that the model's code reads."""
+def copy_of_fields(config: Any) -> dict[str, Any]:
     fields: dict[str, Any] = detached(config_fields(config or {}))
-    if not (run.model_version or declares_key(cls)):
-        fields |= before_answering(cls, survey.values, "global.")
     return fields
 
 
 def _with_edits(built: dict[str, Any] | None, now: dict[str, Any]) -> dict[str, Any]:
     if built is None:
         return now
-    edits = {k: v for k, v in now.items() if k not in built or not same(built[k], v)}
-    return built | {f"edited.{name}": value for name, value in edits.items()}
+    return built | {f"edited.{name}": value for name, value in changes(built, now).items()}
 
 
-def attributes(model: Any, run: Run) -> dict[str, Any]:
-    """Those of a custom model. Its config and its globals are keyed apart."""
+def _add_checkpoints(model: Any, run: Run, fields: dict[str, Any], facts: dict[str, Any]) -> None:
+    """Key weights by their content, in place of the fields that say where they are."""
+    cls, checkpoints = type(model), State.of(model).checkpoints
+    backend = backend_of(cls)
+    is_loaded_from_files = backend.checkpoint_fields and not live.modules(model)
+    if checkpoints is None and (is_loaded_from_files or backend is backends.CUSTOM):
+        # Built before we were watching: the files may have changed since they were loaded.
+        checkpoints = find_checkpoints(cls, config_of(model), {}, run)
+        facts |= {"loaded_unseen": True} if checkpoints else {}
+    for field, checkpoint in (checkpoints or {}).items():
+        facts["weights" if field == "model_name" else f"weights.{field}"] = checkpoint
+        fields.pop(field, None)
+    if backend.checkpoint_fields:
+        for field in (*backend.checkpoint_fields, "revision"):
+            fields.pop(field, None)
+
+
+def _arguments(model: Any) -> dict[str, Any]:
+    """Return what a model of the user's was built from, beside its config."""
     state = State.of(model)
-    with state.working():
-        found = state.observer.look(model, run, with_digests=False).fields
-    return {k: v for k, v in found.items() if not k.startswith(("config.", "global."))}
-
-
-def _custom_fields(model: Any, survey: Survey, run: Run) -> dict[str, Any]:
-    state, cls = State.of(model), type(model)
-    if declares_key(cls):
-        with state.working():
-            return state.observer.look(model, run).fields
-    if state.arguments is None:
+    if state.arguments is None and not has_cache_key(type(model)):
         # We did not see its constructor. What that left behind stands for its arguments.
-        state.arguments = before_answering(cls, own(model))
-        plain = {name.lstrip("_") for name in own(model) if is_setting(own(model)[name])}
-        state.as_built = {k: v for k, v in attributes(model, run).items() if k in plain}
-    unnamed = state.arguments.keys() - (state.checkpoints or {}).keys()
-    fields = {f"argument.{name}": state.arguments[name] for name in unnamed}
-    if not state.load:
-        now = attributes(model, run)
-        fields |= {f"assigned.{k}": v for k, v in changes(state.as_built or {}, now).items()}
-    if not run.model_version:
-        for name, value in survey.values.items():
-            if memory.is_module(value):
-                fields[f"global.{name}.weights"] = f"tensors:{memory.module_digest(value)}"
-        if survey.reads_environment and state.load:
-            warn_of_environment(run, model)
-    return fields
+        state.arguments = own_arguments(attributes_of(model).values)
+    return {f"argument.{name}": value for name, value in (state.arguments or {}).items()}
 
 
 def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -187,11 +169,9 @@ def _in_memory(model: Any, run: Run) -> tuple[dict[str, Any], str | None]:
         state.untouched = False
     if state.load or state.untouched:
         return {}, None
-    if state.was_deferred and run.model_version and not is_built_in(type(model)):
+    if state.was_deferred and not is_built_in(type(model)):
         return {}, None  # The user vouches for it, so a warm run need not load it.
     now = live.snapshot(model)
-    for name, inner in live.inner_models(model):
-        now[f"inner.{name}"] = identify(inner, run).id
     before = state.baseline or {}
     changed = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
     return changed, next(filter(None, map(memory.blind_spot, live.modules(model).values())), None)

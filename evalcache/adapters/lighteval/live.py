@@ -1,14 +1,12 @@
 """How a lighteval model stands in memory, where its config and files cannot tell."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, is_built_in
-from evalcache.adapters.lighteval.state import State, family, own
+from evalcache.adapters.lighteval.backends import CUSTOM, backend_of
+from evalcache.adapters.lighteval.state import State, own
 from evalcache.canonical import digest
 from evalcache.identity import memory
-from evalcache.identity.contents import contents_of
 from evalcache.identity.values import settings_among
 
 # The copies of its config that a built-in backend really reads.
@@ -32,7 +30,7 @@ def snapshot(model: Any) -> dict[str, Any]:
         if not backend.is_remote:
             settings["max_length"] = attributes.get("_max_length")
         state |= {name: digest("setting", {name: value}) for name, value in settings.items()}
-    if backend.name != "dummy":
+    if backend.name not in ("custom", "dummy"):
         for name, value in _held(model):
             if memory.is_tokenizer(value):
                 state[f"{name}.tokenizer"] = memory.tokenizer_digest(value)
@@ -48,11 +46,6 @@ def modules(model: Any) -> dict[str, Any]:
     return {name: value for name, value in _held(model) if memory.is_module(value)}
 
 
-def inner_models(model: Any) -> Iterator[tuple[str, Any]]:
-    """The lighteval models that a custom one wraps."""
-    return ((name, value) for name, value in _held(model) if issubclass(type(value), family().base))
-
-
 def accelerator(model: Any) -> Any:
     weightless = State.of(model).weightless
     return own(model if weightless is None else weightless).get("accelerator")
@@ -63,25 +56,37 @@ def was_overwritten(model: Any) -> bool:
     return bool(mapped and mapped.were_overwritten(lambda: modules(model).values()))
 
 
-@contextlib.contextmanager
-def answering(model: Any) -> Iterator[None]:
-    """What changes in a custom model during this block, and in those it wraps, is its own doing."""
-    with contextlib.ExitStack() as stack:
-        if not (is_built_in(type(model)) or State.of(model).load):
-            stack.enter_context(State.of(model).occupied())
-            stack.enter_context(State.of(model).observer.answering(model))
-            for _, inner in inner_models(model):
-                if not State.of(inner).busy:
-                    stack.enter_context(answering(inner))
-        yield
+def chat_template(model: Any, config: Any) -> Any:
+    """Return the template that the backend applies, or its tokenizer's dict of them."""
+    state = State.of(model)
+    if state.load and state.weightless is None:
+        return _template_in_files(config)
+    members = own(state.weightless or model)
+    holder = members.get("processor") or members.get("_tokenizer")
+    is_applied = members.get("use_chat_template", True)
+    return getattr(holder, "chat_template", None) if is_applied else None
+
+
+def _template_in_files(config: Any) -> Any:
+    """Load only the tokenizer of a model whose weights wait for its first miss."""
+    from transformers import AutoProcessor, AutoTokenizer
+
+    if getattr(config, "override_chat_template", None) is False:
+        return None
+    loader = AutoProcessor if hasattr(config, "processor") else AutoTokenizer
+    name = getattr(config, "processor", None) or getattr(config, "tokenizer", None)
+    try:
+        return loader.from_pretrained(
+            name or config.model_name,
+            revision=getattr(config, "revision", None),
+            trust_remote_code=getattr(config, "trust_remote_code", False),
+        ).chat_template
+    except (OSError, ValueError):  # Its engine reads a format that has no such template.
+        return None
 
 
 def _held(model: Any) -> Iterator[tuple[str, Any]]:
-    """What a model holds, such as the network in a `pipeline`. A built-in one holds it directly."""
-    with State.of(model).working():
-        parts = contents_of(model, family(), with_globals=False, with_digests=False).parts
-    for name, part in parts.items():
-        if name and not ("." in name and is_built_in(type(model))):
-            yield name, part
-            if name == "processor":
-                yield from ((f"processor.{key}", member) for key, member in vars(part).items())
+    for name, value in list(own(model).items()):
+        yield name, value
+        if name == "processor" and memory.is_processor(value):
+            yield from ((f"processor.{key}", member) for key, member in vars(value).items())

@@ -65,7 +65,7 @@ def _stock_cache(model: Any) -> Any:
 def _clean_up(model: Any, state: State) -> Any:
     if state.load:
         return None
-    with state.working(), live.answering(model):
+    with state.working():
         return object.__getattribute__(model, "cleanup")()
 
 

@@ -1,16 +1,13 @@
 """lighteval's docs as our requests, and its responses as plain data."""
 
-import contextlib
 import dataclasses
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.endings import Failed, is_good
-from evalcache.adapters.hooks import in_runs, replaced
+from evalcache.adapters.endings import Failed
+from evalcache.adapters.links import links_among
 from evalcache.canonical import encode_key, encoded_once
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
@@ -67,6 +64,13 @@ def to_requests(
             params = dict(sorted({**params, **extra}.items()))
         split = getattr(doc.id, "split_name", "")
         yield SortedRequest(doc.query, doc.choices, doc.task_name or "", split, method, params)
+
+
+def has_links(doc: Any) -> bool:
+    """Whether the doc, or one of its examples, gives an image only by its URL."""
+    docs = [doc, *(doc.fewshot_samples or ())]
+    images = [image for each in docs for image in getattr(each, "images", None) or ()]
+    return bool(images) and links_among(images).has_unseen
 
 
 def generation_settings(doc: Any) -> Hashable:
@@ -142,32 +146,6 @@ def is_failure(value: dict[str, Any], *, empty_is_failure: bool) -> bool:
     text = value["text"]
     is_empty = type(text) is list and (None in text or (empty_is_failure and text == [""]))
     return is_empty or _FAILED in value
-
-
-@contextlib.contextmanager
-def marking_failures(model: Any) -> Iterator[None]:
-    """The API backends keep a reply's text, and drop the reason why it ended."""
-
-    def mark(reply: Any) -> Any:
-        if reply is None:  # Its retries ran out. It would raise, and lose the call's other answers.
-            return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
-        for choice in getattr(reply, "choices", ()):
-            if choice.message.content and not is_good(choice.finish_reason):
-                choice.message.content = Failed(choice.message.content)
-        return reply
-
-    async def mark_later(reply: Any) -> Any:
-        return mark(await reply)
-
-    def call_api(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        reply = real(*args, **kwargs)
-        return mark_later(reply) if inspect.isawaitable(reply) else mark(reply)
-
-    with contextlib.ExitStack() as stack:
-        for name in ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api"):
-            if hasattr(type(model), name):
-                stack.enter_context(replaced(model, name, in_runs(getattr(model, name), call_api)))
-        yield
 
 
 def _marked(value: dict[str, Any]) -> dict[str, Any]:

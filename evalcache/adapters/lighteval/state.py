@@ -2,14 +2,12 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from evalcache.adapters.objects import Observer
-from evalcache.identity.contents import Family
+from evalcache.identity.attributes import Attributes
 from evalcache.identity.mapped import MappedFiles
 
 HOLLOW = "_evalcache_hollow"
@@ -25,11 +23,9 @@ def own(model: Any) -> dict[str, Any]:
     return attributes
 
 
-def family() -> Family:
-    # An accelerator also holds every other model of a training loop.
-    ignored = ("accelerator", "cache", _SLOT.lstrip("_"))
-    base = sys.modules["lighteval.models.abstract_model"].LightevalModel
-    return Family(base, ignored, opens_inner_models=False)
+def attributes_of(model: Any) -> Attributes:
+    # An accelerator also holds every other model of a training loop. A config is keyed apart.
+    return Attributes.of(model, ("accelerator", "cache", "config", _SLOT.lstrip("_")))
 
 
 @dataclasses.dataclass
@@ -38,9 +34,8 @@ class State:
     arguments: dict[str, Any] | None = None
     config: Any = None
     checkpoints: dict[str, str] | None = None
-    sources: set[str] = dataclasses.field(default_factory=set)
-    # Its config and the globals that it reads, as the constructor found them. It may have kept
-    # copies, so a later edit does not make it the model that the new values would build.
+    # The config as the constructor found it. The model may have kept copies, so a later edit does
+    # not make it the model that the new values would build.
     built_with: dict[str, Any] | None = None
     mapped_files: MappedFiles | None = None
     started_ranks: bool = False
@@ -53,9 +48,6 @@ class State:
     # touch we note how it stands in memory, to see later what was changed.
     untouched: bool = False
     baseline: dict[str, Any] | None = None
-    # For a model of the user's: its attributes as the constructor left them.
-    as_built: dict[str, Any] | None = None
-    observer: Observer = dataclasses.field(default_factory=lambda: Observer(family()))
 
     busy: int = 0
     joining_pipeline: bool = False

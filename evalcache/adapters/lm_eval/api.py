@@ -1,15 +1,19 @@
 """Tells an API's failures from its answers, and keeps what was paid for before an error."""
 
 import contextlib
+import copy
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from evalcache.adapters.endings import Failed, ended_badly
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
-from evalcache.adapters.lm_eval.requests import FailedScore
+from evalcache.adapters.lm_eval.requests import FailedScore, new_instance
+from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
+from evalcache.engine.computing import computing
+from evalcache.identity.hosted import snapshot_in
 
 
 class Receipts:
@@ -33,8 +37,8 @@ def _name(method: str, arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def marking_failures(lm: Any) -> Iterator[None]:
-    """lm-eval gives a null or unreadable reply as "", which is also a valid answer."""
+def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
+    """Mark what is no answer of this model. lm-eval gives a null reply as "", a valid answer."""
     if not backends.extends(type(lm), "TemplateAPI"):
         yield
         return
@@ -42,17 +46,25 @@ def marking_failures(lm: Any) -> Iterator[None]:
     module = sys.modules["lm_eval.models.api_models"]
     placeholder = getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", "")
 
+    def is_own(outputs: Any) -> bool:
+        replies = outputs if isinstance(outputs, list) else [outputs]
+        return all(accepts(snapshot_in(reply)) for reply in replies if reply)
+
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
-        texts = list(parse_texts(outputs=outputs, **options))
+        texts, own = list(parse_texts(outputs=outputs, **options)), is_own(outputs)
         return [
-            text if _is_answer(text, choice) else Failed(placeholder if text is None else text)
+            text
+            if own and _is_answer(text, choice)
+            else Failed(placeholder if text is None else text)
             for text, choice in zip(texts, _choices(outputs, len(texts)), strict=True)
         ]
 
     def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
-        scores = list(parse_scores(outputs=outputs, **options))
+        scores, own = list(parse_scores(outputs=outputs, **options)), is_own(outputs)
         return [
-            _as_failed(score) if ended_badly(choice) or _is_empty_sum(score) else score
+            score
+            if own and not (ended_badly(choice) or _is_empty_sum(score))
+            else _as_failed(score)
             for score, choice in zip(scores, _choices(outputs, len(scores)), strict=True)
         ]
 
@@ -61,6 +73,45 @@ def marking_failures(lm: Any) -> Iterator[None]:
         replaced(lm, "parse_logprobs", parse_logprobs),
     ):
         yield
+
+
+def small_call(lm: Any) -> str | None:
+    """Ask the backend for a few tokens, and return the model that its reply names."""
+    named: list[str] = []
+
+    def note(snapshot: str) -> bool:
+        named.append(snapshot)
+        return True
+
+    prompt = SMALL_PROMPT
+    if backends.extends(type(lm), "LocalChatCompletion", "AnthropicChat"):
+        prompt = lm.apply_chat_template([{"role": "user", "content": SMALL_PROMPT}])
+    instance = new_instance("generate_until", (prompt, {"max_gen_toks": SMALL_TOKENS}))
+    with (
+        contextlib.suppress(Exception),  # If it matters, the run's own calls will raise it too.
+        computing(),
+        replaced(lm, "cache_hook", Receipts([])),
+        marking_failures(lm, note),
+    ):
+        lm.generate_until([instance])
+    return next(iter(named), None)
+
+
+def stop_words_sent(lm: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of a call that depends on `num_concurrent`, as the model really gets it.
+
+    Sent one by one, calls also stop at the model's EOS string. Sent at once, they stop at the
+    backend's default instead, if it has one.
+    """
+    if not backends.extends(type(lm), "TemplateAPI") or not (lm.eos_string or lm._concurrent > 1):
+        return {}
+    messages = [{"role": "user", "content": SMALL_PROMPT}]
+    one_by_one, at_once = (
+        lm._create_payload(messages, generate=True, gen_kwargs=copy.deepcopy(settings), **eos)
+        for eos in ({"eos": lm.eos_string}, {})
+    )
+    sent, other = (at_once, one_by_one) if lm._concurrent > 1 else (one_by_one, at_once)
+    return {f"sent.{name}": value for name, value in sent.items() if other.get(name) != value}
 
 
 def marked(lm: Any, reply: Any) -> Any:

@@ -8,7 +8,11 @@ from evalcache.adapters import pretrained
 from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors
 from evalcache.adapters.lm_eval import construction
 from evalcache.adapters.lm_eval.evaluation import CachedLM, seeds
+from evalcache.adapters.lm_eval.identity import describe
+from evalcache.adapters.lm_eval.inner_calls import caching_inner_models
 from evalcache.adapters.lm_eval.requests import METHODS
+from evalcache.adapters.lm_eval.state import State
+from evalcache.adapters.models import let_pass_through
 from evalcache.run.exits import explained
 from evalcache.run.receipt import stamp
 from evalcache.run.state import Run, current
@@ -23,6 +27,7 @@ _LM_EVAL = Harness(
         "lm_eval.evaluator:_handle_back_comp": ">=0.4.12",
         "lm_eval.evaluator:get_task_list": "<0.4.12",
         "lm_eval.models.api_models:LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER": ">=0.4.12",
+        "lm_eval.models.api_models:TemplateAPI._create_payload": "",
         "lm_eval.models.api_models:TemplateAPI.parse_generations": "",
         "lm_eval.models.api_models:TemplateAPI.parse_logprobs": "",
         "lm_eval.models.huggingface:HFLM._create_model": "",
@@ -69,7 +74,15 @@ def _patch_evaluator(module: Any) -> None:
         if isinstance(lm, module.lm_eval.api.model.CachingLM):
             lm = lm.lm
             _say_use_cache_is_off()
-        if results := real(**given | {"lm": CachedLM(lm, _each_task(module, tasks), run)}):
+        if (model := describe(lm, run)).doubt:
+            let_pass_through(run, model)
+            if load := State.of(lm).load:
+                load()
+            with caching_inner_models(lm, run):
+                results = real(**given | {"lm": lm})
+        else:
+            results = real(**given | {"lm": CachedLM(lm, model, _each_task(module, tasks), run)})
+        if results:
             results["evalcache"] = stamp(run)
         return results
 

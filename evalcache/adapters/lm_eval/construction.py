@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lm_eval import backends, transformers, vllm
-from evalcache.adapters.lm_eval.state import POLICY, State
+from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
+from evalcache.adapters.models import own_arguments
 from evalcache.errors import IdentityError
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
-from evalcache.identity.values import is_setting
+from evalcache.identity.values import is_setting, settings_among
 from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.exits import explained
 from evalcache.run.state import Run, current
@@ -47,9 +48,11 @@ def around(lm: Any, construct: Callable[[], None], arguments: dict[str, Any]) ->
 def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
     cls, state, named = type(lm), State.of(lm), _named.get()
     is_private = bool(named and named.pop())
-    state.arguments = arguments
-    state.checkpoints = _checkpoints(cls, arguments, run)
-    state.is_its_files = backends.is_built_in(cls) and backends.loads_files(cls)
+    CODE.own_sources(cls)  # Read its files now, before anyone can edit them.
+    is_built_in = backends.is_built_in(cls)
+    state.arguments = settings_among(arguments) if is_built_in else own_arguments(arguments)
+    state.checkpoints = _checkpoints(cls, state.arguments, run)
+    state.is_its_files = is_built_in and backends.loads_files(cls)
     state.is_its_files &= bool(state.checkpoints) and all(map(is_setting, arguments.values()))
 
     def load() -> None:
@@ -72,7 +75,8 @@ def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], ru
         return
     load()
     if state.is_its_files and not is_private:
-        state.as_built = state.observer.look(lm, run).fields
+        attributes = attributes_of(lm)
+        state.as_built = attributes.settings() | attributes.digests()
 
 
 def _without_defaults(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:

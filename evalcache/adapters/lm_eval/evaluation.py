@@ -11,12 +11,15 @@ from typing import Any
 
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
+from evalcache.adapters.links import searches
 from evalcache.adapters.lm_eval import api, backends, requests, transformers
-from evalcache.adapters.lm_eval.identity import identify
+from evalcache.adapters.lm_eval.identity import with_server
 from evalcache.adapters.lm_eval.requests import METHODS, Asked
 from evalcache.adapters.lm_eval.state import State
+from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import one_bar
 from evalcache.canonical import encode_key
+from evalcache.engine import served
 from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.randomness import fresh_stream
@@ -35,9 +38,11 @@ seeds: ContextVar[list[int | None] | None] = ContextVar("evalcache_seeds", defau
 class CachedLM:
     """Stands for the model in `evaluate`. Its first request call does the work of them all."""
 
-    def __init__(self, lm: Any, tasks: Sequence[Any], run: Run) -> None:
+    def __init__(self, lm: Any, model: ModelIdentity, tasks: Sequence[Any], run: Run) -> None:
         self._lm = lm
-        self._evaluate = functools.cache(lambda: _Evaluation(lm, run).answer(tasks))
+        self._evaluate = functools.cache(
+            lambda: Evaluation(lm, model, run, Counter()).answer_tasks(tasks)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return self._respond if name in METHODS else getattr(self._lm, name)
@@ -50,19 +55,35 @@ class CachedLM:
         return [next(answers[id(instance)]) for instance in instances]
 
 
-class _Evaluation:
-    def __init__(self, lm: Any, run: Run) -> None:
-        self._lm = lm
-        self._run = run
+class Evaluation:
+    """Answers a set of requests to one model, from the store where it can."""
+
+    def __init__(self, lm: Any, model: ModelIdentity, run: Run, drawn: Counter[bytes]) -> None:
+        """`drawn` counts the identical requests that were asked before these."""
+        self._lm, self._described, self._run, self._drawn = lm, model, run, drawn
         self._state = State.of(lm)
-        self._custom = not backends.is_built_in(type(lm))
+        self._custom = runs_own_code(model, is_built_in=backends.is_built_in(type(lm)))
         self._ranks = _ranks_of(lm)
         self._shards = Shards(self._ranks, lm.rank)
 
-    def answer(self, tasks: Sequence[Any]) -> dict[int, Iterator[Any]]:
-        """The responses of each instance, by its id."""
-        model = self._ranks.agree_on_model(lambda: identify(self._lm, self._run))
+    def answer_tasks(self, tasks: Sequence[Any]) -> dict[int, Iterator[Any]]:
+        """Return the responses of each instance of the tasks, by its id."""
         by_method = self._gather(tasks)
+        responses = defaultdict(list)
+        for asked, results in zip(by_method, self._answer(by_method), strict=True):
+            for each, response in zip(asked, results, strict=True):
+                responses[id(each.instance)].append(response)
+        return {key: itertools.cycle(values) for key, values in responses.items()}
+
+    def answer_call(self, instances: Sequence[Any]) -> list[Any]:
+        """Return the responses to one direct call of a request method."""
+        return self._answer([[Asked(instance, "") for instance in instances]])[0]
+
+    def _answer(self, by_method: list[list[Asked]]) -> list[list[Any]]:
+        settings = (requests.generation_settings(each.instance) for m in by_method for each in m)
+        model = self._ranks.agree_on_model(
+            lambda: with_server(self._lm, self._described, settings, self._run)
+        )
         plans = [self._plan(model, asked) for asked in by_method]
         for plan in plans:
             plan.start()
@@ -70,11 +91,7 @@ class _Evaluation:
             raise end_of_dry_run(self._run)
         if any(plan.pending for plan in plans):
             self._compute(plans, by_method)
-        responses = defaultdict(list)
-        for plan, asked in zip(plans, by_method, strict=True):
-            for each, response in zip(asked, plan.results(requests.to_response), strict=True):
-                responses[id(each.instance)].append(response)
-        return {key: itertools.cycle(values) for key, values in responses.items()}
+        return [plan.results(requests.to_response) for plan in plans]
 
     def _gather(self, tasks: Sequence[Any]) -> list[list[Asked]]:
         """Every rank's requests for each method, in an order that no number of ranks changes."""
@@ -105,11 +122,19 @@ class _Evaluation:
 
     def _plan(self, model: ModelIdentity, asked: list[Asked]) -> Plan:
         seeded = {"random_seeds": seeds.get()}
+        stop_words: dict[str, dict[str, Any]] = {}
+
+        def extras(instance: Any) -> dict[str, Any]:
+            found = seeded if self._may_be_random(instance) else {}
+            if instance.request_type != "generate_until" or self._run.off:
+                return found
+            settings = requests.generation_settings(instance)
+            if (name := repr(settings)) not in stop_words:
+                stop_words[name] = api.stop_words_sent(self._lm, settings)
+            return found | stop_words[name]
+
         wanted = (
-            requests.to_request(
-                each, seeded if self._may_be_random(each.instance) else {}, custom=self._custom
-            )
-            for each in asked
+            requests.to_request(each, extras(each.instance), custom=self._custom) for each in asked
         )
         rules = Rules(
             asked[0].instance.request_type,
@@ -118,8 +143,12 @@ class _Evaluation:
             is_sampled=lambda index: requests.is_sampled(asked[index].instance),
         )
         places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
-        entries = functools.partial(make_entries, model.id, wanted, Counter(), places)
-        return Plan(self._run, model, entries, rules, ranks=self._ranks)
+        entries = functools.partial(make_entries, model.id, wanted, self._drawn, places)
+        always = backends.is_remote(type(self._lm)) and searches(model.name)
+        linked = {
+            at for at, each in enumerate(asked) if always or requests.has_links(each.instance)
+        }
+        return Plan(self._run, model, entries, rules, ranks=self._ranks, linked=linked)
 
     def _compute(self, plans: list[Plan], by_method: list[list[Asked]]) -> None:
         lm = self._lm
@@ -133,10 +162,9 @@ class _Evaluation:
         ]
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(one_bar(plans, len(work), type(lm), "lm_eval"))
-            if not self._run.off and (self._state.as_built or not self._state.is_its_files):
-                stack.enter_context(self._state.observer.answering(lm))
             stack.enter_context(transformers.probing_once(lm, self._ranks))
-            stack.enter_context(api.marking_failures(lm))
+            accepts = functools.partial(served.accepts, self._run, plans[0].model)
+            stack.enter_context(api.marking_failures(lm, accepts))
             for plan, instances, chunk in work:
                 self._send(plan, instances, chunk)
                 advance(len(chunk))
@@ -155,7 +183,8 @@ class _Evaluation:
         sent = [requests.for_backend(instances[index]) for index in share]
         receipts = api.Receipts(sent)
         # Ranks have the same seed, as does a run that resumes.
-        is_replayed = len(plan.misses) < len(instances) or self._shards.count > 1
+        is_resumed = len(plan.misses) < len(instances) or plan.entries[0].draw > 0
+        is_replayed = is_resumed or self._shards.count > 1
         is_random = any(map(self._may_be_random, sent))
         salt = self._shards.salted(plan.entries[share[0]].key)
         try:

@@ -1,93 +1,139 @@
 """Which model an lm-eval model object is."""
 
 import contextlib
+import functools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from evalcache.adapters.lm_eval import backends
-from evalcache.adapters.lm_eval.state import POLICY, State
-from evalcache.adapters.objects import (
-    before_answering,
-    changes,
+from evalcache.adapters.lm_eval import api, backends
+from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
+from evalcache.adapters.models import (
+    OWN_CLASS,
+    code_of,
+    declared_key,
+    has_cache_key,
     local_runtime,
+    own_arguments,
     precision,
     unidentified,
 )
-from evalcache.adapters.routes import litellm_route, served_through_litellm
+from evalcache.adapters.routes import adapters_in, litellm_route, litellm_server
 from evalcache.engine.served import as_served
+from evalcache.identity.attributes import Attributes
 from evalcache.identity.config import build_identity
-from evalcache.identity.contents import declares_key, patches_of
+from evalcache.identity.hosted import provider_url
 from evalcache.identity.runtime import version_of
-from evalcache.identity.source import harness_sources
+from evalcache.identity.servers import Connection, Server
+from evalcache.identity.values import changes
 from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
 
-_SHARED_SOURCES = ("models/utils.py", "models/utils_hf.py")
 # These only say where to find weights, which are keyed by their content.
 _WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
 _UNSEEN = "its weights cannot be found, or were loaded before the session began"
+# The provider of each client that shows no `base_url`.
+_PROVIDERS = {"AnthropicLM": "anthropic", "TextSynthLM": "textsynth", "WatsonxLLM": "watsonx"}
 
 
-def identify(lm: Any, run: Run) -> ModelIdentity:
-    cls, state = type(lm), State.of(lm)
+def describe(lm: Any, run: Run) -> ModelIdentity:
+    """Identify a model by its object. An API's client also needs `with_server`."""
+    cls, state, name = type(lm), State.of(lm), _name(lm)
     if run.off:
-        return unidentified(_name(lm))
+        return unidentified(name)
+    built_in, is_local = backends.is_built_in(cls), not backends.is_remote(cls)
+    declared = declared_key(lm)
+    is_named = bool(declared) or run.model_version is not None
+    if not (built_in or is_named):
+        return unidentified(name, OWN_CLASS)
+    # No other code can reach a model that lm-eval has built from its name.
     is_only_its_files = state.is_its_files and state.as_built is None
-    patches = patches_of(cls, state.observer.family)
-    found = patches if is_only_its_files else state.observer.look(lm, run)
-    facts: dict[str, Any] = {
-        "harness": f"lm-eval {version_of('lm_eval')}",
-        "backend": cls.__qualname__,
-        "source": sorted(
-            source[:16]
-            for source in harness_sources(cls, "lm_eval", _SHARED_SOURCES) | found.sources
-        ),
-    }
-    fields = {} if declares_key(cls) else before_answering(cls, state.arguments or {})
-    for name, checkpoint in state.checkpoints.items():
-        facts["weights" if name == "pretrained" else f"weights.{name}"] = checkpoint
-        fields.pop(name, None)
-    seen = found.fields
-    if state.as_built is not None:
-        seen = changes(state.as_built, seen) | patches.fields
-    elif backends.is_remote(cls) and backends.is_built_in(cls):
-        # What it was given is in its attributes, and then needs no second place in the key.
-        fields = {k: v for k, v in fields.items() if k not in seen and k != "pretrained"}
-    if backends.is_built_in(cls) and (state.is_its_files or found.modules):
-        fields, seen = (_without(each, _WHEREABOUTS) for each in (fields, seen))
+    attributes = Attributes() if is_only_its_files else attributes_of(lm)
+    held = attributes.objects() if built_in else {}
+    code = code_of(cls, CODE, held, is_local=backends.loads_files(cls), is_built_in=built_in)
+    if code.why_own and not is_named:
+        return unidentified(name, code.why_own)
+
+    facts: dict[str, Any] = {"harness": f"lm-eval {version_of('lm_eval')}"}
+    facts["backend"] = cls.__qualname__
+    facts |= code.facts | _engine_facts(cls, state.arguments or {})
+    for field, checkpoint in state.checkpoints.items():
+        facts["weights" if field == "pretrained" else f"weights.{field}"] = checkpoint
     if backends.extends(cls, "LiteLLMChatCompletion"):
         facts["route"] = litellm_route(lm.model, None)  # It never passes its base_url on.
-    facts |= _engine_facts(cls, state.arguments or {})
-    is_local = not backends.is_remote(cls)
-
-    sees_weights = is_only_its_files or bool(found.modules)
-    is_blind = backends.loads_files(cls) and not (
-        found.modules or state.checkpoints or declares_key(cls)
-    )
-    identity = build_identity(
-        _name(lm),
-        {f"argument.{k}": v for k, v in fields.items()} | seen,
+    arguments, seen = (_of_built_in if built_in else _of_own_class)(lm, attributes)
+    sees_weights = is_only_its_files or bool(attributes.modules)
+    is_blind = backends.loads_files(cls) and not (attributes.modules or state.checkpoints)
+    return build_identity(
+        name,
+        {f"argument.{k}": v for k, v in _without(arguments, state.checkpoints).items()}
+        | seen
+        | declared,
         facts=facts | (precision() if is_local else {}),
         runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
-        verified=backends.is_built_in(cls) and is_local and sees_weights and not found.sources,
+        verified=is_local and sees_weights and not code.why_own,
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
-        harness_code=harness_sources(cls, "lm_eval", _SHARED_SOURCES),
-        doubt=_UNSEEN if is_blind else found.doubt,
-        policy=POLICY.for_class(is_built_in=backends.is_built_in(cls)),
+        harness_code=code.harness_sources,
+        doubt=None if is_named else _UNSEEN if is_blind else attributes.blind_spot,
+        policy=POLICY.for_class(is_built_in=built_in),
     )
-    return _with_server(lm, identity, facts.get("route"), run)
 
 
-def _with_server(lm: Any, identity: ModelIdentity, route: Any, run: Run) -> ModelIdentity:
-    if route:
-        return served_through_litellm(run, identity, route, None)
-    if not backends.extends(type(lm), "TemplateAPI", "GGUFLM"):
-        return identity
-    authorization = None
+def with_server(
+    lm: Any, model: ModelIdentity, settings: Iterable[Mapping[str, Any]], run: Run
+) -> ModelIdentity:
+    """Add the evidence of who answers an API's client. `settings` are those of its requests."""
+    if run.off or not backends.is_remote(type(lm)):
+        return model
+    if route := model.keyed.get("route"):
+        server = litellm_server(route, None)
+    else:
+        name = getattr(lm, "model", None)
+        name = name if isinstance(name, str) else ""
+        server = Server.at(_url(lm), name, _connection(lm), adapters=adapters_in(settings))
+    small_call = functools.partial(api.small_call, lm)
+    shows_replies = backends.extends(type(lm), "TemplateAPI")
+    is_named = "config.declared" in model.keyed
+    return as_served(run, model, server, small_call if shows_replies else None, is_named=is_named)
+
+
+def _of_built_in(lm: Any, attributes: Attributes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments and the attributes that are keyed."""
+    state = State.of(lm)
+    arguments, seen = state.arguments or {}, attributes.settings() | attributes.digests()
+    if state.as_built is not None:
+        seen = changes(state.as_built, seen)
+    elif backends.is_remote(type(lm)):
+        # What it was given is in its attributes, and then needs no second place in the key.
+        arguments = _without(arguments, [*seen, "pretrained"])
+    if state.is_its_files or attributes.modules:
+        return _without(arguments, _WHEREABOUTS), _without(seen, _WHEREABOUTS)
+    return arguments, seen
+
+
+def _of_own_class(lm: Any, attributes: Attributes) -> tuple[dict[str, Any], dict[str, Any]]:
+    state = State.of(lm)
+    if has_cache_key(type(lm)):
+        return state.arguments or {}, {}
+    if state.arguments is None:
+        # We did not see its constructor. What that left behind stands for its arguments.
+        state.arguments = own_arguments(attributes.values)
+    return state.arguments, attributes.weights()
+
+
+def _url(lm: Any) -> str:
+    url = getattr(lm, "base_url", None) or getattr(vars(lm).get("client"), "base_url", None)
+    providers = (name for cls, name in _PROVIDERS.items() if backends.extends(type(lm), cls))
+    return str(url or provider_url(next(providers, "")))
+
+
+def _connection(lm: Any) -> Connection:
+    headers: dict[str, str] = {}
     with contextlib.suppress(ValueError):  # It has no key, and will say so itself.
-        authorization = (getattr(lm, "header", None) or {}).get("Authorization")
-    return as_served(run, identity, lm.base_url, getattr(lm, "model", None) or "", authorization)
+        headers = getattr(lm, "header", None) or {}
+    verify = vars(lm).get("ca_cert_path") or vars(lm).get("verify_certificate", True)
+    return Connection(headers, verify=verify)
 
 
 def _engine_facts(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +147,7 @@ def _engine_facts(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def _without(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def _without(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in names}
 
 

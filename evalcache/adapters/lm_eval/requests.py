@@ -2,10 +2,12 @@
 
 import copy
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from evalcache.adapters.endings import Failed
+from evalcache.adapters.links import links_among, links_in
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
 from evalcache.identity.secrets import without_credentials
@@ -26,6 +28,23 @@ class FailedScore(float):
         return FailedScore(float(self) + other)
 
     __radd__ = __add__
+
+
+def new_instance(method: str, arguments: Any, task: str | None = None, like: Any = None) -> Any:
+    """Return a request of lm-eval's own type. It takes its doc from the one that it is `like`."""
+    kind = sys.modules["lm_eval.api.instance"].Instance
+    doc, index = getattr(like, "doc", {}), getattr(like, "idx", 0)
+    return kind(method, doc, tuple(arguments), index, (task, getattr(like, "doc_id", None), 1))
+
+
+def has_links(instance: Any) -> bool:
+    """Whether it gives an image only by its URL, or has a setting that points at something."""
+    attached = [each.get("visual") for each in instance.args[2:] if isinstance(each, Mapping)]
+    images = [
+        one for each in attached for one in (each if isinstance(each, list | tuple) else [each])
+    ]
+    settings = {k: v for k, v in generation_settings(instance).items() if k != "until"}
+    return links_among(images).has_unseen or (bool(settings) and links_in(settings).has_unseen)
 
 
 def split_of(task: Any) -> str:

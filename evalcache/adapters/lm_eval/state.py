@@ -4,12 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from evalcache.adapters.lm_eval.backends import base_class
-from evalcache.adapters.objects import Observer
+from evalcache.adapters.models import HarnessCode
+from evalcache.identity.attributes import Attributes
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy
-from evalcache.identity.contents import Family
 from evalcache.identity.mapped import MappedFiles
 
+CODE = HarnessCode(
+    "lm_eval",
+    ("lm_eval.models.utils", "lm_eval.models.utils_hf"),
+    unrelated="decontamination|filters|loggers|tasks",
+    helper_modules=("lm_eval.utils",),
+)
 POLICY = Policy(
     OPERATIONAL | {
         "ca_cert_path", "concurrent", "download_dir", "num_concurrent", "offload_folder",
@@ -28,9 +33,12 @@ _NOT_THE_MODEL = frozenset(
 )
 
 
+def attributes_of(lm: Any) -> Attributes:
+    return Attributes.of(lm, _NOT_THE_MODEL)
+
+
 @dataclasses.dataclass
 class State:
-    observer: Observer
     # Set by the constructor, if it ran under evalcache.
     arguments: dict[str, Any] | None = None
     checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -45,6 +53,6 @@ class State:
     @staticmethod
     def of(lm: Any) -> "State":
         if _SLOT not in vars(lm):
-            vars(lm)[_SLOT] = State(Observer(Family(base_class(), _NOT_THE_MODEL)))
+            vars(lm)[_SLOT] = State()
         state: State = vars(lm)[_SLOT]
         return state

@@ -1,0 +1,87 @@
+"""lighteval's API backends: where their calls go, and which of their replies are answers."""
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from evalcache.adapters.endings import Failed, is_good
+from evalcache.adapters.hooks import in_runs, replaced
+from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
+from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
+from evalcache.engine.computing import computing
+from evalcache.identity.hosted import provider_url
+from evalcache.identity.servers import Connection, Server
+
+
+def server_of(model: Any, name: str) -> Server:
+    members, backend, config = own(model), backend_of(type(model)), config_of(model)
+    if backend is LITELLM:
+        route = litellm_route(members["model"], members["base_url"])
+        return litellm_server(route, members.get("api_key"))
+    if backend.name == "inference-providers":
+        return Server.at(provider_url("huggingface"), name, Connection())
+    url = getattr(config, "inference_server_address", None)
+    url = url or getattr(members.get("endpoint"), "url", None)
+    connection = Connection.with_key(getattr(config, "inference_server_auth", None))
+    return Server.at(url or "", name, connection)
+
+
+def small_call(model: Any) -> str | None:
+    """Ask the backend for a few tokens, and return the model that its reply names."""
+    from lighteval.tasks.requests import Doc
+
+    named: list[str] = []
+
+    def note(snapshot: str) -> bool:
+        named.append(snapshot)
+        return True
+
+    doc = Doc(SMALL_PROMPT, [], 0, generation_size=SMALL_TOKENS, stop_sequences=[])
+    if backend_of(type(model)).empty_is_failure:  # The other backends show us no reply.
+        with State.of(model).working(), computing(), without_litellm_cache(), watching(model, note):
+            model.greedy_until([doc])
+    return next(iter(named), None)
+
+
+def without_litellm_cache() -> contextlib.AbstractContextManager[None]:
+    """LiteLLM's own cache would answer with old data."""
+    if getattr(sys.modules.get("litellm"), "cache", None) is None:
+        return contextlib.nullcontext()
+    return replaced(sys.modules["litellm"], "cache", None)
+
+
+@contextlib.contextmanager
+def watching(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
+    """Mark the texts that are no answers. The backends drop who wrote each, and why it ended."""
+
+    def mark(reply: Any) -> Any:
+        if reply is None:  # Its retries ran out. It would raise, and lose the call's other answers.
+            return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
+        written = [choice for choice in getattr(reply, "choices", ()) if choice.message.content]
+        snapshot = getattr(reply, "model", None) or ""
+        is_own = bool(written or snapshot) and accepts(snapshot)
+        for choice in written:
+            if not (is_own and is_good(choice.finish_reason)):
+                choice.message.content = Failed(choice.message.content)
+        return reply
+
+    async def mark_later(reply: Any) -> Any:
+        return mark(await reply)
+
+    def call_api(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        reply = real(*args, **kwargs)
+        return mark_later(reply) if inspect.isawaitable(reply) else mark(reply)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api"):
+            if hasattr(type(model), name):
+                stack.enter_context(replaced(model, name, in_runs(getattr(model, name), call_api)))
+        if backend_of(type(model)).name == "inference-providers":
+            # Each call runs its own event loop, and a used client is tied to the last one.
+            stack.enter_context(replaced(model, "client", copy.copy(model.client)))
+        yield

@@ -1,0 +1,46 @@
+"""Caches the calls that a model which passes through makes to other lm-eval models."""
+
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalcache.adapters.hooks import replaced
+from evalcache.adapters.lm_eval import backends
+from evalcache.adapters.lm_eval.evaluation import Evaluation
+from evalcache.adapters.lm_eval.identity import describe
+from evalcache.adapters.lm_eval.requests import METHODS, new_instance
+from evalcache.engine.computing import is_computing
+from evalcache.run.state import Run
+
+
+@contextlib.contextmanager
+def caching_inner_models(outer: Any, run: Run) -> Iterator[None]:
+    """Within this block, the request methods of every model but `outer` go through the cache."""
+    # A wrapper that asks the same again wants another sample.
+    drawn = Counter[bytes]()
+
+    def answer(lm: Any, method: str, requests: Sequence[Any], *args: Any, **options: Any) -> Any:
+        # Ranks would have to make the same calls in step, which a wrapper need not do.
+        is_plain = not args and options.keys() <= {"disable_tqdm"} and lm.world_size == 1
+        if not (is_plain and requests) or (model := describe(lm, run)).doubt:
+            return object.__getattribute__(lm, method)(requests, *args, **options)
+        instances = [
+            new_instance(method, each.args, getattr(each, "task_name", None), each)
+            for each in requests
+        ]
+        return Evaluation(lm, model, run, drawn).answer_call(instances)
+
+    def __getattribute__(lm: Any, name: str) -> Any:
+        if name in METHODS and lm is not outer and not is_computing():
+            return functools.partial(answer, lm, name)
+        return object.__getattribute__(lm, name)
+
+    no_hook = sys.modules["lm_eval.api.model"].CacheHook(None)
+    with (
+        replaced(outer, "cache_hook", no_hook),
+        replaced(backends.base_class(), "__getattribute__", __getattribute__),
+    ):
+        yield

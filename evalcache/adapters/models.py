@@ -1,0 +1,167 @@
+"""What the three harnesses share in identifying a model: whose code it runs, and on whose word.
+
+A built-in backend is known by its weights, settings and code. Code of the user's could read
+anything, so a model that runs some is cached only if the user names it, with a `cache_key()` method
+or with --model-version. Any other passes through.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import platform
+import re
+import sys
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from evalcache.canonical import digest, encode_key
+from evalcache.engine.ranks import world_size
+from evalcache.errors import IdentityError
+from evalcache.identity import memory
+from evalcache.identity.attributes import brief
+from evalcache.identity.config import config_fields
+from evalcache.identity.patches import find_patches
+from evalcache.identity.runtime import hardware, version_of
+from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.identity.source import class_sources, edited_source, harness_sources, package_of
+from evalcache.identity.values import is_setting, settings_among
+from evalcache.keys import ModelIdentity
+from evalcache.run.state import Run
+
+OWN_CLASS = "it is a model of your own"
+
+# The libraries that compute a local model's answers, and the parts of them that never do.
+_LIBRARIES = ("transformers", "peft")
+_UNRELATED_IN_LIBRARIES = r"cli|commands|data|optimization.*|pipelines|testing_utils.*|train.*"
+_LIBRARY_MODULE = re.compile(
+    rf"torch\.nn(\.functional|\.modules\..*)?|vllm\.model_executor\..*|({'|'.join(_LIBRARIES)})"
+    rf"\.(?!({_UNRELATED_IN_LIBRARIES}|integrations\.integration_utils|utils\.logging)(\.|$)).*"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class HarnessCode:
+    """Where a harness keeps the code that shapes a model's answers."""
+
+    package: str
+    # The modules that every backend uses, beside those of its own class.
+    shared_modules: tuple[str, ...]
+    # Matches the top-level folders and files that only make requests or score answers.
+    unrelated: str
+    # Other modules that backends call into.
+    helper_modules: tuple[str, ...] = ()
+
+    def own_sources(self, cls: type) -> set[str]:
+        """Return digests of the files that define a class, other than the harness's."""
+        return class_sources(cls, {self.package, "evalcache", "torch"})
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCode:
+    """The code that one model runs."""
+
+    # What goes into the model's key.
+    facts: dict[str, Any]
+    # Those of the keyed source digests that are the harness's.
+    harness_sources: set[str]
+    # Why it counts as the user's own model, if it does.
+    why_own: str | None
+
+
+def code_of(
+    cls: type, harness: HarnessCode, held: dict[str, Any], *, is_local: bool, is_built_in: bool
+) -> ModelCode:
+    """`held` is the model's objects by name. A local model also runs the code of libraries."""
+    of_harness = harness_sources(cls, harness.package, harness.shared_modules)
+    bases = [base.__module__ for base in cls.__mro__]
+    names = {name for name in bases if package_of(name) == harness.package}
+    names |= {*harness.shared_modules, *harness.helper_modules}
+    packages = {harness.package: harness.unrelated}
+    if is_local:
+        names |= set(filter(_LIBRARY_MODULE.fullmatch, list(sys.modules)))
+        packages |= dict.fromkeys(_LIBRARIES, _UNRELATED_IN_LIBRARIES)
+    modules = list(filter(None, map(sys.modules.get, sorted(names))))
+    patches = find_patches(modules, held, harness.package)
+
+    sources = of_harness | harness.own_sources(cls) | patches.user_sources
+    facts: dict[str, Any] = {"source": sorted(source[:16] for source in sources)}
+    facts |= {f"patched_by.{name}": version for name, version in patches.packages.items()}
+    for package, unrelated in packages.items():
+        if edits := edited_source(package, unrelated):
+            facts[f"source_of.{package}"] = edits
+    why_own = None if is_built_in else OWN_CLASS
+    if patches.of_user:
+        facts["patches"] = sorted(patches.of_user)
+        why_own = why_own or f"it runs code of your own, as {min(patches.of_user)}"
+    return ModelCode(facts, of_harness, why_own)
+
+
+def has_cache_key(cls: type) -> bool:
+    """Whether its objects have a `cache_key()` that can be called with no arguments."""
+    method = getattr(cls, "cache_key", None)
+    if not callable(method):
+        return False
+    is_bound = not inspect.isfunction(inspect.getattr_static(cls, "cache_key"))
+    try:
+        inspect.signature(method).bind(*([] if is_bound else [None]))
+    except TypeError:
+        return False
+    return True
+
+
+def declared_key(model: Any) -> dict[str, Any]:
+    """Return what a model's `cache_key()` says, as a setting. It is empty if that says nothing."""
+    declared = without_secrets(model.cache_key()) if has_cache_key(type(model)) else None
+    if declared is None:
+        return {}
+    encode_key(declared, f"{type(model).__name__}.cache_key()")
+    return {"declared": brief(declared) if is_setting(declared) else digest("declared", declared)}
+
+
+def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the plain data among a constructor's arguments, and in their configs."""
+    opened = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, argparse.Namespace | SimpleNamespace | dict) and not is_setting(value):
+            members = value if isinstance(value, dict) else vars(value)
+            opened |= {f"{name}.{key}": member for key, member in members.items()}
+    return settings_among(config_fields(opened))
+
+
+def runs_own_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
+    """Code of the user's may read any part of a request, so all of it must be keyed."""
+    return not is_built_in or "patches" in model.keyed
+
+
+def unidentified(name: str, doubt: str | None = None) -> ModelIdentity:
+    """Return an identity that only names the model, for one that is not cached."""
+    name = without_credentials(without_secrets(name))
+    return ModelIdentity(name, {"name": name}, {}, verified=False, doubt=doubt)
+
+
+def let_pass_through(run: Run, model: ModelIdentity) -> None:
+    """Announce a model that is about to answer uncached, or refuse it under a guard."""
+    remedy = "give its class a cache_key() method, or name its state with: --model-version NAME"
+    if guard := run.guard:
+        message = (
+            f"{model.name} cannot run under {guard}, because it is not cached: {model.doubt}. "
+            f"To cache it, {remedy}"
+        )
+        run.note({"error": message, "refused": IdentityError.__name__})
+        raise IdentityError(message)
+    run.warn(
+        f"Not caching {model.name}: {model.doubt}. Only its calls to an API or to a built-in "
+        f"model are cached. To cache it too, {remedy}"
+    )
+    run.note({"uncached_model": model.name})
+
+
+def local_runtime(device: Any, *engines: str) -> dict[str, Any]:
+    versions = {name: version_of(name) for name in ("torch", "transformers", *engines)}
+    where = hardware(device) if hasattr(device, "type") else None
+    return versions | {"ranks": world_size(), "machine": platform.machine(), "hardware": where}
+
+
+def precision() -> dict[str, Any]:
+    return {"autocast": asked} if (asked := memory.autocast()) else {}

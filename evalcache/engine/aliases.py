@@ -1,0 +1,74 @@
+"""Learns, once in a run, which model a name stands for: the one that its replies name."""
+
+from collections.abc import Callable
+
+from evalcache.engine.fingerprints import ServerFingerprint
+from evalcache.identity.hosted import is_same_name
+from evalcache.run.agreements import Agreement
+from evalcache.run.state import Run
+
+# Makes one small call, and returns the model that its reply names, or None if the call failed.
+SmallCall = Callable[[], str | None]
+
+
+class Resolver:
+    """Resolves one name at one address. All the run's processes come to the same snapshot.
+
+    A snapshot is "" if replies name no model, and None while that is not known. Where a method
+    takes `last`, it is what an earlier run found, if that could still hold.
+    """
+
+    def __init__(self, run: Run, name: str, place: str) -> None:
+        self._run, self._name = run, name
+        self._snapshot = Agreement(run, "snapshot", place)
+        self._small_call = Agreement(run, "small call", place)
+        self._has_accepted = self._has_refused = False
+
+    @property
+    def snapshot(self) -> str | None:
+        """What a reply in this run has named."""
+        return self._snapshot.get()
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the small call was made, and still no reply has named the model."""
+        return self.snapshot is None and self._small_call.get() is not None
+
+    def is_alias(self, snapshot: str | None) -> bool:
+        """Whether the next run must resolve the name again."""
+        # If no reply at all names what was expected, the name has come to mean something else.
+        has_moved = self._has_refused and not self._has_accepted
+        return has_moved or bool(snapshot and not is_same_name(snapshot, self._name))
+
+    def expected(self, last: ServerFingerprint | None) -> str | None:
+        """Return the snapshot that replies will name, as far as that is known without a call."""
+        if self.snapshot is None and last and (self._run.dry_run or not last.is_alias):
+            return last.snapshot
+        return self.snapshot
+
+    def resolve(self, small_call: SmallCall) -> None:
+        """Make the small call, unless a process of this run has made it."""
+
+        def call() -> str:
+            snapshot = small_call()
+            self._snapshot.decide(lambda: snapshot)
+            self._run.note({"alias_call": {"name": self._name, "snapshot": snapshot}})
+            return "made"
+
+        self._small_call.decide(call)
+
+    def accepts(self, snapshot: str, last: ServerFingerprint | None) -> bool:
+        """Whether a reply that names this model is from the one that the run is asking.
+
+        If nothing was expected, this first reply decides.
+        """
+        expected = self._snapshot.decide(lambda: self.expected(last) or snapshot)
+        if not (snapshot and expected) or is_same_name(snapshot, expected):
+            self._has_accepted = True
+            return True
+        self._has_refused = True
+        self._run.warn(
+            f"A reply for {self._name} came from {snapshot:.100}, and not from {expected:.100}. "
+            "It was passed on and not stored, and the scores may mix two models."
+        )
+        return False

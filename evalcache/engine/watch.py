@@ -1,0 +1,261 @@
+"""Keeps track, during a run, of which model answers at one name and URL."""
+
+import math
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from evalcache.engine import fingerprints
+from evalcache.engine.aliases import Resolver, SmallCall
+from evalcache.engine.fingerprints import ServerFingerprint
+from evalcache.identity.disclosures import ollama_context_length
+from evalcache.identity.hosted import is_dated, is_moving, is_same_name
+from evalcache.identity.servers import LookFailed, Server
+from evalcache.run.agreements import Tally
+from evalcache.run.state import Run
+
+if TYPE_CHECKING:
+    from evalcache.identity.observation import Observation
+
+_BY_NAME = "by its name and URL"
+
+
+def posts_to(run: Run, origin: str) -> Tally:
+    """Return the count of the run's own POSTs that may have changed a server."""
+    return Tally(run, "posts", origin)
+
+
+def disclosing_origins(run: Run) -> set[str]:
+    """Return the servers that have told this process what they serve. Use it with `run.held`."""
+    return set()
+
+
+class ServerWatch:
+    """Gathers the evidence for one model name at one address. Each process has its own.
+
+    A *look* asks the server what it serves, and finds its process. The evidence is then a
+    snapshot that replies name, or else what the look and a probe have found.
+    """
+
+    def __init__(self, run: Run, server: Server) -> None:
+        self._run, self._name, self._is_hosted = run, server.model, server.is_hosted
+        place = [server.root, server.model, *server.adapters, *filter(None, [server.virtual_host])]
+        self._note = fingerprints.note_name("server", place)
+        self._resolver = Resolver(run, server.model, self._note)
+        self._posts = posts_to(run, server.origin)
+        self._lock = threading.RLock()
+        # What an earlier run noted, what this one has noted, and what it found last.
+        self._last_run = fingerprints.last_seen(run, self._note, ServerFingerprint)
+        self._noted: ServerFingerprint | None = None
+        self._latest: ServerFingerprint | None = None
+        self._is_named_by_user = False
+
+        # The last look that succeeded, and the failure of a later one.
+        self._seen: Observation | None = None
+        self._failure: LookFailed | None = None
+        self._probed: dict[str, Any] | None = None
+        self._looked_at, self._posts_at_look = -math.inf, 0
+
+    def fingerprint(
+        self,
+        server: Server,
+        small_call: SmallCall | None,
+        *,
+        max_age: float,
+        is_named_by_user: bool,
+        must_resolve: bool,
+    ) -> ServerFingerprint:
+        """Look at the server unless the last look is younger than `max_age` seconds.
+
+        With `must_resolve`, a name that no reply has explained yet is taken for an alias.
+        """
+        with self._lock:
+            if self._run.replay:
+                self._latest = self._latest or self._as_last_seen()
+                return self._latest
+            self._is_named_by_user |= is_named_by_user
+            if not self._is_fresh(max_age):
+                self._look(server)
+            is_open = self._snapshot() is None and (must_resolve or self._still_applicable())
+            if is_open and small_call and not self._run.dry_run:
+                self._resolver.resolve(small_call)
+            self._latest = self._combine(server, self._snapshot())
+            # A server that is merely down must not hide what a replay needs.
+            if self._latest.has_evidence and self._latest.snapshot is not None:
+                self.note(self._latest)
+            return self._latest
+
+    def is_current(self, found: ServerFingerprint, max_age: float) -> bool:
+        """Whether `fingerprint` would give this again. The answer does not wait for the server."""
+        return found is self._latest and found.snapshot is not None and self._is_fresh(max_age)
+
+    def accepts(self, snapshot: str) -> bool:
+        """Whether a reply that names this model is from the one that the run is asking."""
+        if self._is_of_known_kind:
+            return True
+        is_accepted = self._resolver.accepts(snapshot, self._still_applicable())
+        if self._noted and not is_accepted:
+            self.note(self._noted)
+        return is_accepted
+
+    def after_reply(self, server: Server) -> ServerFingerprint:
+        """Return what is known now that a reply has come, without another look."""
+        with self._lock:
+            return self._combine(server, self._snapshot())
+
+    def note(self, found: ServerFingerprint) -> None:
+        """Leave this for later runs, and for the run's pack."""
+        if (is_alias := self._resolver.is_alias(found.snapshot)) != found.is_alias:
+            found = replace(found, is_alias=is_alias)
+        if found != self._noted:
+            self._noted = found
+            fingerprints.remember(self._run, self._note, found)
+
+    def still_serves(self, server: Server, found: ServerFingerprint) -> bool:
+        """Look again, to learn whether answers that came since `found` can be stored under it."""
+        with self._lock:
+            self._look(server)
+            now = self._combine(server, found.snapshot)
+            if not (failure := self._failure):
+                return now.facts == found.facts
+            # A server that has only stopped is no other model. The process that stores a killed
+            # process's answers has no API key.
+            return failure.is_down or failure.status in (401, 403) or self._is_same_process
+
+    @property
+    def is_same_silent_process(self) -> bool:
+        """Whether the process is all the evidence that there is, and it still lives."""
+        return self._is_same_process and not (self._seen and self._seen.has_disclosed)
+
+    @property
+    def _is_same_process(self) -> bool:
+        listener = self._seen.listener if self._seen else None
+        return bool(listener and listener.is_server and listener.is_alive())
+
+    @property
+    def _is_of_known_kind(self) -> bool:
+        """Such a server's files say more than the name in its replies, so that does not count."""
+        return bool(self._seen and self._seen.kind)
+
+    def _snapshot(self) -> str | None:
+        return "" if self._is_of_known_kind else self._resolver.expected(self._still_applicable())
+
+    def _still_applicable(self) -> ServerFingerprint | None:
+        """Return the last run's note, if what it says of the replies could still hold."""
+        last, process = self._last_run, self._seen.process if self._seen else None
+        if not last or last.snapshot is None:
+            return None
+        is_same_process = process and last.facts.get("process") == process
+        if is_same_process or self._is_named_by_user or self._is_known_by(last.snapshot):
+            return last
+        return None
+
+    def _is_known_by(self, snapshot: str | None) -> bool:
+        """Whether this snapshot is evidence enough. Before any reply, the name stands for it."""
+        if self._is_hosted:
+            return not is_moving(snapshot or self._name)
+        # After a failed look it may be a server of the user's, under a name that looks dated.
+        last = self._last_run
+        was_gateway = last and last.has_evidence and last.facts.keys() <= {"snapshot"}
+        if self._is_of_known_kind or (self._failure and not was_gateway):
+            return False
+        return is_dated(self._name if snapshot is None else snapshot)
+
+    def _is_fresh(self, max_age: float) -> bool:
+        if self._is_hosted or self._run.replay:
+            return True
+        if self._looked_at > -math.inf and self._is_known_by(self._resolver.snapshot):
+            return True
+        listener = self._seen.listener if self._seen else None
+        return (
+            time.monotonic() - self._looked_at < max_age
+            and self._posts.get() == self._posts_at_look
+            and (not listener or listener.is_alive())
+        )
+
+    def _as_last_seen(self) -> ServerFingerprint:
+        if not (last := self._last_run):
+            return ServerFingerprint({}, False, _BY_NAME, snapshot="")
+        fingerprints.remember(self._run, self._note, last)
+        how = f"as last seen at that name and URL ({last.how})"
+        return replace(last, how=how, snapshot=last.snapshot or "")
+
+    def _look(self, server: Server) -> None:
+        from evalcache.identity.observation import observe  # A hosted API needs no psutil.
+
+        before, posts = self._seen, self._posts.get()
+        was_of_known_kind = self._last_run and "backend" in self._last_run.facts
+        if was_of_known_kind or (before and before.has_disclosed):
+            server = server.after_disclosure()
+        try:
+            self._seen, self._failure = observe(server, self._run.digests, before), None
+        except LookFailed as failure:
+            self._failure = failure
+        if self._seen and self._seen.has_disclosed:
+            self._run.held(disclosing_origins).add(server.origin)
+        if self._seen != before or posts != self._posts_at_look or self._failure:
+            self._probed = None
+        self._looked_at, self._posts_at_look, self._latest = time.monotonic(), posts, None
+
+    def _combine(self, server: Server, snapshot: str | None) -> ServerFingerprint:
+        """Return all the evidence that there is, given the model that replies name."""
+        last = self._still_applicable()
+        if snapshot is None and (self._resolver.has_failed or (last and last.is_alias)):
+            found = _without_evidence("no reply has said what its name stands for")
+        elif self._is_known_by(snapshot):
+            how = f"by the snapshot that its replies name, {snapshot}" if snapshot else _BY_NAME
+            found = ServerFingerprint({}, False, how)
+        elif self._is_hosted:
+            found = _without_evidence("its provider does not say what this name stands for")
+        else:
+            found = self._by_server(server, snapshot)
+        if snapshot and not is_same_name(snapshot, self._name):
+            found = replace(found, facts=found.facts | {"snapshot": snapshot})
+        found = replace(found, snapshot=snapshot)
+        return fingerprints.with_history(found, self._noted or self._last_run)
+
+    def _by_server(self, server: Server, snapshot: str | None) -> ServerFingerprint:
+        seen, probed = self._seen, {}
+        try:
+            if seen and not self._failure:
+                probed = self._probe(server, seen, snapshot)
+        except LookFailed as failure:
+            self._failure = failure
+        if self._failure or not seen:
+            return _without_evidence(f"its server was asked what it serves, and {self._failure}")
+        facts, ending = seen.facts | probed, ", and a probe" if "probe" in probed else ""
+        if seen.is_complete and (seen.kind != "ollama" or facts.get("context_length")):
+            return ServerFingerprint(facts, True, f"by {seen.kind}'s weights and settings{ending}")
+        if seen.process:
+            facts["process"] = seen.process
+            return ServerFingerprint(facts, False, f"by its server's process{ending}")
+        return replace(_without_evidence("nothing shows when its server restarts"), facts=facts)
+
+    def _probe(self, server: Server, seen: "Observation", snapshot: str | None) -> dict[str, Any]:
+        """Return the facts that take a call of the model to learn."""
+        last = self._last_run.facts if self._last_run else {}
+        is_as_last_seen = bool(last) and seen.facts.items() <= last.items()
+        if self._run.dry_run:  # It calls no model.
+            learned = {"probe", "context_length"} & last.keys() if is_as_last_seen else set()
+            return {name: last[name] for name in learned}
+        if self._probed is None and not seen.kind:
+            # A server of an unknown kind is probed only if it lists a model of its own, and its
+            # replies have shown that it is no gateway to a paid API.
+            may_be_gateway = snapshot is None and "probe" not in last
+            is_same_process = is_as_last_seen and last.get("process") == seen.process
+            gave_no_odds = is_same_process and "probe" not in last
+            if may_be_gateway or gave_no_odds or not (seen.facts and seen.process):
+                return {}
+        if self._probed is None:
+            name = fingerprints.name_probe(self._run, server, seen.kind, seen.facts)
+            probed: dict[str, Any] = {"probe": name} if name else {}
+            if seen.kind == "ollama":
+                probed["context_length"] = ollama_context_length(server)
+            self._probed = probed
+        return self._probed
+
+
+def _without_evidence(reason: str) -> ServerFingerprint:
+    return ServerFingerprint({}, False, f"for this run only: {reason}", has_evidence=False)

@@ -1,0 +1,102 @@
+"""Reads the attributes of a built-in backend: its settings, its networks and its tokenizers."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from evalcache.canonical import digest, is_array
+from evalcache.identity import memory
+from evalcache.identity.config import config_fields, is_config
+from evalcache.identity.secrets import without_secrets
+from evalcache.identity.values import detached, is_scalar, is_setting
+
+# A longer list or dict is keyed by its digest, so that it does not fill the store's description.
+_LONGEST_READABLE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Attributes:
+    """An object's own attributes, by name. The objects among them are not opened."""
+
+    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(model: Any, ignored: Collection[str]) -> "Attributes":
+        """Name each without its leading underscore. What a property has cached is left out."""
+        members, values = object.__getattribute__(model, "__dict__"), {}
+        for name, value in list(members.items()):
+            bare, declared = name.lstrip("_"), getattr(type(model), name, None)
+            is_derived = isinstance(declared, functools.cached_property)
+            if not (name.startswith("__") or bare in ignored or is_derived):
+                values[name if bare in members else bare] = value
+        return Attributes(values)
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        """The torch modules among them, each under the first name that holds it."""
+        found: dict[str, Any] = {}
+        for name, value in self.values.items():
+            if memory.is_module(value) and not any(value is each for each in found.values()):
+                found[name] = value
+        return found
+
+    @property
+    def blind_spot(self) -> str | None:
+        return next(filter(None, map(memory.blind_spot, self.modules.values())), None)
+
+    def objects(self) -> dict[str, Any]:
+        """Return what could be code of the user's: the values, their members, and every layer."""
+        found = dict(self.values)
+        for name, value in self.values.items():
+            if memory.is_module(value):
+                for layer in value.modules():
+                    found[type(layer).__name__] = type(layer)
+                    own = vars(layer).items()
+                    found |= {f"{name}.{key}": each for key, each in own if inspect.isroutine(each)}
+            elif type(value) in (dict, list, tuple):
+                members = value.items() if type(value) is dict else enumerate(value)
+                found |= {f"{name}.{key}": each for key, each in members if not is_scalar(each)}
+        return found
+
+    def settings(self) -> dict[str, Any]:
+        """Return the plain data among them. This is cheap, unlike `digests`."""
+        return dict(pair for name, value in self.values.items() for pair in _settings(name, value))
+
+    def weights(self) -> dict[str, str]:
+        modules = self.modules.items()
+        return {f"{name}.weights": f"#{memory.module_digest(each)}" for name, each in modules}
+
+    def digests(self) -> dict[str, str]:
+        found = self.weights()
+        for name, value in self.values.items():
+            if memory.is_tokenizer(value):
+                found[f"{name}.rules"] = f"#{memory.tokenizer_digest(value)}"
+            elif memory.is_processor(value):
+                found[name] = f"#{digest('processor', value.to_json_string())}"
+            elif is_array(value):
+                found[name] = f"#{memory.array_digest(value)}"
+        return found
+
+
+def brief(value: Any) -> Any:
+    """Return a copy of a setting, or its digest if it is long."""
+    if is_scalar(value) or len(value) <= _LONGEST_READABLE:
+        return detached(value)
+    return "#" + digest("setting", without_secrets(value))
+
+
+def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if is_setting(value):
+        if is_scalar(value) or len(value):
+            yield name, brief(value)
+    elif memory.is_transformers_config(value):
+        yield name, f"#{digest('config', memory.config_text(value))}"
+    elif isinstance(value, type) or inspect.isroutine(value):
+        yield f"{name}.code", getattr(value, "__qualname__", "")
+    elif type(value) is dict or is_config(value):
+        fields = config_fields(value).items()
+        yield from ((f"{name}.{key}", brief(each)) for key, each in fields if is_setting(each))
+    elif inspect.getattr_static(value, "base_url", None) is not None:
+        yield f"{name}.base_url", str(value.base_url)
