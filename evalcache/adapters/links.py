@@ -31,7 +31,6 @@ _CLIENT_TOOL = re.compile(
     r"|(bash|text_editor|memory)_\d+|tool_search.*",
     re.IGNORECASE,
 )
-_SEARCHING_MODEL = re.compile(r"\bsearch\b|:online$|\bsonar\b|\bcompound\b")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,6 @@ def links_in(body: Mapping[str, Any]) -> Links:
         or any(name in _KEPT_BY_PROVIDER for name, _ in members)
         or (isinstance(prompt := body.get("prompt"), Mapping) and "id" in prompt)
         or (isinstance(tools := body.get("tools"), list) and any(map(_is_run_by_provider, tools)))
-        or searches(str(body.get("model")))
     )
     return Links(found.files, has_unseen)
 
@@ -62,11 +60,6 @@ def links_among(images: Iterable[Any]) -> Links:
     targets = [image_or_file(each) for each in images if isinstance(each, str) and _URL.match(each)]
     files = [target["file"] for target in targets if isinstance(target, dict)]
     return Links(files, has_unseen=len(files) < len(targets))
-
-
-def searches(model_name: str) -> bool:
-    """Whether a model searches the web for every request."""
-    return bool(_SEARCHING_MODEL.search(model_name))
 
 
 def names_server_state(body: Mapping[str, Any]) -> bool:
@@ -84,9 +77,9 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
             if isinstance(each, Mapping):
                 yield name, each
                 yield from _members(each)
-            elif name in _TEXT_OR_PARTS:
-                break  # The rest of the list is text or tokens too.
-            else:
+            elif isinstance(each, int):
+                break  # A list of tokens is long, and holds nothing else.
+            elif name not in _TEXT_OR_PARTS:
                 yield name, each
 
 

@@ -22,7 +22,7 @@ from evalcache.identity import memory
 from evalcache.identity.attributes import brief
 from evalcache.identity.config import config_fields
 from evalcache.identity.patches import find_patches
-from evalcache.identity.runtime import hardware, version_of
+from evalcache.identity.runtime import hardware, version_of, version_of_module
 from evalcache.identity.secrets import without_credentials, without_secrets
 from evalcache.identity.source import class_sources, edited_source, harness_sources, package_of
 from evalcache.identity.values import is_setting, settings_among
@@ -86,7 +86,8 @@ def code_of(
 
     sources = of_harness | harness.own_sources(cls) | patches.user_sources
     facts: dict[str, Any] = {"source": sorted(source[:16] for source in sources)}
-    facts |= {f"patched_by.{name}": version for name, version in patches.packages.items()}
+    for package, patched in patches.of_packages.items():
+        facts[f"patched_by.{package}"] = [version_of_module(package), *sorted(patched)]
     for package, unrelated in packages.items():
         if edits := edited_source(package, unrelated):
             facts[f"source_of.{package}"] = edits
@@ -163,5 +164,5 @@ def local_runtime(device: Any, *engines: str) -> dict[str, Any]:
     return versions | {"ranks": world_size(), "machine": platform.machine(), "hardware": where}
 
 
-def precision() -> dict[str, Any]:
+def autocast_facts() -> dict[str, Any]:
     return {"autocast": asked} if (asked := memory.autocast()) else {}

@@ -22,7 +22,7 @@ class Resolver:
         self._run, self._name = run, name
         self._snapshot = Agreement(run, "snapshot", place)
         self._small_call = Agreement(run, "small call", place)
-        self._has_accepted = self._has_refused = False
+        self._saw_expected_model = self._saw_other_model = False
 
     @property
     def snapshot(self) -> str | None:
@@ -37,7 +37,7 @@ class Resolver:
     def is_alias(self, snapshot: str | None) -> bool:
         """Whether the next run must resolve the name again."""
         # If no reply at all names what was expected, the name has come to mean something else.
-        has_moved = self._has_refused and not self._has_accepted
+        has_moved = self._saw_other_model and not self._saw_expected_model
         return has_moved or bool(snapshot and not is_same_name(snapshot, self._name))
 
     def expected(self, last: ServerFingerprint | None) -> str | None:
@@ -64,9 +64,9 @@ class Resolver:
         """
         expected = self._snapshot.decide(lambda: self.expected(last) or snapshot)
         if not (snapshot and expected) or is_same_name(snapshot, expected):
-            self._has_accepted = True
+            self._saw_expected_model = True
             return True
-        self._has_refused = True
+        self._saw_other_model = True
         self._run.warn(
             f"A reply for {self._name} came from {snapshot:.100}, and not from {expected:.100}. "
             "It was passed on and not stored, and the scores may mix two models."

@@ -16,9 +16,9 @@ from evalcache.store.partition import Partitions
 _ADDRESSES = ("url", "base_url", "api_base", "endpoint", "host", "inference_server_address")
 _HARNESS_FIELDS = ("harness", "source_of.lighteval", "source_of.lm_eval", "source_of.inspect_ai")
 # The fewest come first, so that a hint asks the user to vouch for no more than is needed.
-_OF_SOURCE: Sequence[set[str]] = (set(), {"harness"}, {"code"}, {"harness", "code"})
+_KINDS_OF_SOURCE_CHANGE: Sequence[set[str]] = (set(), {"harness"}, {"code"}, {"harness", "code"})
 # These differ between two starts of one and the same model.
-_OF_ONE_START = (SERVER_RUN, f"{SERVER}process")
+_PER_START_FIELDS = (SERVER_RUN, f"{SERVER}process")
 
 # A model's keyed fields, as a store holds them.
 _Fields = Mapping[str, Any]
@@ -93,25 +93,28 @@ def _kinds_of_change(model: ModelIdentity, own: _Fields, stored: _Fields) -> Ite
         else:
             return
     of_server = {name for name in changes(stored, own) if name.startswith(SERVER)}
-    if "url" in kinds and of_server <= set(_OF_ONE_START):
+    if "url" in kinds and of_server <= set(_PER_START_FIELDS):
         kinds.discard("server")  # Another address is another process as a matter of course.
 
     sources, theirs = set(own.get("source", ())), set(stored.get("source", ()))
     of_harness = sources & model.harness_code
     of_user = sources - of_harness
-    # A stored list does not say whose each file is. So the user's are known by their number.
+    # A stored list does not say whose each file is. Lists of equal length are taken to mean that
+    # no file of the user's has gone.
     fits = (
         sources == theirs,
         of_user <= theirs and len(sources) == len(theirs),
         of_user and of_harness < theirs,
         of_user,
     )
-    yield from (kinds | more for more, fit in zip(_OF_SOURCE, fits, strict=True) if fit)
+    yield from (
+        kinds | more for more, fit in zip(_KINDS_OF_SOURCE_CHANGE, fits, strict=True) if fit
+    )
 
 
 def _is_contradicted(own: _Fields, stored: _Fields) -> bool:
     on_both_sides = changes(stored, own).keys() & own.keys() & stored.keys()
-    return any(name.startswith(SERVER) and name not in _OF_ONE_START for name in on_both_sides)
+    return any(name.startswith(SERVER) and name not in _PER_START_FIELDS for name in on_both_sides)
 
 
 def _is_earlier_run(own: _Fields, stored: _Fields) -> bool:

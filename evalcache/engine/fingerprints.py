@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # A model's key holds each fact under this prefix.
 SERVER = "server."
+# Stored in place of the rounds of a probe that may have stood for two models.
+_RETIRED: list[probe.Round] = [[]]
 
 
 class ServerFingerprint(msgspec.Struct, frozen=True, array_like=True):
@@ -70,26 +72,40 @@ def remember(run: Run, name: str, value: Any) -> None:
         notes.write_server_note(run.stores()[0], name, value)
 
 
-def name_probe(run: Run, server: Server, kind: str | None, facts: dict[str, Any]) -> str | None:
-    """Probe a server, and return the name of the first stored probe that agrees.
+def probe_id(run: Run, server: Server, kind: str | None, facts: dict[str, Any]) -> str | None:
+    """Probe a server, and return the id of the first stored probe that agrees, or else a new id.
 
     `facts` is all else that is known of it. Returns None if it gives no log-probabilities.
     """
-    if not (first := probe.take_round(server, kind)):
+    tried = ((each, each.take_round()) for each in probe.probes_for(server, kind))
+    chosen, first = next(((each, found) for each, found in tried if found), (None, []))
+    if not chosen:
         return None
-    folder = f"probes/{digest('served', [facts, server.model, list(server.adapters)])[:32]}"
-    known = [
-        each
+    folder = _probes_folder(server, facts)
+    stored = [
+        note
         for files in run.stores()
-        for each in notes.server_notes(files, folder, list[probe.Round])
+        for note in notes.server_notes(files, folder, list[probe.Round])
     ]
+    retired = {name for name, rounds in stored if rounds == _RETIRED}
+    known = [note for note in stored if note[0] not in retired]
     rounds = [first]
     # A quiet server repeats a stored round exactly, and then its noise need not be measured.
-    match = next((each for each in known if first in each[1]), None)
+    match = next((note for note in known if first in note[1]), None)
     if not match:
-        rounds += filter(None, (probe.take_round(server, kind) for _ in range(probe.ROUNDS - 1)))
-        match = next((each for each in known if probe.agree(each[1], rounds)), None)
-    name, stored = match or (digest("probe", rounds)[:16], rounds)
+        rounds += filter(None, (chosen.take_round() for _ in range(probe.ROUNDS - 1)))
+        match = next((note for note in known if probe.agree(note[1], rounds)), None)
+    name, rounds = match or (digest("probe", [rounds, *sorted(retired)])[:16], rounds)
     if run.writes:
-        notes.write_server_note(run.stores()[0], f"{folder}/{name}", stored)
+        notes.write_server_note(run.stores()[0], f"{folder}/{name}", rounds)
     return name
+
+
+def retire_probe(run: Run, server: Server, facts: dict[str, Any], name: str) -> None:
+    """Make sure that no server gets this probe's id again, so that its answers stop hitting."""
+    notes.write_server_note(run.stores()[0], f"{_probes_folder(server, facts)}/{name}", _RETIRED)
+
+
+def _probes_folder(server: Server, facts: dict[str, Any]) -> str:
+    subject = [facts, server.model, list(server.adapters), server.applies_template]
+    return f"probes/{digest('served', subject)[:32]}"

@@ -6,7 +6,7 @@ from typing import Any
 from evalcache.engine.aliases import SmallCall
 from evalcache.engine.fingerprints import SERVER, ServerFingerprint
 from evalcache.engine.watch import ServerWatch
-from evalcache.identity.hosted import is_dated
+from evalcache.identity.hosted import is_dated, searches
 from evalcache.identity.servers import Connection, Server
 from evalcache.keys import ModelIdentity
 from evalcache.run.state import Run
@@ -26,7 +26,7 @@ class Served:
     fingerprint: ServerFingerprint
     # The model as its client describes it, by name, URL and settings.
     described: ModelIdentity
-    # Whether the user has named the model's state. That word outlasts the server's process.
+    # Whether --model-version or `cache_key()` names the model. Then the process is not keyed.
     is_named: bool
 
     @property
@@ -85,10 +85,10 @@ def after_reply(run: Run, model: ModelIdentity) -> ModelIdentity:
         return model
     watch = run.held(ServerWatch, served.server)
     if served.fingerprint.snapshot is not None:
-        watch.note(served.fingerprint)
+        watch.note_answer(served.server, served.fingerprint)
         return model
     served = dataclasses.replace(served, fingerprint=watch.after_reply(served.server))
-    watch.note(served.fingerprint)
+    watch.note_answer(served.server, served.fingerprint)
     complete = _identity(run, served)
     complete = with_links(run, complete) if LINKS_RUN in model.keyed else complete
     if complete.in_brief == model.in_brief:
@@ -102,7 +102,7 @@ def to_check(run: Run, model: ModelIdentity) -> tuple[Server, ServerFingerprint]
     served: Served | None = model.served
     if not served or served.fingerprint.facts.keys() <= {"snapshot"} or SERVER_RUN in model.keyed:
         return None
-    if run.held(ServerWatch, served.server).is_same_silent_process:
+    if run.held(ServerWatch, served.server).is_known_by_live_process_alone:
         return None
     return served.server, served.fingerprint
 
@@ -125,6 +125,8 @@ def _identity(run: Run, served: Served) -> ModelIdentity:
         how = "by its name and URL, on your word"
     elif not found.has_evidence:
         keyed[SERVER_RUN] = run.id
+    if searches(served.server.model) and "backend" not in found.facts:
+        keyed[LINKS_RUN] = run.id
     return dataclasses.replace(
         served.described, keyed=keyed, verified=found.verified, how=how, served=served
     )

@@ -13,6 +13,7 @@ from evalcache.engine.fingerprints import ServerFingerprint
 from evalcache.identity.disclosures import ollama_context_length
 from evalcache.identity.hosted import is_dated, is_moving, is_same_name
 from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.values import changes
 from evalcache.run.agreements import Tally
 from evalcache.run.state import Run
 
@@ -28,7 +29,11 @@ def posts_to(run: Run, origin: str) -> Tally:
 
 
 def disclosing_origins(run: Run) -> set[str]:
-    """Return the servers that have told this process what they serve. Use it with `run.held`."""
+    """Return the addresses of the servers that have told this process what they serve."""
+    return run.held(_new_origins)
+
+
+def _new_origins(run: Run) -> set[str]:
     return set()
 
 
@@ -42,15 +47,20 @@ class ServerWatch:
     def __init__(self, run: Run, server: Server) -> None:
         self._run, self._name, self._is_hosted = run, server.model, server.is_hosted
         place = [server.root, server.model, *server.adapters, *filter(None, [server.virtual_host])]
-        self._note = fingerprints.note_name("server", place)
+        chat_note = fingerprints.note_name("server", place)
+        self._note = chat_note if server.applies_template else fingerprints.note_name("text", place)
         self._resolver = Resolver(run, server.model, self._note)
         self._posts = posts_to(run, server.origin)
         self._lock = threading.RLock()
         # What an earlier run noted, what this one has noted, and what it found last.
         self._last_run = fingerprints.last_seen(run, self._note, ServerFingerprint)
+        if run.replay and not self._last_run:  # Release 0.1 left one note for all routes.
+            self._last_run = fingerprints.last_seen(run, chat_note, ServerFingerprint)
         self._noted: ServerFingerprint | None = None
         self._latest: ServerFingerprint | None = None
         self._is_named_by_user = False
+        # What the latest answer was stored under, and the count of the run's POSTs at that time.
+        self._last_answer: tuple[Server, ServerFingerprint, int] | None = None
 
         # The last look that succeeded, and the failure of a later one.
         self._seen: Observation | None = None
@@ -78,13 +88,13 @@ class ServerWatch:
             self._is_named_by_user |= is_named_by_user
             if not self._is_fresh(max_age):
                 self._look(server)
-            is_open = self._snapshot() is None and (must_resolve or self._still_applicable())
-            if is_open and small_call and not self._run.dry_run:
+            needs_resolving = self._snapshot() is None and (must_resolve or self._valid_last_run())
+            if needs_resolving and small_call and not self._run.dry_run:
                 self._resolver.resolve(small_call)
             self._latest = self._combine(server, self._snapshot())
             # A server that is merely down must not hide what a replay needs.
             if self._latest.has_evidence and self._latest.snapshot is not None:
-                self.note(self._latest)
+                self._leave_note(self._latest)
             return self._latest
 
     def is_current(self, found: ServerFingerprint, max_age: float) -> bool:
@@ -95,9 +105,9 @@ class ServerWatch:
         """Whether a reply that names this model is from the one that the run is asking."""
         if self._is_of_known_kind:
             return True
-        is_accepted = self._resolver.accepts(snapshot, self._still_applicable())
+        is_accepted = self._resolver.accepts(snapshot, self._valid_last_run())
         if self._noted and not is_accepted:
-            self.note(self._noted)
+            self._leave_note(self._noted)
         return is_accepted
 
     def after_reply(self, server: Server) -> ServerFingerprint:
@@ -105,7 +115,29 @@ class ServerWatch:
         with self._lock:
             return self._combine(server, self._snapshot())
 
-    def note(self, found: ServerFingerprint) -> None:
+    def note_answer(self, server: Server, found: ServerFingerprint) -> None:
+        self._last_answer = server, found, self._posts_at_look
+        self._leave_note(found)
+
+    def flush(self, *, at_end: bool) -> None:
+        """At the end of a run, check that no other program has pushed weights into the server."""
+        if not (at_end and self._last_answer and self._run.writes):
+            return
+        (server, found, posts), self._last_answer = self._last_answer, None
+        if "probe" not in found.facts or posts != self._posts.get():
+            return
+        with self._lock:
+            self._look(server)
+            self._probed = None
+            now = self._combine(server, found.snapshot)
+        if self._seen and "probe" in now.facts and {*changes(found.facts, now.facts)} == {"probe"}:
+            fingerprints.retire_probe(self._run, server, self._seen.facts, found.facts["probe"])
+            self._run.warn(
+                f"The server of {self._name} answers its probe differently than it did. The scores "
+                "may mix two models, so its stored answers will not be reused."
+            )
+
+    def _leave_note(self, found: ServerFingerprint) -> None:
         """Leave this for later runs, and for the run's pack."""
         if (is_alias := self._resolver.is_alias(found.snapshot)) != found.is_alias:
             found = replace(found, is_alias=is_alias)
@@ -120,12 +152,12 @@ class ServerWatch:
             now = self._combine(server, found.snapshot)
             if not (failure := self._failure):
                 return now.facts == found.facts
-            # A server that has only stopped is no other model. The process that stores a killed
-            # process's answers has no API key.
+            # A server that has only stopped is no other model. A refusal shows no change either,
+            # as the answers that a killed process left behind are checked without its API key.
             return failure.is_down or failure.status in (401, 403) or self._is_same_process
 
     @property
-    def is_same_silent_process(self) -> bool:
+    def is_known_by_live_process_alone(self) -> bool:
         """Whether the process is all the evidence that there is, and it still lives."""
         return self._is_same_process and not (self._seen and self._seen.has_disclosed)
 
@@ -136,23 +168,23 @@ class ServerWatch:
 
     @property
     def _is_of_known_kind(self) -> bool:
-        """Such a server's files say more than the name in its replies, so that does not count."""
+        """Such a server is identified by its files, and the name in its replies is ignored."""
         return bool(self._seen and self._seen.kind)
 
     def _snapshot(self) -> str | None:
-        return "" if self._is_of_known_kind else self._resolver.expected(self._still_applicable())
+        return "" if self._is_of_known_kind else self._resolver.expected(self._valid_last_run())
 
-    def _still_applicable(self) -> ServerFingerprint | None:
+    def _valid_last_run(self) -> ServerFingerprint | None:
         """Return the last run's note, if what it says of the replies could still hold."""
         last, process = self._last_run, self._seen.process if self._seen else None
         if not last or last.snapshot is None:
             return None
         is_same_process = process and last.facts.get("process") == process
-        if is_same_process or self._is_named_by_user or self._is_known_by(last.snapshot):
+        if is_same_process or self._is_named_by_user or self._snapshot_suffices(last.snapshot):
             return last
         return None
 
-    def _is_known_by(self, snapshot: str | None) -> bool:
+    def _snapshot_suffices(self, snapshot: str | None) -> bool:
         """Whether this snapshot is evidence enough. Before any reply, the name stands for it."""
         if self._is_hosted:
             return not is_moving(snapshot or self._name)
@@ -166,7 +198,7 @@ class ServerWatch:
     def _is_fresh(self, max_age: float) -> bool:
         if self._is_hosted or self._run.replay:
             return True
-        if self._looked_at > -math.inf and self._is_known_by(self._resolver.snapshot):
+        if self._looked_at > -math.inf and self._snapshot_suffices(self._resolver.snapshot):
             return True
         listener = self._seen.listener if self._seen else None
         return (
@@ -194,17 +226,17 @@ class ServerWatch:
         except LookFailed as failure:
             self._failure = failure
         if self._seen and self._seen.has_disclosed:
-            self._run.held(disclosing_origins).add(server.origin)
+            disclosing_origins(self._run).add(server.origin)
         if self._seen != before or posts != self._posts_at_look or self._failure:
             self._probed = None
         self._looked_at, self._posts_at_look, self._latest = time.monotonic(), posts, None
 
     def _combine(self, server: Server, snapshot: str | None) -> ServerFingerprint:
         """Return all the evidence that there is, given the model that replies name."""
-        last = self._still_applicable()
+        last = self._valid_last_run()
         if snapshot is None and (self._resolver.has_failed or (last and last.is_alias)):
             found = _without_evidence("no reply has said what its name stands for")
-        elif self._is_known_by(snapshot):
+        elif self._snapshot_suffices(snapshot):
             how = f"by the snapshot that its replies name, {snapshot}" if snapshot else _BY_NAME
             found = ServerFingerprint({}, False, how)
         elif self._is_hosted:
@@ -245,11 +277,11 @@ class ServerWatch:
             # replies have shown that it is no gateway to a paid API.
             may_be_gateway = snapshot is None and "probe" not in last
             is_same_process = is_as_last_seen and last.get("process") == seen.process
-            gave_no_odds = is_same_process and "probe" not in last
-            if may_be_gateway or gave_no_odds or not (seen.facts and seen.process):
+            gave_no_logprobs = is_same_process and "probe" not in last
+            if may_be_gateway or gave_no_logprobs or not (seen.facts and seen.process):
                 return {}
         if self._probed is None:
-            name = fingerprints.name_probe(self._run, server, seen.kind, seen.facts)
+            name = fingerprints.probe_id(self._run, server, seen.kind, seen.facts)
             probed: dict[str, Any] = {"probe": name} if name else {}
             if seen.kind == "ollama":
                 probed["context_length"] = ollama_context_length(server)

@@ -188,7 +188,8 @@ class Writer:
             origin = None
             if batch.server:  # Leave the API key out: this file outlives the process.
                 server, found = batch.server
-                origin = [[server.root, server.model, server.adapters, server.virtual_host], found]
+                origin = [[server.root, server.model, server.adapters], found]
+                origin += [server.virtual_host, server.applies_template]
             data = msgspec.msgpack.encode([os.fsencode(batch.store), *batch[1:4], origin])
             with contextlib.suppress(OSError):
                 if self._copy is None:
@@ -216,8 +217,8 @@ def left_behind(run: Run) -> Iterator[Batch]:
                     store, folder, about, rows, origin = msgspec.msgpack.decode(file.read(size))
                     server = None
                     if origin:
-                        (root, model, adapters, host), found = origin
-                        at = Server(root, model, tuple(adapters), host, has_disclosed=True)
+                        (root, model, adapters), found, *details = origin
+                        at = Server(root, model, tuple(adapters), *details).after_disclosure()
                         server = at, ServerFingerprint(*found)
                     yield Batch(
                         os.fsdecode(store), folder, about, list(map(Row._make, rows)), server

@@ -51,10 +51,10 @@ class Attributes:
         found = dict(self.values)
         for name, value in self.values.items():
             if memory.is_module(value):
-                for layer in value.modules():
-                    found[type(layer).__name__] = type(layer)
+                for path, layer in value.named_modules():
+                    found[f"{type(layer).__module__}.{type(layer).__qualname__}"] = type(layer)
                     own = vars(layer).items()
-                    found |= {f"{name}.{key}": each for key, each in own if inspect.isroutine(each)}
+                    found |= {f"{name}.{path}.{key}": each for key, each in own if callable(each)}
             elif type(value) in (dict, list, tuple):
                 members = value.items() if type(value) is dict else enumerate(value)
                 found |= {f"{name}.{key}": each for key, each in members if not is_scalar(each)}

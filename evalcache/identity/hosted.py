@@ -36,7 +36,8 @@ _OTHER_HOSTS = re.compile(
 )
 _DATED = re.compile(r".*[-@_]20\d\d(-?)(0[1-9]|1[0-2])\1(0[1-9]|[12]\d|3[01])(-v\d+(:\d+)?)?")
 # Providers put new models behind these names, and their replies only repeat the name.
-_MOVING = re.compile(r".*\b(latest|deepseek-chat|deepseek-reasoner)\b.*")
+_MOVING = re.compile(r".*\b(latest\b.*|deepseek-chat|deepseek-reasoner)")
+_SEARCHING = re.compile(r"\bsearch\b|:online$|\bsonar\b|\bcompound\b")
 
 
 def is_provider_host(host: str) -> bool:
@@ -55,6 +56,11 @@ def is_dated(snapshot: str) -> bool:
 
 def is_moving(snapshot: str) -> bool:
     return bool(_MOVING.fullmatch(snapshot.lower()))
+
+
+def searches(model_name: str) -> bool:
+    """Whether a hosted model searches the web for every request."""
+    return bool(_SEARCHING.search(model_name))
 
 
 def is_same_name(first: str, second: str) -> bool:

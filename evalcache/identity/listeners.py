@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import functools
 import ipaddress
 import os
 import re
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,31 +20,34 @@ from evalcache.identity.servers import Server
 
 # Only these programs are taken for the model's server. Any other, such as ssh, docker-proxy or
 # nginx, may outlive the server behind it.
-_SERVER_PROGRAM = re.compile(
-    r"(python|pypy)[\d.]*t?|llama-server|ollama|text-generation-router", re.I
-)
+_PYTHON = re.compile(r"(python|pypy)[\d.]*t?", re.IGNORECASE)
+_NATIVE_SERVERS = ("llama-server", "ollama", "text-generation-router")
 _PYTHON_GATEWAY = re.compile(r"litellm|mitm(dump|proxy|web)|(sglang|vllm)[_-]router.*|sshuttle")
 # How long a tunnel has to open its own connection, once it has ours.
 _FORWARDING_SECONDS = 0.1
 
 
+# Whether each listener that this process has met is a server, by its id.
+_verdicts: dict[str, bool] = {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Listener:
+    """A listening socket, with the processes that hold it."""
+
     process: Any
-    descriptor: int
-    # One process may close its socket and open another for the next model.
+    # The pid and file descriptor of each holder, and the socket's inode where the OS gives it.
+    holders: tuple[tuple[int, int], ...]
     inode: int | None
+    # It changes if a worker is replaced, or a process closes its socket and opens another.
+    id: str
     # False for a forwarder, whose life says nothing of the server's.
     is_server: bool
 
-    @functools.cached_property
-    def id(self) -> str:
-        return digest("process", [process_id(self.process), self.inode])
-
     def is_alive(self) -> bool:
         if self.inode is None:
-            return bool(self.process.is_running())
-        return _inode(self.process.pid, self.descriptor) == self.inode
+            return all(psutil.pid_exists(pid) for pid, _ in self.holders)
+        return all(_inode(*holder) == self.inode for holder in self.holders)
 
     def find_process(self, is_wanted: Callable[[list[str]], bool]) -> Any:
         """Return the listener if its command line fits, or else the one child whose line does."""
@@ -63,29 +66,54 @@ def process_id(process: Any) -> list[Any]:
     return [socket.gethostname(), process.pid, since_boot]
 
 
-def find_listener(server: Server) -> Listener | None:
-    """Return None if the address is another machine's, or the process is not ours to see."""
+def find_listener(server: Server, ask: Callable[[], object]) -> Listener | None:
+    """Return None if the address is another machine's, or the process is not ours to see.
+
+    `ask` sends the server a request. A forwarder gives itself away while it passes that on.
+    """
     with contextlib.suppress(psutil.Error, OSError, ValueError):
-        if path := server.connection.unix_socket:
-            address: Any = path
-            sockets = [each for each in psutil.net_connections("unix") if each.laddr == path]
-        elif not server.connection.proxy and (address := _local_address(server)):
-            hosts = (address[0], "0.0.0.0", "::")
-            sockets = [
-                each
-                for each in psutil.net_connections("tcp")
-                if each.status == psutil.CONN_LISTEN
-                and each.laddr.port == address[1]
-                and each.laddr.ip in hosts
-            ]
-        else:
+        address: Any = server.connection.unix_socket
+        if not (address or server.connection.proxy):
+            address = _local_address(server)
+        kind = "unix" if isinstance(address, str) else "tcp"
+        sockets = _listening_at(address, psutil.net_connections(kind)) if address else []
+        if not (pid := next((each.pid for each in sockets if each.pid), None)):
             return None
-        # A server's workers share its socket, and come and go.
-        owners = [(psutil.Process(each.pid), each.fd) for each in sockets if each.pid]
-        process, descriptor = min(owners, key=lambda it: (it[0].create_time(), it[0].pid, it[1]))
+        holders = _holders(psutil.Process(pid), address, kind)
+        process, descriptor = holders[0]
         inode = _inode(process.pid, descriptor)
-        return Listener(process, descriptor, inode, _is_server(process, address, inode))
+        name = digest("process", [inode, *(process_id(each) for each, _ in holders)])
+        if name not in _verdicts:
+            _verdicts[name] = _is_server(process, address, ask)
+        held = tuple((each.pid, descriptor) for each, descriptor in holders)
+        return Listener(process, held, inode, name, _verdicts[name])
     return None
+
+
+def _listening_at(address: Any, sockets: list[Any]) -> list[Any]:
+    if isinstance(address, str):
+        return sorted((each for each in sockets if each.laddr == address), key=lambda it: it.fd)
+    wanted = {(host, address[1]) for host in (address[0], "0.0.0.0", "::")}
+    return [each for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr in wanted]
+
+
+def _holders(process: Any, address: Any, kind: str) -> list[tuple[Any, int]]:
+    """Return the process that opened the socket and then its workers, each with its descriptor."""
+
+    def descriptors(holder: Any) -> list[int]:
+        with contextlib.suppress(psutil.Error):
+            return [each.fd for each in _listening_at(address, holder.net_connections(kind))][:1]
+        return []
+
+    while (parent := process.parent()) and descriptors(parent):
+        process = parent
+    # If the run descends from the server, its own forks hold the socket too, and come and go.
+    is_ours = process in (own := psutil.Process(), *own.parents())
+    family = [process] if is_ours else [process, *process.children()]
+    holders = [(each, descriptor) for each in family for descriptor in descriptors(each)]
+    if not holders:
+        raise psutil.NoSuchProcess(process.pid)
+    return holders
 
 
 def _local_address(server: Server) -> tuple[str, int] | None:
@@ -109,19 +137,24 @@ def _inode(pid: int, descriptor: int) -> int | None:
         return None
 
 
-@functools.lru_cache(maxsize=64)
-def _is_server(process: Any, address: Any, inode: int | None) -> bool:
-    if not _SERVER_PROGRAM.fullmatch(Path(process.exe().removesuffix(" (deleted)")).name):
-        return False
+def _is_server(process: Any, address: Any, ask: Callable[[], object]) -> bool:
+    program = Path(process.exe().removesuffix(" (deleted)")).name
+    if not _PYTHON.fullmatch(program):
+        return program in _NATIVE_SERVERS
     if any(_PYTHON_GATEWAY.fullmatch(Path(word).name) for word in process.cmdline()[:3]):
         return False
-    if isinstance(address, str):
-        return True
-    # A tunnel that is written in Python shows itself by connecting onwards as soon as we connect.
-    before = _outgoing(process)
-    with socket.create_connection(address, 1):
-        time.sleep(_FORWARDING_SECONDS)
-        return _outgoing(process) <= before
+    # A tunnel connects onwards as soon as a client connects, and a proxy when it gets a request.
+    before, is_forwarding = _outgoing(process), False
+    if not isinstance(address, str):
+        with socket.create_connection(address, 1):
+            time.sleep(_FORWARDING_SECONDS)
+            is_forwarding = bool(_outgoing(process) - before)
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(ask)
+        while not (is_forwarding or asking.done()):
+            is_forwarding = bool(_outgoing(process) - before)
+        asking.result()
+    return not (is_forwarding or _outgoing(process) - before)
 
 
 def _outgoing(process: Any) -> set[Any]:

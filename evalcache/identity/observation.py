@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,10 @@ def observe(server: Server, digests: FileDigests, before: Observation | None) ->
         return before
     if not server.root:
         raise LookFailed
-    found = disclose(server, before.kind if before else None)
+    ask = functools.cache(lambda: disclose(server, before.kind if before else None))
     if not is_same_listener:
-        listener = find_listener(server)
+        listener = find_listener(server, ask)
+    found = ask()
     process = listener.find_process(lambda words: _serves(found, words)) if listener else None
 
     start = loaded.Start(found.started, None) if found.started else None
@@ -63,7 +65,8 @@ def observe(server: Server, digests: FileDigests, before: Observation | None) ->
     facts |= found.settings | (weights or _names_of_weights(found, start))
     if arguments:
         facts["arguments"] = arguments
-    if found.prints_date or loaded.template_prints_date(found.paths.values(), start):
+    prints_date = found.prints_date or loaded.template_prints_date(found.paths.values(), start)
+    if prints_date and (server.applies_template or found.kind == "ollama"):  # ollama always does.
         facts["date"] = datetime.date.today().isoformat()
     # TGI's launcher takes the dtype and the quantisation, and the process that listens does not.
     has_settings = bool(arguments) if process else found.has_all_settings
@@ -90,7 +93,8 @@ def _arguments(
 ) -> str | None:
     """Return a digest of a server's command line, or None if a file in it has changed since."""
     command = process.cmdline()[1:]
-    if command and Path(command[0]).name in ("vllm", "sglang"):  # Its text names one environment.
+    # The launcher's first line holds the path of a virtualenv, which differs between installs.
+    if command and Path(command[0]).name in ("vllm", "sglang"):
         del command[0]
     words = []
     for word in keyed_words(command, process.environ()):

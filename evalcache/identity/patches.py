@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from evalcache.identity.runtime import version_of_module
 from evalcache.identity.source import (
     class_sources,
     function_source,
@@ -21,7 +20,7 @@ from evalcache.identity.source import (
     package_of,
 )
 
-# Their functions stand in each other's classes as they come: as decorators, or by inheritance.
+# These libraries wrap and inherit each other's functions, which is no patching.
 FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transformers"})
 # transformers imports a checkpoint's own code under this name. It is keyed with the checkpoint.
 _REMOTE_CODE = "transformers_modules"
@@ -35,8 +34,8 @@ _PARTIALS = (functools.partial, functools.partialmethod)
 class Patches:
     """The foreign code that a built-in model runs."""
 
-    # The version of each installed package that has put code there.
-    packages: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    # For each installed package that has put code there, the names under which that stands.
+    of_packages: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     # The user's own functions and classes, by the name under which each stands.
     of_user: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -69,16 +68,17 @@ def find_patches(modules: Sequence[ModuleType], held: dict[str, Any], harness: s
         elif origin and origin.package and isinstance(origin.code, FunctionType):
             of_harness = (module for module in modules if package_of(module.__name__) == harness)
             if not any(_imports(module, origin.package) for module in of_harness):
-                patches.packages[origin.package] = version_of_module(origin.package)
+                patches.of_packages.setdefault(origin.package, set()).add(label)
     for module in modules:
         for owner, name, value in _members(module):
             origin = _origin(value, harness, home=package_of(module.__name__))
             if not origin or _came_with(module, owner, name, origin):
                 continue
+            label = f"{owner or module.__name__}.{name}"
             if origin.package:
-                patches.packages[origin.package] = version_of_module(origin.package)
+                patches.of_packages.setdefault(origin.package, set()).add(label)
             else:
-                patches.of_user[f"{owner or module.__name__}.{name}"] = origin.code
+                patches.of_user[label] = origin.code
     return patches
 
 

@@ -1,6 +1,6 @@
-"""A server's odds for the first token of a few fixed prompts. Other weights give other odds."""
+"""A server's log-probabilities for the first token of a few prompts, which follow its weights."""
 
-import contextlib
+import dataclasses
 import itertools
 from typing import Any
 
@@ -13,13 +13,35 @@ _PROMPTS = ("The capital of France is", "Write a line of a poem.", "def fibonacc
 _TOP_TOKENS, _TOP_TOKENS_OF_TGI = 10, 5
 _ROUNDING = 1e-6
 _TIMEOUT_SECONDS = 300
+_NO_LOGPROBS = (LookupError, TypeError, AttributeError, ValueError)
 
 # For each prompt, the log-probability of each likely token.
 Round = list[dict[str, float]]
 
 
-def take_round(server: Server, kind: str | None) -> Round:
-    """Send each prompt once. The result is empty if the server gives no log-probabilities."""
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """The calls that make up one round, on one route."""
+
+    server: Server
+    path: str
+    bodies: list[dict[str, Any]]
+
+    def take_round(self) -> Round:
+        """Return an empty list if the server gives no log-probabilities here."""
+        try:
+            replies = (self.server.ask(self.path, body, _TIMEOUT_SECONDS) for body in self.bodies)
+            return [_top_logprobs(reply) for reply in replies]
+        except _NO_LOGPROBS:
+            return []
+        except LookFailed as failure:
+            if failure.status != 500:  # That is how some refuse a model with no chat template.
+                raise
+            return []
+
+
+def probes_for(server: Server, kind: str | None) -> list[Probe]:
+    """Return the probes to try, beginning with the kind of route that the run itself uses."""
     top = _TOP_TOKENS_OF_TGI if kind == "TGI" else _TOP_TOKENS
     common = {"model": server.model, "max_tokens": 1, "temperature": 0}
     options = [common | {"lora_path": adapter} for adapter in server.adapters] or [common]
@@ -28,15 +50,11 @@ def take_round(server: Server, kind: str | None) -> Round:
         for prompt in _PROMPTS
     ]
     texts = [{"prompt": prompt, "logprobs": top} for prompt in _PROMPTS]
-    for path, questions in (("/v1/chat/completions", chats), ("/v1/completions", texts)):
-        bodies = [each | question for each in options for question in questions]
-        try:
-            with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
-                return [_odds(server.ask(path, body, _TIMEOUT_SECONDS)) for body in bodies]
-        except LookFailed as failure:
-            if failure.status != 500:  # That is how some refuse a model with no chat template.
-                raise
-    return []
+    probes = [
+        Probe(server, path, [each | question for each in options for question in questions])
+        for path, questions in (("/v1/chat/completions", chats), ("/v1/completions", texts))
+    ]
+    return probes if server.applies_template else probes[::-1]
 
 
 def agree(first: list[Round], second: list[Round]) -> bool:
@@ -54,14 +72,14 @@ def _distance(first: Round, second: Round) -> float:
     if len(first) != len(second) or not (first and all(first + second)):
         return float("inf")
     return max(
-        abs(odds - other[token]) if token in other else odds - min(other.values())
+        abs(logprob - other[token]) if token in other else logprob - min(other.values())
         for pair in zip(first, second, strict=True)
         for own, other in (pair, pair[::-1])
-        for token, odds in own.items()
+        for token, logprob in own.items()
     )
 
 
-def _odds(reply: Any) -> dict[str, float]:
+def _top_logprobs(reply: Any) -> dict[str, float]:
     logprobs = reply["choices"][0]["logprobs"]
     if "content" in logprobs:
         pairs = [(top["token"], top["logprob"]) for top in logprobs["content"][0]["top_logprobs"]]
@@ -70,4 +88,6 @@ def _odds(reply: Any) -> dict[str, float]:
     if not pairs:
         raise ValueError
     # Two tokens can read alike. Then the likelier counts.
-    return {token: max(-100.0, float(odds)) for token, odds in sorted(pairs, key=lambda p: p[1])}
+    return {
+        token: max(-100.0, float(logprob)) for token, logprob in sorted(pairs, key=lambda p: p[1])
+    }

@@ -68,6 +68,8 @@ class Server:
     adapters: tuple[str, ...] = ()
     # A Host header, which can choose among the servers behind one address.
     virtual_host: str | None = None
+    # False if the run sends bare text, which does not pass through the chat template.
+    applies_template: bool = True
     connection: Connection = dataclasses.field(default=Connection(), compare=False)
     # Whether it has disclosed something before. Then a refusal does not mean that it has nothing.
     has_disclosed: bool = dataclasses.field(default=False, compare=False)
@@ -124,8 +126,8 @@ class Server:
         except urllib.error.HTTPError as error:
             error.close()
             is_refused = error.code in (401, 403) and self.has_disclosed
-            is_passing = error.code in (407, 408, 425, 429) or 500 <= error.code != 501
-            if is_refused or is_passing:
+            is_transient = error.code in (407, 408, 425, 429) or 500 <= error.code != 501
+            if is_refused or is_transient:
                 raise LookFailed(error.code) from error
             return ""
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -120,7 +120,8 @@ def _read_class(cls: type, file: str | None) -> Iterator[str]:
         yield file_digest(file)
         if is_installed(file):
             return
-    # lighteval loads a custom model's file without registering its module. The methods know it.
+    # lighteval loads a custom model's file without registering its module, so the methods'
+    # code is what names that file.
     members = [getattr(m, "fget", getattr(m, "__func__", m)) for m in vars(cls).values()]
     methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     methods = [method for method in methods if inspect.isfunction(method)]

@@ -14,7 +14,7 @@ class Agreement:
     """A text that the first process to need it decides, once for the whole run."""
 
     def __init__(self, run: Run, *subject: str) -> None:
-        self._path = _path(run, "agreed", subject)
+        self._path = _path(run.journals[-1], "agreed", subject)
         self._text: str | None = None
 
     def get(self) -> str | None:
@@ -45,7 +45,8 @@ class Tally:
     """A count that any of the run's processes can raise."""
 
     def __init__(self, run: Run, *subject: str) -> None:
-        self._path = _path(run, "tally", subject)
+        # The outermost run's folder lets nested and neighbouring sessions share the count.
+        self._path = _path(run.journals[0], "tally", subject)
         self._unwritten = 0
 
     def add(self) -> None:
@@ -62,7 +63,5 @@ class Tally:
             return self._unwritten
 
 
-def _path(run: Run, kind: str, subject: tuple[str, ...]) -> str:
-    # The outermost run's folder is the only one that all of its processes know.
-    folder = run.journals[0] if kind == "tally" else run.journals[-1]
+def _path(folder: str, kind: str, subject: tuple[str, ...]) -> str:
     return f"{folder}/{kind}-{digest(kind, list(subject))[:32]}"

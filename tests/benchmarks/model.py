@@ -39,7 +39,7 @@ def measure(docs, every):
 
     with (
         contextlib.redirect_stderr(io.StringIO()),
-        evalcache.session(store=f"model-{every}", checkpoint_every=every),
+        evalcache.session(store=f"model-{every}", checkpoint_every=every, model_version="timed"),
         mock.patch.object(GenerationMixin, "generate", generate),
     ):
         model = TransformersModel(local_model(NAME, batch_size=16))

@@ -133,6 +133,7 @@ def image(url):
         image("file:///not/on/this/machine.png"),
         {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]},
         {"tools": [{"type": "file_search", "vector_store_ids": ["v"]}]},
+        {"input": [{"content": ["Describe it.", {"image_url": {"url": URL}}]}]},
         {"tools": [{"type": "web_search"}]},
         {"tools": [{"type": "never_heard_of", "name": "t"}]},
         {"tools": [{"googleSearch": {}}]},

@@ -166,6 +166,24 @@ def test_after_the_run_posts_to_another_route_the_server_is_looked_at_again(
     assert (counts(report), report["stored"], report["warnings"]) == ((0, 2), 2, [])
 
 
+def test_weights_that_another_program_pushes_during_a_run_poison_no_later_run(api_server):
+    def push_and_answer(body):
+        if body.get("max_tokens") != 1:
+            api_server.odds = {"a": -1.01}
+        return "of the pushed weights"
+
+    api_server.odds, answer = {"a": -1.0}, api_server.answer
+    api_server.answer = push_and_answer
+    assert "will not be reused" in run(api_server, vllm())["warnings"][0]
+    api_server.odds, api_server.answer = {"a": -1.0}, answer
+    assert [run(api_server)["hits"] for _ in "12"] == [0, 1]
+
+
+def test_a_model_of_one_s_own_does_not_search_because_of_its_name(api_server):
+    body = BODY | {"model": "search-r1"}
+    assert [run(api_server, vllm(), body)["hits"] for _ in "12"] == [0, 1]
+
+
 def test_tgi_is_probed_for_no_more_tokens_than_it_gives(api_server):
     api_server.odds = lambda body: {"a": -1.0} if body["top_logprobs"] <= 5 else {}
     assert "and a probe" in run(api_server, tgi())["models"][0]["identified"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,7 +19,7 @@ from tests.contract.job import run as run_with
 from tests.servers.test_disclosures import BODY, run, vllm
 from tests.support import openai_server
 from tests.support.commands import counts
-from tests.support.forwarders import listening, reverse_proxy, tunnel
+from tests.support.forwarders import listening, python_proxy, reverse_proxy, tunnel
 from tests.support.openai_server import serving
 
 
@@ -48,13 +49,37 @@ def test_a_restart_within_a_run_loses_no_answer_and_serves_no_old_one():
     assert (counts(session.report), session.report["stored"]) == ((0, 2), 2)
 
 
-@pytest.mark.parametrize("forwarder", [tunnel, reverse_proxy])
+@pytest.mark.parametrize("forwarder", [tunnel, reverse_proxy, python_proxy])
 def test_a_forwarder_is_not_the_server_but_its_metrics_come_through(api_server, forwarder):
     with forwarder(api_server.server_port) as root:
         api_server.url = f"{root}/v1"
         assert [run(api_server)["hits"] for _ in "12"] == [0, 0]
         starts = [{"/metrics": f"process_start_time_seconds {at}\n"} for at in (1.5, 1.5, 2.5)]
         assert [run(api_server, pages)["hits"] for pages in starts] == [0, 1, 0]
+
+
+SUPERVISOR = """
+import os, runpy, sys, threading
+with runpy.run_path(sys.argv[1])["Server"]() as server:
+    print(server.server_port, flush=True)
+    while worker := os.fork():
+        os.waitpid(worker, 0)
+    server.on_post = lambda body: os._exit(0)
+    threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0))).start()
+    server.serve_forever()
+"""
+
+
+def test_a_worker_that_its_supervisor_replaces_is_another_process(api_server):
+    command = [sys.executable, "-c", SUPERVISOR, openai_server.__file__]
+    with listening(*command, stdin=subprocess.PIPE) as root:
+        api_server.url = f"{root}/v1"
+        httpx.get(root)
+        assert [run(api_server)["hits"] for _ in "12"] == [0, 1]
+        with pytest.raises(httpx.TransportError):
+            httpx.post(f"{root}/reload", json={})
+        httpx.get(root)
+        assert [run(api_server)["hits"] for _ in "12"] == [0, 1]
 
 
 def test_a_server_on_a_unix_socket_hits_while_it_lives(api_server):
@@ -86,13 +111,13 @@ def started_with():
     Path("checkpoint").mkdir()
     Path("checkpoint/model.safetensors").write_bytes(b"weights")
 
-    def start(*arguments, meanwhile=lambda: None, **variables):
+    def start(*arguments, meanwhile=lambda: None, route="chat/completions", **variables):
         environment = os.environ | variables | {"PAGES": json.dumps(vllm("checkpoint"))}
         command = [sys.executable, openai_server.__file__, "checkpoint", *arguments]
         with listening(*command, env=environment) as root:
             meanwhile()
             with evalcache.session() as session:
-                httpx.post(f"{root}/v1/chat/completions", json=BODY)
+                httpx.post(f"{root}/v1/{route}", json=BODY | {"prompt": "q"})
         return session.report
 
     return start
@@ -121,13 +146,16 @@ def test_a_file_on_the_command_line_counts_by_its_content(started_with):
     assert (edited["hits"], edited["models"][0]["verified"]) == (0, False)
 
 
-def test_a_checkpoint_whose_template_prints_the_date_is_keyed_by_the_day(started_with, monkeypatch):
+@pytest.mark.parametrize(("route", "on_another_day"), [("chat/completions", 0), ("completions", 1)])
+def test_the_day_is_keyed_where_a_template_prints_it(
+    started_with, route, on_another_day, monkeypatch
+):
     Path("checkpoint/chat_template.jinja").write_text("{{ strftime_now('%d') }}")
     hits = []
     for zone in ("EAST-14", "EAST-14", "WEST+12"):
         with monkeypatch.context() as patch:
             patch.setenv("TZ", zone)
             time.tzset()
-            hits.append(started_with()["hits"])
+            hits.append(started_with(route=route)["hits"])
     time.tzset()
-    assert hits == [0, 1, 0]
+    assert hits == [0, 1, on_another_day]

@@ -17,6 +17,24 @@ const server = http.createServer((request, response) => {
 });
 server.listen(0, "127.0.0.1", () => console.log(server.address().port));
 """
+PYTHON_PROXY = """
+import sys, aiohttp, asyncio
+from aiohttp import web
+
+async def serve():
+    async def forward(request):
+        url = f"http://127.0.0.1:{sys.argv[1]}{request.path}"
+        async with client.request(request.method, url, data=await request.read()) as reply:
+            return web.Response(status=reply.status, body=await reply.read())
+
+    client, runner = aiohttp.ClientSession(), web.ServerRunner(web.Server(forward))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    print(runner.addresses[0][1], flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(serve())
+"""
 
 
 @contextlib.contextmanager
@@ -31,6 +49,10 @@ def listening(*command, **options):
 
 def tunnel(port):
     return listening(sys.executable, __file__, port)
+
+
+def python_proxy(port):
+    return listening(sys.executable, "-c", PYTHON_PROXY, port)
 
 
 def reverse_proxy(port):

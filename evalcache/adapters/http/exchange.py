@@ -128,7 +128,7 @@ def begin_at(run: Run, call: Outgoing) -> Exchange | None:
     route, match = found
     try:
         host = None if SEEN in first_of else first_of.get("host")
-        endpoint = requests.Endpoint.of(run, match, body, host)
+        endpoint = requests.Endpoint.of(run, route, match, body, host)
         links = links_in(body)
         request = requests.to_request(route, match, query, given, body, links.files)
         first = make_entry(endpoint.named.id, request)

@@ -12,8 +12,8 @@ from evalcache.run.state import current
 
 # These routes only use a model. Any other may change it.
 _HARMLESS = re.compile(
-    r"((de)?tokenize|count_?tokens|apply-template|api/show|embed(dings?)?|rerank(ing)?|score"
-    r"|classify|pooling|generate(_stream|Content)?|completions?|infill|chat|messages|responses"
+    r"[/:]((de)?tokenize|count_?tokens|apply-template|api/show|embed(dings?)?|rerank(ing)?|score"
+    r"|classify|pooling|(stream)?generate(_stream|Content)?|completions?|infill|chat|messages|responses"
     r"|transcriptions|moderations)/?$",
     re.IGNORECASE,
 )
@@ -21,7 +21,7 @@ _HARMLESS = re.compile(
 
 @contextlib.contextmanager
 def other_post(url: str) -> Iterator[None]:
-    """Stand around such a POST. Its server is looked at again before the next hit."""
+    """Wrap a POST that may change a model. Its server is looked at again before the next hit."""
     with _noted(url) as flush:
         if flush:
             flush()
@@ -45,13 +45,13 @@ def open_with_urllib(real: Any, _: Any, connect: Any, request: Any, **options: A
 
 @contextlib.contextmanager
 def _noted(url: str) -> Iterator[Callable[[], None] | None]:
-    """Yield what stores the answers so far, which could not be checked after a change."""
+    """Yield a function to call before the POST, if answers wait to be checked and stored."""
     run = current()
     if not run or run.off or is_computing() or _HARMLESS.search(url.partition("?")[0]):
         yield None
         return
     origin = Server.at(run.behind_proxies(url), "", Connection()).origin
     try:
-        yield run.flush if origin in run.held(disclosing_origins) else None
+        yield run.flush if origin in disclosing_origins(run) else None
     finally:
         posts_to(run, origin).add()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from evalcache.adapters.http.routes import EMBEDDINGS, Body, Route
+from evalcache.adapters.http.routes import COMPLETIONS, EMBEDDINGS, Body, Route
 from evalcache.adapters.routes import adapters_in
 from evalcache.engine import served
 from evalcache.engine.watch import ServerWatch
@@ -42,7 +42,13 @@ class Endpoint:
     """A model's name at an address, and what was last found behind it."""
 
     def __init__(
-        self, run: Run, name: str, address: str, host: str | None, adapters: tuple[str, ...]
+        self,
+        run: Run,
+        name: str,
+        address: str,
+        host: str | None,
+        adapters: tuple[str, ...],
+        applies_template: bool,
     ) -> None:
         self._run = run
         facts = {"harness": "http", "name": name, "url": address}
@@ -52,13 +58,24 @@ class Endpoint:
         options: dict[str, Any] = {"verified": False, "strict": False, "version": run.model_version}
         self.named = build_identity(name, {}, facts=facts, runtime={}, **options)
         details = {"adapters": adapters, "virtual_host": facts.get("host")}
-        self._server = Server.at(address, name, Connection(), **details)
+        self._server = Server.at(
+            address, name, Connection(), applies_template=applies_template, **details
+        )
         self._last: tuple[ModelIdentity, ServerWatch] | None = None
 
     @staticmethod
-    def of(run: Run, match: re.Match[str], body: Body, host: str | None) -> "Endpoint":
+    def of(
+        run: Run, route: Route, match: re.Match[str], body: Body, host: str | None
+    ) -> "Endpoint":
         address, adapters = match.string[: match.start()], adapters_in([body])
-        return run.held(Endpoint, _name(match, body), address, host, adapters)
+        return run.held(
+            Endpoint,
+            _name(match, body),
+            address,
+            host,
+            adapters,
+            route not in (COMPLETIONS, EMBEDDINGS),
+        )
 
     def just_seen(self) -> ModelIdentity | None:
         """Return the model, if that takes no look at its server."""

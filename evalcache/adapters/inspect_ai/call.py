@@ -15,7 +15,6 @@ from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
-from evalcache.adapters.links import searches
 from evalcache.adapters.models import let_pass_through, runs_own_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
 from evalcache.engine import served
@@ -210,9 +209,7 @@ class _Call:
                 model = await _in_thread(
                     served.as_served, run, model, server, small_call, **options
                 )
-        if requests.has_links(arguments) or (server and searches(model.name)):
-            return served.with_links(run, model)
-        return model
+        return served.with_links(run, model) if requests.has_links(arguments) else model
 
     async def _known(self) -> Known:
         import anyio

@@ -9,12 +9,12 @@ from evalcache.adapters.dates import date_facts
 from evalcache.adapters.models import (
     OWN_CLASS,
     HarnessCode,
+    autocast_facts,
     code_of,
     declared_key,
     has_cache_key,
     local_runtime,
     own_arguments,
-    precision,
     unidentified,
 )
 from evalcache.adapters.routes import adapters_in
@@ -96,7 +96,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     return build_identity(
         name,
         fields,
-        facts=facts | (precision() if modules else {}),
+        facts=facts | (autocast_facts() if modules else {}),
         runtime=local_runtime(device, "vllm", "sglang") if is_local else {},
         verified=is_local and not code.why_own,
         strict=run.strict,

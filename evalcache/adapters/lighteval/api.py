@@ -17,6 +17,9 @@ from evalcache.engine.computing import computing
 from evalcache.identity.hosted import provider_url
 from evalcache.identity.servers import Connection, Server
 
+# The methods that make one call and return its whole reply. The other backends show us no reply.
+_SINGLE_CALLS = ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api")
+
 
 def server_of(model: Any, name: str) -> Server:
     members, backend, config = own(model), backend_of(type(model)), config_of(model)
@@ -42,8 +45,13 @@ def small_call(model: Any) -> str | None:
         return True
 
     doc = Doc(SMALL_PROMPT, [], 0, generation_size=SMALL_TOKENS, stop_sequences=[])
-    if backend_of(type(model)).empty_is_failure:  # The other backends show us no reply.
-        with State.of(model).working(), computing(), without_litellm_cache(), watching(model, note):
+    if any(hasattr(type(model), name) for name in _SINGLE_CALLS):
+        with (
+            State.of(model).working(),
+            computing(),
+            without_litellm_cache(),
+            marking_failures(model, note),
+        ):
             model.greedy_until([doc])
     return next(iter(named), None)
 
@@ -56,7 +64,7 @@ def without_litellm_cache() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def watching(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
+def marking_failures(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     """Mark the texts that are no answers. The backends drop who wrote each, and why it ended."""
 
     def mark(reply: Any) -> Any:
@@ -64,9 +72,9 @@ def watching(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
             return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
         written = [choice for choice in getattr(reply, "choices", ()) if choice.message.content]
         snapshot = getattr(reply, "model", None) or ""
-        is_own = bool(written or snapshot) and accepts(snapshot)
+        is_expected_model = bool(written or snapshot) and accepts(snapshot)
         for choice in written:
-            if not (is_own and is_good(choice.finish_reason)):
+            if not (is_expected_model and is_good(choice.finish_reason)):
                 choice.message.content = Failed(choice.message.content)
         return reply
 
@@ -78,7 +86,7 @@ def watching(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
         return mark_later(reply) if inspect.isawaitable(reply) else mark(reply)
 
     with contextlib.ExitStack() as stack:
-        for name in ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api"):
+        for name in _SINGLE_CALLS:
             if hasattr(type(model), name):
                 stack.enter_context(replaced(model, name, in_runs(getattr(model, name), call_api)))
         if backend_of(type(model)).name == "inference-providers":

@@ -11,7 +11,6 @@ from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import api, backends, live, requests, transformers
 from evalcache.adapters.lighteval.state import State, own
-from evalcache.adapters.links import searches
 from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import Advance, one_bar
 from evalcache.engine import served
@@ -87,8 +86,7 @@ class Call:
         places = (doc.id or index for index, doc in enumerate(docs))
         self.drawn = Counter(drawn)
         entries = functools.partial(make_entries, identity.id, asked, self.drawn, places)
-        always = self._backend.is_remote and searches(identity.name)
-        linked = {index for index, doc in enumerate(docs) if always or requests.has_links(doc)}
+        linked = {index for index, doc in enumerate(docs) if requests.has_links(doc)}
         self.plan = Plan(run, identity, entries, rules, ranks=ranks, linked=linked)
 
     def cut_prompts_at(self, tokens: int) -> None:
@@ -177,5 +175,5 @@ class Call:
                 elif self._backend.name == "vllm":
                     stack.enter_context(seeding_vllm(model, own(model), entry.key))
             accepts = functools.partial(served.accepts, self.plan.run, self.plan.model)
-            stack.enter_context(api.watching(model, accepts))
+            stack.enter_context(api.marking_failures(model, accepts))
             yield stack.enter_context(self.plan.lending(docs))

@@ -13,11 +13,11 @@ from evalcache.adapters.lighteval.state import State, attributes_of, own
 from evalcache.adapters.models import (
     OWN_CLASS,
     HarnessCode,
+    autocast_facts,
     code_of,
     declared_key,
     has_cache_key,
     own_arguments,
-    precision,
     unidentified,
 )
 from evalcache.adapters.routes import litellm_route
@@ -63,7 +63,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
 
     facts: dict[str, Any] = {"harness": f"lighteval {version_of('lighteval')}"}
     facts["backend"] = cls.__qualname__
-    facts |= code.facts | ({} if backend.is_remote else precision())
+    facts |= code.facts | ({} if backend.is_remote else autocast_facts())
     fields = _with_edits(state.built_with, copy_of_fields(config))
     fields.pop("model_definition_file_path", None)
     with state.working():

@@ -46,12 +46,12 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     module = sys.modules["lm_eval.models.api_models"]
     placeholder = getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", "")
 
-    def is_own(outputs: Any) -> bool:
+    def is_expected_model(outputs: Any) -> bool:
         replies = outputs if isinstance(outputs, list) else [outputs]
         return all(accepts(snapshot_in(reply)) for reply in replies if reply)
 
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
-        texts, own = list(parse_texts(outputs=outputs, **options)), is_own(outputs)
+        texts, own = list(parse_texts(outputs=outputs, **options)), is_expected_model(outputs)
         return [
             text
             if own and _is_answer(text, choice)
@@ -60,7 +60,7 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
         ]
 
     def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
-        scores, own = list(parse_scores(outputs=outputs, **options)), is_own(outputs)
+        scores, own = list(parse_scores(outputs=outputs, **options)), is_expected_model(outputs)
         return [
             score
             if own and not (ended_badly(choice) or _is_empty_sum(score))
@@ -84,7 +84,7 @@ def small_call(lm: Any) -> str | None:
         return True
 
     prompt = SMALL_PROMPT
-    if backends.extends(type(lm), "LocalChatCompletion", "AnthropicChat"):
+    if backends.chats(type(lm)):
         prompt = lm.apply_chat_template([{"role": "user", "content": SMALL_PROMPT}])
     instance = new_instance("generate_until", (prompt, {"max_gen_toks": SMALL_TOKENS}))
     with (

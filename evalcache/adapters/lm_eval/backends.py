@@ -25,6 +25,11 @@ def is_remote(cls: type) -> bool:
     return extends(cls, *_REMOTE)
 
 
+def chats(cls: type) -> bool:
+    """Whether an API's client sends messages, and not bare text."""
+    return extends(cls, "LocalChatCompletion", "AnthropicChat")
+
+
 def loads_files(cls: type) -> bool:
     """Whether it is or extends a built-in backend whose arguments name its weights."""
     built_in = any(map(is_built_in, cls.__mro__))

@@ -11,7 +11,6 @@ from typing import Any
 
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
-from evalcache.adapters.links import searches
 from evalcache.adapters.lm_eval import api, backends, requests, transformers
 from evalcache.adapters.lm_eval.identity import with_server
 from evalcache.adapters.lm_eval.requests import METHODS, Asked
@@ -144,10 +143,7 @@ class Evaluation:
         )
         places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
         entries = functools.partial(make_entries, model.id, wanted, self._drawn, places)
-        always = backends.is_remote(type(self._lm)) and searches(model.name)
-        linked = {
-            at for at, each in enumerate(asked) if always or requests.has_links(each.instance)
-        }
+        linked = {at for at, each in enumerate(asked) if requests.has_links(each.instance)}
         return Plan(self._run, model, entries, rules, ranks=self._ranks, linked=linked)
 
     def _compute(self, plans: list[Plan], by_method: list[list[Asked]]) -> None:

@@ -9,12 +9,12 @@ from evalcache.adapters.lm_eval import api, backends
 from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
 from evalcache.adapters.models import (
     OWN_CLASS,
+    autocast_facts,
     code_of,
     declared_key,
     has_cache_key,
     local_runtime,
     own_arguments,
-    precision,
     unidentified,
 )
 from evalcache.adapters.routes import adapters_in, litellm_route, litellm_server
@@ -68,7 +68,7 @@ def describe(lm: Any, run: Run) -> ModelIdentity:
         {f"argument.{k}": v for k, v in _without(arguments, state.checkpoints).items()}
         | seen
         | declared,
-        facts=facts | (precision() if is_local else {}),
+        facts=facts | (autocast_facts() if is_local else {}),
         runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
         verified=is_local and sees_weights and not code.why_own,
         strict=run.strict,
@@ -91,7 +91,8 @@ def with_server(
     else:
         name = getattr(lm, "model", None)
         name = name if isinstance(name, str) else ""
-        server = Server.at(_url(lm), name, _connection(lm), adapters=adapters_in(settings))
+        details = {"adapters": adapters_in(settings), "applies_template": backends.chats(type(lm))}
+        server = Server.at(_url(lm), name, _connection(lm), **details)
     small_call = functools.partial(api.small_call, lm)
     shows_replies = backends.extends(type(lm), "TemplateAPI")
     is_named = "config.declared" in model.keyed
@@ -137,7 +138,7 @@ def _connection(lm: Any) -> Connection:
 
 
 def _engine_facts(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What an engine's backend makes of arguments that are otherwise not keyed."""
+    """Return the behaviour that depends on arguments which are not keyed themselves."""
     facts = {}
     has_length = arguments.get("max_length") or arguments.get("max_model_len")
     if backends.engines(cls) and int(arguments.get("data_parallel_size", 1)) > 1 and not has_length:
