@@ -8,12 +8,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def serving(answer):
-    """Yields its URL. `answer` maps the last message to the reply's content."""
+    """Yields its URL. `answer` maps the last message to the reply's content, or to a status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            message = {"role": "assistant", "content": answer(body["messages"][-1]["content"])}
+            if isinstance(content := answer(body["messages"][-1]["content"]), int):
+                self.send_error(content)
+                return
+            message = {"role": "assistant", "content": content}
             choices = [{"index": 0, "finish_reason": "stop", "message": message}]
             self.send_response(200)
             self.send_header("Content-Type", "application/json")

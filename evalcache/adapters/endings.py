@@ -1,9 +1,11 @@
 """Whether an API's reply ended for a known good reason. Only then is it an answer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from evalcache.run.state import current
+
+T = TypeVar("T")
 
 _GOOD = frozenset({
     "completed", "end_turn", "eos", "eos_token", "function_call", "length", "max_output_tokens",
@@ -15,6 +17,15 @@ _FIELDS = ("finish_reason", "finishReason", "done_reason", "stop_reason")
 
 class Failed(str):
     """A text that goes on to the harness as it would without a cache, and is not stored."""
+
+    # If it is a good answer from another model, such as a gateway's fallback: that model's name.
+    other_model: str | None = None
+
+
+def from_other_model(mark: T, snapshot: str) -> T:
+    """Note on a `Failed` text or score that it is an answer after all, of another model."""
+    vars(mark)["other_model"] = snapshot
+    return mark
 
 
 def endings(reply: Any) -> list[Any]:

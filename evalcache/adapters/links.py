@@ -10,20 +10,24 @@ from evalcache.identity.files import image_or_file
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 # Under these names stands what the model reads or has written. A URL there is only text.
 _TEXT = frozenset({
-    "annotations", "args", "arguments", "citations", "description", "format", "functionResponse",
-    "function_response", "guided_choice", "guided_json", "input_schema", "instructions",
-    "json_schema", "metadata", "output_config", "output_format", "parameters",
-    "parametersJsonSchema", "responseJsonSchema", "responseSchema", "response_format", "schema",
-    "stop", "stop_sequences", "structured_outputs", "system", "text", "thinking",
+    "annotations", "args", "arguments", "citations", "description", "format", "function",
+    "functionCall", "functionDeclarations", "functionResponse", "function_call",
+    "function_declarations", "function_response", "functions", "guided_choice", "guided_json",
+    "input_examples", "instructions", "metadata", "output_config", "output_format", "parameters",
+    "response_format", "stop", "stop_sequences", "structured_outputs", "system", "text", "thinking",
 })  # fmt: skip
+# A value under such a name is an address, even if it is a bare path.
+_ADDRESS = re.compile(r"(.*_)?url|.*[uU]ri")
+_LONGEST_PATH = 4096
 # These hold either text or a list of parts.
 _TEXT_OR_PARTS = frozenset({"content", "input", "output", "prompt"})
 # Addresses of the API itself, in a body that is meant for a gateway.
 _ROUTING = frozenset({"api_base", "base_url"})
 _KEPT_BY_PROVIDER = frozenset({
     "cachedContent", "cached_content", "data_sources", "file_id", "file_ids", "mcp_servers",
-    "plugins", "prompt_id", "search_parameters", "vector_store_ids", "web_search_options",
+    "plugins", "prompt_id", "vector_store_ids",
 })  # fmt: skip
+_SEARCH_OPTION = re.compile(r"(?!.*beam).*search.*", re.IGNORECASE)
 _STATE = frozenset({"container", "container_id", "conversation", "conversation_id"})
 # The client runs these tools, and sends their results. The provider runs any other.
 _CLIENT_TOOL = re.compile(
@@ -44,11 +48,11 @@ class Links:
 def links_in(body: Mapping[str, Any]) -> Links:
     """Look through the body of a call, in the formats of the common APIs."""
     members = list(_members(body))
-    urls = [value for _, value in members if isinstance(value, str) and _URL.match(value)]
-    found = links_among(urls)
+    texts = [(name, value) for name, value in members if isinstance(value, str)]
+    found = _read([value for name, value in texts if _URL.match(value) or _is_path(name, value)])
     has_unseen = (
         found.has_unseen
-        or any(name in _KEPT_BY_PROVIDER for name, _ in members)
+        or any(name in _KEPT_BY_PROVIDER or _SEARCH_OPTION.fullmatch(name) for name, _ in members)
         or (isinstance(prompt := body.get("prompt"), Mapping) and "id" in prompt)
         or (isinstance(tools := body.get("tools"), list) and any(map(_is_run_by_provider, tools)))
     )
@@ -57,9 +61,7 @@ def links_in(body: Mapping[str, Any]) -> Links:
 
 def links_among(images: Iterable[Any]) -> Links:
     """Look through images or other attachments, each of which may be given by its URL."""
-    targets = [image_or_file(each) for each in images if isinstance(each, str) and _URL.match(each)]
-    files = [target["file"] for target in targets if isinstance(target, dict)]
-    return Links(files, has_unseen=len(files) < len(targets))
+    return _read([each for each in images if isinstance(each, str) and _URL.match(each)])
 
 
 def names_server_state(body: Mapping[str, Any]) -> bool:
@@ -67,20 +69,31 @@ def names_server_state(body: Mapping[str, Any]) -> bool:
     return any(name in _STATE for name, _ in _members(body))
 
 
+def _is_path(name: str, value: str) -> bool:
+    is_inline = value.startswith("data:") or len(value) > _LONGEST_PATH
+    return not is_inline and bool(_ADDRESS.fullmatch(name))
+
+
+def _read(addresses: list[str]) -> Links:
+    files = [each["file"] for each in map(image_or_file, addresses) if isinstance(each, dict)]
+    return Links(files, has_unseen=len(files) < len(addresses))
+
+
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield each member that is set, with its name, at any depth outside of plain text."""
     for name, member in value.items():
         is_arguments = name == "input" and isinstance(member, Mapping)
-        if name in _TEXT or name in _ROUTING or is_arguments or member in (None, "", [], False):
+        is_text = name in _TEXT or "schema" in str(name).lower() or is_arguments
+        if is_text or name in _ROUTING or member in (None, "", [], False):
             continue
         for each in member if isinstance(member, list) else [member]:
             if isinstance(each, Mapping):
-                yield name, each
+                yield str(name), each
                 yield from _members(each)
-            elif isinstance(each, int):
+            elif type(each) is int and isinstance(member, list):
                 break  # A list of tokens is long, and holds nothing else.
             elif name not in _TEXT_OR_PARTS:
-                yield name, each
+                yield str(name), each
 
 
 def _is_run_by_provider(tool: Any) -> bool:

@@ -19,7 +19,7 @@ from evalcache.canonical import digest, encode_key
 from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
 from evalcache.identity import memory
-from evalcache.identity.attributes import brief
+from evalcache.identity.attributes import Attributes, brief
 from evalcache.identity.config import config_fields
 from evalcache.identity.patches import find_patches
 from evalcache.identity.runtime import hardware, version_of, version_of_module
@@ -35,8 +35,11 @@ OWN_CLASS = "it is a model of your own"
 _LIBRARIES = ("transformers", "peft")
 _UNRELATED_IN_LIBRARIES = r"cli|commands|data|optimization.*|pipelines|testing_utils.*|train.*"
 _LIBRARY_MODULE = re.compile(
-    rf"torch\.nn(\.functional|\.modules\..*)?|vllm\.model_executor\..*|({'|'.join(_LIBRARIES)})"
+    rf"torch(\.nn(\.functional|\.modules\..*)?)?|vllm\.model_executor\..*|({'|'.join(_LIBRARIES)})"
     rf"\.(?!({_UNRELATED_IN_LIBRARIES}|integrations\.integration_utils|utils\.logging)(\.|$)).*"
+)
+_SDK_MODULE = re.compile(
+    r"litellm(\.main)?|(openai|anthropic)\.resources\.(chat|completions|messages|responses).*"
 )
 
 
@@ -49,8 +52,8 @@ class HarnessCode:
     shared_modules: tuple[str, ...]
     # Matches the top-level folders and files that only make requests or score answers.
     unrelated: str
-    # Other modules that backends call into.
-    helper_modules: tuple[str, ...] = ()
+    # Matches the other modules that backends call into.
+    helper_modules: re.Pattern[str]
 
     def own_sources(self, cls: type) -> set[str]:
         """Return digests of the files that define a class, other than the harness's."""
@@ -70,19 +73,22 @@ class ModelCode:
 
 
 def code_of(
-    cls: type, harness: HarnessCode, held: dict[str, Any], *, is_local: bool, is_built_in: bool
+    cls: type, harness: HarnessCode, attributes: Attributes, *, is_local: bool, is_built_in: bool
 ) -> ModelCode:
-    """`held` is the model's objects by name. A local model also runs the code of libraries."""
+    """A local model also runs the code of libraries, and a client that of its SDK."""
     of_harness = harness_sources(cls, harness.package, harness.shared_modules)
     bases = [base.__module__ for base in cls.__mro__]
     names = {name for name in bases if package_of(name) == harness.package}
-    names |= {*harness.shared_modules, *harness.helper_modules}
+    names |= {*harness.shared_modules, *filter(harness.helper_modules.fullmatch, list(sys.modules))}
     packages = {harness.package: harness.unrelated}
     if is_local:
         names |= set(filter(_LIBRARY_MODULE.fullmatch, list(sys.modules)))
         packages |= dict.fromkeys(_LIBRARIES, _UNRELATED_IN_LIBRARIES)
+    else:
+        names |= set(filter(_SDK_MODULE.fullmatch, list(sys.modules)))
     modules = list(filter(None, map(sys.modules.get, sorted(names))))
-    patches = find_patches(modules, held, harness.package)
+    # The objects of the user's own class are covered by the user's word.
+    patches = find_patches(modules, attributes if is_built_in else Attributes(), harness.package)
 
     sources = of_harness | harness.own_sources(cls) | patches.user_sources
     facts: dict[str, Any] = {"source": sorted(source[:16] for source in sources)}
@@ -92,6 +98,8 @@ def code_of(
         if edits := edited_source(package, unrelated):
             facts[f"source_of.{package}"] = edits
     why_own = None if is_built_in else OWN_CLASS
+    if patches.rearranged:
+        facts["rearranged"] = dict(sorted(patches.rearranged.items()))
     if patches.of_user:
         facts["patches"] = sorted(patches.of_user)
         why_own = why_own or f"it runs code of your own, as {min(patches.of_user)}"

@@ -69,6 +69,6 @@ class Resolver:
         self._saw_other_model = True
         self._run.warn(
             f"A reply for {self._name} came from {snapshot:.100}, and not from {expected:.100}. "
-            "It was passed on and not stored, and the scores may mix two models."
+            "It was passed on and filed under that model, and the scores may mix the two."
         )
         return False

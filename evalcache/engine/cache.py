@@ -66,7 +66,7 @@ class Cache:
         self._abouts: dict[str, bytes] = {}
         # By model id and task: the models to borrow from, and the run that a replay follows.
         self._lenders: dict[tuple[str, str], list[CompatibleModel]] = {}
-        self._replayed: dict[tuple[str, str], CompatibleModel] = {}
+        self._replayed: dict[tuple[str, str], list[CompatibleModel]] = {}
         self._offered: dict[str, list[Entry]] = {}
         # The lender of each key that was found under another model's.
         self.borrowed: dict[bytes, CompatibleModel] = {}
@@ -281,10 +281,10 @@ class Cache:
         return [lender for lender in near if allowed.issuperset(lender.across)]
 
     def _earlier_run(self, model: ModelIdentity, entries: list[Entry]) -> list[CompatibleModel]:
-        """Return the run whose answers a replay takes, where there is no evidence to go by.
+        """Return the runs whose answers a replay takes, where there is no evidence to go by.
 
-        It is the latest that has the most of a task's first requests, or else a pack's. The replay
-        keeps to it, since two such runs may have met two models.
+        A pack's run has used all of its rows. In a store, the replay keeps to the latest run that
+        has the most of a task's first requests, since two runs may have met two models.
         """
         place = model.id, entries[0].task
         if not (self.run.replay and served.lacks_evidence(model)):
@@ -298,8 +298,8 @@ class Cache:
             held = [len(self._lent(each, entries, alone=True)) for each in runs]
             if not any(held):
                 return []
-            self._replayed.setdefault(place, runs[held.index(max(held))])
-        return [self._replayed[place]]
+            self._replayed.setdefault(place, runs if packs else [runs[held.index(max(held))]])
+        return self._replayed[place]
 
     def _lent(
         self, lender: CompatibleModel, entries: Sequence[Entry], alone: bool

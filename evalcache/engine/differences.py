@@ -11,6 +11,7 @@ _PHRASES = {
     "epoch": "new epoch",
     "links.run": "what it links to may have changed",
     "server.arguments": "the server's command line changed",
+    "server.posts": "the run posted something else to the server",
     "server.probe": "the server answers its probe differently",
     "server.process": "the server is another process",
     "server.run": "no evidence that the server is the same",

@@ -8,7 +8,7 @@ import msgspec
 from evalcache.canonical import digest
 from evalcache.identity import probe
 from evalcache.identity.secrets import fit_to_store
-from evalcache.identity.servers import Server
+from evalcache.identity.servers import LookFailed, Server
 from evalcache.run.state import Run
 from evalcache.store import notes
 
@@ -35,6 +35,8 @@ class ServerFingerprint(msgspec.Struct, frozen=True, array_like=True):
     is_alias: bool = False
     # A verified model's key holds no address. These digests say which ones have served here.
     verified_here: list[str] = []
+    # Whether the run that noted this had met another model here before.
+    has_changed: bool = False
 
     @property
     def keyed(self) -> dict[str, Any]:
@@ -78,7 +80,12 @@ def probe_id(run: Run, server: Server, kind: str | None, facts: dict[str, Any]) 
     `facts` is all else that is known of it. Returns None if it gives no log-probabilities.
     """
     tried = ((each, each.take_round()) for each in probe.probes_for(server, kind))
-    chosen, first = next(((each, found) for each, found in tried if found), (None, []))
+    try:
+        chosen, first = next(((each, found) for each, found in tried if found), (None, []))
+    except LookFailed as failure:
+        if kind or failure.status:
+            raise
+        return None  # A home-made server may hang up on a route that it does not have.
     if not chosen:
         return None
     folder = _probes_folder(server, facts)

@@ -36,6 +36,8 @@ class Rules:
     # The part of a response that a recheck compares.
     essence: Callable[[Any], Any] = lambda response: response
     is_sampled: Callable[[int], bool] = lambda index: False
+    # Given a failure, returns the other model that it is a good answer of, with that answer.
+    of_other_model: Callable[[Any], tuple[str, Any] | None] = lambda response: None
 
 
 class Plan:
@@ -197,12 +199,12 @@ class Plan:
             self._complete_identity()
         cache, entries = self._cache, self.entries
         settled = dict(zip(indices, values, strict=True))
-        failed: dict[int, Entry] = {}
+        failed: set[int] = set()
         answers: dict[bytes, bytes] = {}
         for index, value in settled.items():
             payload, settled[index] = cache.encode(self.model, value)
             if self._rules.failed(settled[index]):
-                failed[index] = entries[index]
+                failed.add(index)
             elif payload:
                 answers[entries[index].key] = payload
         if self._payloads[indices[0]] is not None:
@@ -210,13 +212,25 @@ class Plan:
             return {}
         self._refuse_copies([entries[index] for index in indices], answers)
         for model, members in self._by_model(indices):
-            cache.fail(model, [failed[index] for index in members if index in failed])
+            unanswered = [index for index in members if index in failed]
+            lost = [i for i in unanswered if not self._file_elsewhere(model, i, settled[i])]
+            cache.fail(model, [entries[index] for index in lost])
             good = [entries[index] for index in members if entries[index].key in answers]
             earlier = cache.commit(model, answers, good, seconds=self._seconds / len(indices))
             for index in members:
                 if entries[index].key in earlier:
                     settled[index] = decode(earlier[entries[index].key])
         return settled
+
+    def _file_elsewhere(self, model: ModelIdentity, index: int, failure: Any) -> bool:
+        """If a failure is the answer of another model, store it under that one."""
+        if not (found := self._rules.of_other_model(failure)):
+            return False
+        other = served.other_model(self.run, model, found[0])
+        entry = redrawn(other.id, self.entries[index], self.entries[index].draw)
+        if payload := self._cache.encode(other, found[1])[0]:
+            self._cache.commit(other, {entry.key: payload}, [entry], wait=False)
+        return True
 
     def _complete_identity(self) -> None:
         """The first reply to a name that is new to the store says which model it stands for."""

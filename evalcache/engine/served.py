@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
+from evalcache.canonical import digest
 from evalcache.engine.aliases import SmallCall
 from evalcache.engine.fingerprints import SERVER, ServerFingerprint
-from evalcache.engine.watch import ServerWatch
+from evalcache.engine.watch import ServerWatch, posts_to
 from evalcache.identity.hosted import is_dated, searches
 from evalcache.identity.servers import Connection, Server
 from evalcache.keys import ModelIdentity
@@ -87,14 +88,20 @@ def after_reply(run: Run, model: ModelIdentity) -> ModelIdentity:
     if served.fingerprint.snapshot is not None:
         watch.note_answer(served.server, served.fingerprint)
         return model
-    served = dataclasses.replace(served, fingerprint=watch.after_reply(served.server))
-    watch.note_answer(served.server, served.fingerprint)
-    complete = _identity(run, served)
-    complete = with_links(run, complete) if LINKS_RUN in model.keyed else complete
+    complete = _with_fingerprint(run, model, watch.after_reply(served.server))
+    watch.note_answer(served.server, complete.served.fingerprint)
     if complete.in_brief == model.in_brief:
         return model
     run.note({"completed": {model.id: complete.in_brief}})
     return complete
+
+
+def other_model(run: Run, model: ModelIdentity, snapshot: str) -> ModelIdentity:
+    """Return the identity to store a reply under that `accepts` has turned down."""
+    server = model.served.server
+    return _with_fingerprint(
+        run, model, run.held(ServerWatch, server).after_reply(server, snapshot)
+    )
 
 
 def to_check(run: Run, model: ModelIdentity) -> tuple[Server, ServerFingerprint] | None:
@@ -117,10 +124,19 @@ def is_still_served(run: Run, server: Server, found: ServerFingerprint) -> bool:
     return False
 
 
+def _with_fingerprint(run: Run, model: ModelIdentity, found: ServerFingerprint) -> ModelIdentity:
+    identity = _identity(run, dataclasses.replace(model.served, fingerprint=found))
+    return with_links(run, identity) if LINKS_RUN in model.keyed else identity
+
+
 def _identity(run: Run, served: Served) -> ModelIdentity:
     found, how = served.fingerprint, served.fingerprint.how
     keyed = served.without_address if found.verified else dict(served.described.keyed)
     keyed |= found.keyed
+    # With no probe, what the run itself has sent the server is the only sign of new weights.
+    is_unprobed = "process" in found.facts and "probe" not in found.facts
+    if is_unprobed and (posts := posts_to(run, served.server.origin).read()):
+        keyed[f"{SERVER}posts"] = digest("posts", posts)[:32]
     if served.is_named and (keyed.pop(f"{SERVER}process", None) or not found.has_evidence):
         how = "by its name and URL, on your word"
     elif not found.has_evidence:

@@ -46,13 +46,13 @@ class Single:
         )
         cache.rechecked[model.id, kind] += self.is_recheck
 
-    def accepts(self, snapshot: str) -> bool:
-        """Whether a reply that names this model is an answer of the one that was asked."""
-        return served.accepts(self.cache.run, self.model, snapshot)
-
-    def answer(self, response: Any) -> None:
-        seconds = time.monotonic() - self._sent
-        self.model = served.after_reply(self.cache.run, self.model)
+    def answer(self, response: Any, snapshot: str) -> None:
+        """Store the answer, under the model that its reply names as `snapshot`."""
+        run, seconds = self.cache.run, time.monotonic() - self._sent
+        if served.accepts(run, self.model, snapshot):
+            self.model = served.after_reply(run, self.model)
+        else:
+            self.model = served.other_model(run, self.model, snapshot)
         self.entry = redrawn(self.model.id, self.entry, self.entry.draw)
         self._note_sample(response)
         if payload := self.cache.encode(self.model, response)[0]:

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from evalcache.canonical import digest
 from evalcache.engine import fingerprints
 from evalcache.engine.aliases import Resolver, SmallCall
 from evalcache.engine.fingerprints import ServerFingerprint
+from evalcache.errors import ReplayMissError
 from evalcache.identity.disclosures import ollama_context_length
 from evalcache.identity.hosted import is_dated, is_moving, is_same_name
 from evalcache.identity.servers import LookFailed, Server
 from evalcache.identity.values import changes
-from evalcache.run.agreements import Tally
+from evalcache.run.agreements import Agreement, SharedLog
 from evalcache.run.state import Run
 
 if TYPE_CHECKING:
@@ -23,9 +25,9 @@ if TYPE_CHECKING:
 _BY_NAME = "by its name and URL"
 
 
-def posts_to(run: Run, origin: str) -> Tally:
-    """Return the count of the run's own POSTs that may have changed a server."""
-    return Tally(run, "posts", origin)
+def posts_to(run: Run, origin: str) -> SharedLog:
+    """Return the log of the run's own POSTs that may have changed a server."""
+    return SharedLog(run, "posts", origin)
 
 
 def disclosing_origins(run: Run) -> set[str]:
@@ -51,6 +53,9 @@ class ServerWatch:
         self._note = chat_note if server.applies_template else fingerprints.note_name("text", place)
         self._resolver = Resolver(run, server.model, self._note)
         self._posts = posts_to(run, server.origin)
+        # The first model that the run has met here, and a mark that is set once it meets another.
+        self._first = Agreement(run, "first model", self._note, with_outer_runs=True)
+        self._another = Agreement(run, "another model", self._note, with_outer_runs=True)
         self._lock = threading.RLock()
         # What an earlier run noted, what this one has noted, and what it found last.
         self._last_run = fingerprints.last_seen(run, self._note, ServerFingerprint)
@@ -66,7 +71,7 @@ class ServerWatch:
         self._seen: Observation | None = None
         self._failure: LookFailed | None = None
         self._probed: dict[str, Any] | None = None
-        self._looked_at, self._posts_at_look = -math.inf, 0
+        self._looked_at, self._posts_at_look, self._posts_at_latest = -math.inf, 0, 0
 
     def fingerprint(
         self,
@@ -82,6 +87,7 @@ class ServerWatch:
         With `must_resolve`, a name that no reply has explained yet is taken for an alias.
         """
         with self._lock:
+            self._posts_at_latest = self._posts.size()
             if self._run.replay:
                 self._latest = self._latest or self._as_last_seen()
                 return self._latest
@@ -99,7 +105,8 @@ class ServerWatch:
 
     def is_current(self, found: ServerFingerprint, max_age: float) -> bool:
         """Whether `fingerprint` would give this again. The answer does not wait for the server."""
-        return found is self._latest and found.snapshot is not None and self._is_fresh(max_age)
+        is_latest = found is self._latest and self._posts.size() == self._posts_at_latest
+        return is_latest and found.snapshot is not None and self._is_fresh(max_age)
 
     def accepts(self, snapshot: str) -> bool:
         """Whether a reply that names this model is from the one that the run is asking."""
@@ -110,10 +117,13 @@ class ServerWatch:
             self._leave_note(self._noted)
         return is_accepted
 
-    def after_reply(self, server: Server) -> ServerFingerprint:
-        """Return what is known now that a reply has come, without another look."""
+    def after_reply(self, server: Server, snapshot: str | None = None) -> ServerFingerprint:
+        """Return what is known now that a reply has come, without another look.
+
+        `snapshot` is the model that the reply named, if the run did not accept it as its own.
+        """
         with self._lock:
-            return self._combine(server, self._snapshot())
+            return self._combine(server, snapshot or self._snapshot())
 
     def note_answer(self, server: Server, found: ServerFingerprint) -> None:
         self._last_answer = server, found, self._posts_at_look
@@ -124,7 +134,7 @@ class ServerWatch:
         if not (at_end and self._last_answer and self._run.writes):
             return
         (server, found, posts), self._last_answer = self._last_answer, None
-        if "probe" not in found.facts or posts != self._posts.get():
+        if "probe" not in found.facts or posts != self._posts.size():
             return
         with self._lock:
             self._look(server)
@@ -139,11 +149,17 @@ class ServerWatch:
 
     def _leave_note(self, found: ServerFingerprint) -> None:
         """Leave this for later runs, and for the run's pack."""
-        if (is_alias := self._resolver.is_alias(found.snapshot)) != found.is_alias:
-            found = replace(found, is_alias=is_alias)
-        if found != self._noted:
-            self._noted = found
-            fingerprints.remember(self._run, self._note, found)
+        found = replace(found, is_alias=self._resolver.is_alias(found.snapshot))
+        if found == self._noted:
+            return
+        self._noted, facts = found, found.facts | {"has_evidence": found.has_evidence}
+        if self._is_named_by_user:
+            facts = {name: value for name, value in found.facts.items() if name != "process"}
+        model = digest("facts", facts)
+        if self._first.decide(lambda: model) != model:
+            self._another.decide(lambda: model)
+        has_changed = self._another.get() is not None
+        fingerprints.remember(self._run, self._note, replace(found, has_changed=has_changed))
 
     def still_serves(self, server: Server, found: ServerFingerprint) -> bool:
         """Look again, to learn whether answers that came since `found` can be stored under it."""
@@ -203,13 +219,18 @@ class ServerWatch:
         listener = self._seen.listener if self._seen else None
         return (
             time.monotonic() - self._looked_at < max_age
-            and self._posts.get() == self._posts_at_look
+            and self._posts_at_latest == self._posts_at_look
             and (not listener or listener.is_alive())
         )
 
     def _as_last_seen(self) -> ServerFingerprint:
         if not (last := self._last_run):
             return ServerFingerprint({}, False, _BY_NAME, snapshot="")
+        if last.has_changed:
+            raise ReplayMissError(
+                f"The last run met more than one model as {self._name} at that URL, so a replay "
+                "cannot tell which one is meant. Give each model its own run, name or port."
+            )
         fingerprints.remember(self._run, self._note, last)
         how = f"as last seen at that name and URL ({last.how})"
         return replace(last, how=how, snapshot=last.snapshot or "")
@@ -217,7 +238,7 @@ class ServerWatch:
     def _look(self, server: Server) -> None:
         from evalcache.identity.observation import observe  # A hosted API needs no psutil.
 
-        before, posts = self._seen, self._posts.get()
+        before, posts = self._seen, self._posts.size()
         was_of_known_kind = self._last_run and "backend" in self._last_run.facts
         if was_of_known_kind or (before and before.has_disclosed):
             server = server.after_disclosure()
@@ -238,7 +259,8 @@ class ServerWatch:
             found = _without_evidence("no reply has said what its name stands for")
         elif self._snapshot_suffices(snapshot):
             how = f"by the snapshot that its replies name, {snapshot}" if snapshot else _BY_NAME
-            found = ServerFingerprint({}, False, how)
+            disclosed = self._seen.facts if self._seen else {}
+            found = ServerFingerprint(dict(disclosed), False, how)
         elif self._is_hosted:
             found = _without_evidence("its provider does not say what this name stands for")
         else:
@@ -273,12 +295,12 @@ class ServerWatch:
             learned = {"probe", "context_length"} & last.keys() if is_as_last_seen else set()
             return {name: last[name] for name in learned}
         if self._probed is None and not seen.kind:
-            # A server of an unknown kind is probed only if it lists a model of its own, and its
+            # A server of an unknown kind is probed only if it has a list of models, and its
             # replies have shown that it is no gateway to a paid API.
             may_be_gateway = snapshot is None and "probe" not in last
             is_same_process = is_as_last_seen and last.get("process") == seen.process
             gave_no_logprobs = is_same_process and "probe" not in last
-            if may_be_gateway or gave_no_logprobs or not (seen.facts and seen.process):
+            if may_be_gateway or gave_no_logprobs or not (seen.lists_models and seen.process):
                 return {}
         if self._probed is None:
             name = fingerprints.probe_id(self._run, server, seen.kind, seen.facts)

@@ -21,6 +21,7 @@ class Attributes:
     """An object's own attributes, by name. The objects among them are not opened."""
 
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    owner: Any = None
 
     @staticmethod
     def of(model: Any, ignored: Collection[str]) -> "Attributes":
@@ -31,7 +32,7 @@ class Attributes:
             is_derived = isinstance(declared, functools.cached_property)
             if not (name.startswith("__") or bare in ignored or is_derived):
                 values[name if bare in members else bare] = value
-        return Attributes(values)
+        return Attributes(values, model)
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -50,15 +51,30 @@ class Attributes:
         """Return what could be code of the user's: the values, their members, and every layer."""
         found = dict(self.values)
         for name, value in self.values.items():
-            if memory.is_module(value):
-                for path, layer in value.named_modules():
-                    found[f"{type(layer).__module__}.{type(layer).__qualname__}"] = type(layer)
-                    own = vars(layer).items()
-                    found |= {f"{name}.{path}.{key}": each for key, each in own if callable(each)}
-            elif type(value) in (dict, list, tuple):
+            if type(value) in (dict, list, tuple):
                 members = value.items() if type(value) is dict else enumerate(value)
                 found |= {f"{name}.{key}": each for key, each in members if not is_scalar(each)}
+        for _, part in self._parts():
+            found[f"{type(part).__module__}.{type(part).__qualname__}"] = type(part)
         return found
+
+    def replaced_methods(self) -> dict[str, Any]:
+        """Return what stands in place of a method on the model, a layer or a tokenizer."""
+        found = {}
+        for path, part in [("", self.owner), *self._parts()]:
+            if part is None:
+                continue
+            for name, value in object.__getattribute__(part, "__dict__").items():
+                if callable(value) and inspect.isfunction(getattr(type(part), name, None)):
+                    found[f"{path.rstrip('.')}.{name}".lstrip(".")] = value
+        return found
+
+    def _parts(self) -> Iterator[tuple[str, Any]]:
+        for name, value in self.values.items():
+            if memory.is_module(value):
+                yield from ((f"{name}.{path}", layer) for path, layer in value.named_modules())
+            elif memory.is_tokenizer(value) or memory.is_processor(value):
+                yield name, value
 
     def settings(self) -> dict[str, Any]:
         """Return the plain data among them. This is cheap, unlike `digests`."""

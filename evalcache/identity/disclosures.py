@@ -17,7 +17,9 @@ _UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError)
 _PRINTS_DATE = re.compile(r"strftime_now|\bdatetime\b|date_string|currentDate|yesterdayDate")
 # llama.cpp's router loads a model in order to describe it.
 _LOADING_SECONDS = 300
-_LISTING_STATE = ("created", "created_at", "permission", "state", "status")
+_IN_ANY_LISTING = (
+    "created", "created_at", "id", "object", "owned_by", "permission", "state", "status",
+)  # fmt: skip
 # SGLang reports these beside its settings. They describe one start of it, or its weights.
 _SGLANG_STATE = (
     "internal_states", "lora_paths", "max_req_input_len", "max_total_num_tokens", "model_path",
@@ -39,6 +41,8 @@ class Disclosure:
     # When its process started, or something else that is new at each start.
     started: float | None = None
     instance: str | None = None
+    # For a server of an unknown kind: whether it has a list of models, as real engines do.
+    lists_models: bool = False
 
 
 def disclose(server: Server, kind: str | None = None) -> Disclosure:
@@ -46,8 +50,10 @@ def disclose(server: Server, kind: str | None = None) -> Disclosure:
     if kind in _BY_OWN_PAGES and (found := _read(_BY_OWN_PAGES[kind], server)):
         return found
     models: dict[str, Any] = {}
+    lists_models = False
     with contextlib.suppress(*_UNEXPECTED):
         models = {model["id"]: model for model in server.ask("/v1/models")["data"]}
+        lists_models = True
     first: dict[str, Any] = next(iter(models.values()), {})
     own = models.get(server.model, first)
     if read := _BY_OWNER.get(str(own.get("owned_by"))):
@@ -57,11 +63,13 @@ def disclose(server: Server, kind: str | None = None) -> Disclosure:
     for read in _BY_OWN_PAGES.values():
         if found := _read(read, server):
             return found
-    listed = {}
-    if server.model in models or len(models) == 1:
-        listed = {name: value for name, value in own.items() if name not in _LISTING_STATE}
-    settings = {"listing": digest("listing", listed)[:32]} if listed else {}
-    return Disclosure(settings=settings, started=_start_time(str(server.ask("/metrics"))))
+    # Being listed is not keyed, as some servers list a model only while it is loaded.
+    listed = {k: v for k, v in models.get(server.model, {}).items() if k not in _IN_ANY_LISTING}
+    return Disclosure(
+        settings={"listing": digest("listing", listed)[:32]} if listed else {},
+        started=_start_time(str(server.ask("/metrics"))),
+        lists_models=lists_models,
+    )
 
 
 def ollama_context_length(server: Server) -> int | None:

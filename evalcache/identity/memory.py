@@ -7,9 +7,8 @@ from typing import Any
 from blake3 import blake3
 
 from evalcache.canonical import digest
-from evalcache.identity.patches import FRAMEWORKS
 from evalcache.identity.runtime import version_of
-from evalcache.identity.source import class_sources
+from evalcache.identity.source import FRAMEWORKS, class_sources
 from evalcache.identity.values import settings_among
 
 # Where a model came from, not what it computes.

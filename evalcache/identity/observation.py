@@ -33,6 +33,7 @@ class Observation:
     listener: Listener | None = None
     # Whether it said anything when asked. If not, only its process is worth another look.
     has_disclosed: bool = False
+    lists_models: bool = False
 
 
 def observe(server: Server, digests: FileDigests, before: Observation | None) -> Observation:
@@ -54,6 +55,8 @@ def observe(server: Server, digests: FileDigests, before: Observation | None) ->
     marks: list[Any] = [found.started, found.instance]
     if listener and listener.is_server:
         marks.append(listener.id)
+    if listener and listener.is_server and not found.kind:
+        found = _with_named_checkpoint(found, server, listener)
     if process:
         with contextlib.suppress(psutil.Error):
             marks.append(process_id(process))
@@ -77,7 +80,18 @@ def observe(server: Server, digests: FileDigests, before: Observation | None) ->
         process=digest("process", marks)[:32] if any(marks) else None,
         listener=listener,
         has_disclosed=found != Disclosure(),
+        lists_models=found.lists_models,
     )
+
+
+def _with_named_checkpoint(found: Disclosure, server: Server, listener: Listener) -> Disclosure:
+    """`transformers serve` loads the folder that a request names, and may load it again later."""
+    with contextlib.suppress(psutil.Error):
+        start = loaded.Start(0, listener.process.cwd())
+        if server.model and is_checkpoint(Path(start.folder or "", server.model)):
+            stamps = {"stamps": loaded.stamps([server.model], start)}
+            return dataclasses.replace(found, settings=found.settings | stamps)
+    return found
 
 
 def _serves(found: Disclosure, command: list[str]) -> bool:

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import wrapt
 
+from evalcache.identity.attributes import Attributes
 from evalcache.identity.source import (
+    FRAMEWORKS,
     class_sources,
     function_source,
     is_installed,
@@ -20,13 +23,13 @@ from evalcache.identity.source import (
     package_of,
 )
 
-# These libraries wrap and inherit each other's functions, which is no patching.
-FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transformers"})
 # transformers imports a checkpoint's own code under this name. It is keyed with the checkpoint.
 _REMOTE_CODE = "transformers_modules"
 _NO_PATCH = FRAMEWORKS | {_REMOTE_CODE, "evalcache", "pydantic", "typing_extensions"}
 # Where transformers keeps the attention functions and model classes that others register.
 _REGISTRIES = ("_extra_content", "_global_mapping", "_local_mapping")
+_REPLACE_METHODS = FRAMEWORKS | {"evalcache"}
+_DEFINITION = re.compile(r"^( {4})?(?:async )?(class|def) (\w+)", re.MULTILINE)
 _PARTIALS = (functools.partial, functools.partialmethod)
 
 
@@ -38,6 +41,14 @@ class Patches:
     of_packages: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     # The user's own functions and classes, by the name under which each stands.
     of_user: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # What stands in place of a function, where that is a constant or a library's other function.
+    rearranged: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add(self, label: str, origin: "_Origin | None") -> None:
+        if origin and origin.package:
+            self.of_packages.setdefault(origin.package, set()).add(label)
+        elif origin:
+            self.of_user[label] = origin.code
 
     @property
     def user_sources(self) -> set[str]:
@@ -57,45 +68,104 @@ class _Origin(NamedTuple):
     package: str | None
 
 
-def find_patches(modules: Sequence[ModuleType], held: dict[str, Any], harness: str) -> Patches:
+# For each module and harness: what the module held when it was last examined, and its patches.
+_examined: dict[tuple[ModuleType, str], tuple[list[Any], list[tuple[str, _Origin | str]]]] = {}
+
+
+def find_patches(modules: Sequence[ModuleType], attributes: Attributes, harness: str) -> Patches:
     """Look at the functions and classes of these modules, and at the objects that a model holds."""
     patches = Patches()
-    for label, value in held.items():
+    of_harness = [module for module in modules if package_of(module.__name__) == harness]
+    for label, value in attributes.objects().items():
         origin = _origin(value, harness)
-        # A backend holds many objects of libraries. Only a function of one is a patch.
-        if origin and not origin.package:
-            patches.of_user[label] = origin.code
-        elif origin and origin.package and isinstance(origin.code, FunctionType):
-            of_harness = (module for module in modules if package_of(module.__name__) == harness)
-            if not any(_imports(module, origin.package) for module in of_harness):
-                patches.of_packages.setdefault(origin.package, set()).add(label)
-    for module in modules:
-        for owner, name, value in _members(module):
-            origin = _origin(value, harness, home=package_of(module.__name__))
-            if not origin or _came_with(module, owner, name, origin):
+        # A backend holds many objects of libraries. Only a function that it did not import counts.
+        if origin and origin.package:
+            is_imported = any(_imports(module, origin.package) for module in of_harness)
+            if is_imported or not isinstance(origin.code, FunctionType):
                 continue
-            label = f"{owner or module.__name__}.{name}"
-            if origin.package:
-                patches.of_packages.setdefault(origin.package, set()).add(label)
+        patches.add(label, origin)
+    for label, value in attributes.replaced_methods().items():
+        # accelerate replaces `forward` to move tensors, and evalcache a few methods to watch them.
+        function = getattr(value, "func", value)
+        placer = package_of(getattr(function, "__globals__", {}).get("__name__"))
+        is_routine = placer in _REPLACE_METHODS and not getattr(value, "keywords", None)
+        unexplained = None if is_routine else _Origin(type(value), None)
+        patches.add(label, _origin(value, harness) or unexplained)
+    for module in modules:
+        for label, found in _patches_in(module, harness):
+            if isinstance(found, str):
+                patches.rearranged[label] = found
             else:
-                patches.of_user[label] = origin.code
+                patches.add(label, found)
     return patches
 
 
+def _patches_in(module: ModuleType, harness: str) -> list[tuple[str, _Origin | str]]:
+    """A model is identified for each direct call, so an unchanged module is not examined again."""
+    members = list(_members(module))
+    values = [value for _, _, value in members]
+    before, found = _examined.get((module, harness), ([], []))
+    if len(values) == len(before) and all(map(operator.is_, values, before)):
+        return found
+    found = []
+    for owner, name, value in members:
+        origin = _origin(value, harness, package_of(module.__name__)) if _is_code(value) else None
+        if origin and not _came_with(module, owner, name, origin):
+            found.append((f"{owner or module.__name__}.{name}", origin))
+        elif stand_in := _stand_in(module, owner, name, value):
+            found.append((f"{owner or module.__name__}.{name}", stand_in))
+    _examined[module, harness] = values, found
+    return found
+
+
 def _members(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
-    """Yield the code in a module, its classes and its registries, each with its owner and name."""
+    """Yield what is in a module, its classes and its registries, each with its owner and name."""
     for name, value in list(vars(module).items()):
-        is_class = issubclass(type(value), type)
-        if is_class and vars(value).get("__module__") == module.__name__:
-            members = dict(vars(value))
-            yield from ((name, key, each) for key, each in members.items() if _is_code(each))
-        elif _is_code(value):
-            yield "", name, value
+        kind, registries = type(value), []
+        if name.startswith("__"):
             continue
+        if issubclass(kind, type) and vars(value).get("__module__") == module.__name__:
+            yield from ((name, key, each) for key, each in dict(vars(value)).items())
+            registries = [vars(value).get(each) for each in _REGISTRIES]
+        elif issubclass(kind, Mapping):
+            registries = [value, *map(getattr(value, "__dict__", {}).get, _REGISTRIES)]
         else:
-            members = getattr(value, "__dict__", {}) if issubclass(type(value), Mapping) else {}
-        for registry in filter(None, map(members.get, _REGISTRIES)):
-            yield from ((name, str(key), each) for key, each in registry.items() if _is_code(each))
+            yield "", name, value
+        for registry in registries:
+            if issubclass(type(registry), dict):
+                entries = list(dict.items(registry))  # A lazy mapping would import what it lists.
+                yield from ((name, str(key), each) for key, each in entries if _is_code(each))
+
+
+def _stand_in(module: ModuleType, owner: str, name: str, value: Any) -> str | None:
+    """Describe a constant or a library's other function that stands where a `def` once did."""
+    place = f"{owner}.{name}" if owner else name
+    if type(value) in (FunctionType, BuiltinFunctionType):
+        described = value.__qualname__
+        is_wrapper = "<" in described or hasattr(value, "__wrapped__")  # It may have any name.
+        if described == place or is_wrapper:
+            return None
+    elif type(value) in (bool, int, float, str) and owner and not name.startswith("__"):
+        described = repr(value)
+    else:
+        return None
+    if place not in _definitions(module):
+        return None
+    before_name = rf"( {{4}}| *{owner}\.)" if owner else " *"
+    is_assigned_by_module = re.search(rf"^{before_name}{name} = ", _source_of(module), re.M)
+    return None if is_assigned_by_module else described
+
+
+@functools.cache
+def _definitions(module: ModuleType) -> set[str]:
+    """Return the names of the functions and methods that a module's source defines."""
+    names, owner = set(), ""
+    for indent, keyword, name in _DEFINITION.findall(_source_of(module)):
+        if not indent:
+            owner = name if keyword == "class" else ""
+        if keyword == "def" and bool(indent) == bool(owner):
+            names.add(f"{owner}.{name}" if indent else name)
+    return names
 
 
 def _is_code(value: Any) -> bool:
@@ -166,6 +236,7 @@ def _came_with(module: ModuleType, owner: str, name: str, origin: _Origin) -> bo
     return not owner and bool(re.search(imported, source))
 
 
+@functools.cache
 def _imports(module: ModuleType, package: str) -> bool:
     return bool(re.search(rf"(from|import) {package}\b", _source_of(module)))
 

@@ -15,10 +15,10 @@ _UNKEYED = re.compile(
     r"|no_usage_stats|no_cloud|a|alias|served_model_name|models|download_dir|keep_alive"
     r"|t|tb|threads(_.*)?|b|ub|ubatch_size|tp|pp|dp|ngl|(n_)?gpu_layers|base_gpu_id|enforce_eager"
     r"|(no_|skip_server_)?warmup|(no_)?mmap|mlock|num_parallel|max_(queue|loaded_models)"
-    r"|max_running_requests|cpu_kvcache_space|cpu_omp_threads_bind"
+    r"|max_running_requests|cache|cpu_kvcache_space|cpu_omp_threads_bind"
 )
 # How each server's environment variables begin. llama.cpp reads any of its flags from one.
-_VARIABLE = re.compile(r"(LLAMA_ARG|OLLAMA|VLLM|SGLANG|SGL)_(.+)")
+_VARIABLE = re.compile(r"(LLAMA_ARG|LLAMA|OLLAMA|VLLM|SGLANG|SGL)_(.+)")
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 

@@ -18,6 +18,8 @@ from typing import Any
 from evalcache.canonical import digest
 from evalcache.identity.values import settings_among
 
+# These libraries wrap and inherit each other's code, so none of it counts as foreign to another.
+FRAMEWORKS = frozenset({"accelerate", "deepspeed", "peft", "torch", "transformers"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 # A file may be edited after Python has loaded it, so each class is read once, when first met.

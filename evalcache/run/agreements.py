@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from filelock import FileLock
 
@@ -13,8 +14,8 @@ from evalcache.run.state import Run
 class Agreement:
     """A text that the first process to need it decides, once for the whole run."""
 
-    def __init__(self, run: Run, *subject: str) -> None:
-        self._path = _path(run.journals[-1], "agreed", subject)
+    def __init__(self, run: Run, *subject: str, with_outer_runs: bool = False) -> None:
+        self._path = _path(run.journals[0 if with_outer_runs else -1], "agreed", subject)
         self._text: str | None = None
 
     def get(self) -> str | None:
@@ -41,26 +42,25 @@ class Agreement:
         return self._text
 
 
-class Tally:
-    """A count that any of the run's processes can raise."""
+class SharedLog:
+    """Bytes that any process of the run, or of a run around it, can add to."""
 
     def __init__(self, run: Run, *subject: str) -> None:
-        # The outermost run's folder lets nested and neighbouring sessions share the count.
-        self._path = _path(run.journals[0], "tally", subject)
-        self._unwritten = 0
+        self._path = _path(run.journals[0], "log", subject)
 
-    def add(self) -> None:
-        try:
-            with open(self._path, "ab") as file:  # noqa: PTH123
-                file.write(b".")
-        except OSError:
-            self._unwritten += 1
+    def append(self, entry: bytes) -> None:
+        # A process on another machine has no such folder. Its entries are lost to the others.
+        with contextlib.suppress(OSError), open(self._path, "ab") as file:  # noqa: PTH123
+            file.write(entry)
 
-    def get(self) -> int:
+    def read(self) -> bytes:
+        return Path(self._path).read_bytes() if self.size() else b""
+
+    def size(self) -> int:
         try:
-            return os.stat(self._path).st_size + self._unwritten  # noqa: PTH116
+            return os.stat(self._path).st_size  # noqa: PTH116
         except OSError:
-            return self._unwritten
+            return 0
 
 
 def _path(folder: str, kind: str, subject: tuple[str, ...]) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -12,9 +13,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers.models.gpt2 import modeling_gpt2
 from transformers.utils import chat_template_utils
 
+import evalcache
 from evalcache import Model, Request, Store
 from evalcache.identity.runtime import version_of, version_of_module
 from evalcache.identity.source import edited_source
@@ -58,6 +61,69 @@ def test_the_user_s_patch_of_a_layer_makes_it_their_own_model(harness, job, what
         )
         assert [run(harness, job, model_version="1").counts for _ in "12"] == [(0, 2), (2, 0)]
     assert run(harness, job).counts == (2, 0)
+
+
+def negated(module, inputs, output):
+    return -output if isinstance(module, modeling_gpt2.GPT2MLP) else None
+
+
+def backwards(lm, patch):
+    encode = lm.tokenizer.encode
+    patch.setattr(lm.tokenizer, "encode", lambda text, **k: encode(text[::-1], **k), raising=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda lm, _: vars(lm.model).update(
+            generate=functools.partial(lm.model.generate, repetition_penalty=9.0)
+        ),
+        lambda lm, _: vars(lm).update(
+            _model_generate=functools.partial(lm._model_generate, repetition_penalty=9.0)
+        ),
+        backwards,
+        lambda lm, patch: patch.setattr(type(lm), "max_length", 5),
+        lambda _, patch: patch.setattr(modeling_gpt2.GPT2MLP, "forward", torch.nn.Identity.forward),
+        lambda _, patch: patch.setattr(
+            torch.nn.functional, "log_softmax", torch.nn.functional.softmax
+        ),
+        lambda _, patch: patch.setitem(torch.nn.modules.module._global_forward_hooks, -1, negated),
+        lambda _, patch: patch.setattr(torch, "addmm", lambda bias, x, w: bias - x @ w),
+    ],
+    ids=[
+        "a partial on the network",
+        "a partial on the backend",
+        "the tokenizer",
+        "a constant for a property",
+        "another layer's method",
+        "another function of torch",
+        "a global hook",
+        "an operator",
+    ],
+)
+def test_other_ways_to_patch_a_model_miss_too(change, tiny_checkpoint, monkeypatch):
+    from lm_eval.models.huggingface import HFLM
+
+    tasks = [lm_eval_runs.task(["question"], kind) for kind in lm_eval_runs.KINDS[:2]]
+    with evalcache.session():
+        lm = HFLM(str(tiny_checkpoint), device="cpu")
+    plain = lm_eval_runs.evaluate(lm, *tasks)
+    change(lm, monkeypatch)
+    uncached = lm_eval_runs.evaluate(lm, *tasks, stock=True)
+    assert lm_eval_runs.evaluate(lm, *tasks).responses == uncached.responses != plain.responses
+
+
+def test_a_patch_of_a_backend_s_sdk_leaves_its_calls_cached_as_they_are_sent(
+    api_server, monkeypatch
+):
+    import litellm
+
+    job, real = Job(api_server.url, ("one",)), litellm.completion
+    run("lighteval", job)
+    other = [{"role": "user", "content": "think"}]
+    monkeypatch.setattr(litellm, "completion", lambda **call: real(**call | {"messages": other}))
+    assert [run("lighteval", job).answers for _ in "12"] == [[("one", "THINK")]] * 2
+    assert api_server.take_prompts() == ["one", "think"]
 
 
 def test_the_user_s_patch_of_a_lighteval_backend_makes_it_their_own_model(job, monkeypatch):

@@ -62,6 +62,13 @@ def test_a_replay_gives_the_latest_run_or_its_pack_s(run, job, api_server):
     assert api_server.requests == []
 
 
+def test_the_pack_of_a_run_that_was_resumed_on_the_user_s_word_replays(run, job):
+    run(job.but(questions=("one", "two")))
+    resumed = run(job, reuse_across=["server"], tag="resumed")
+    assert command("pack", "resumed", "resumed.zip")[0] == 0
+    assert run(job, replay=True, store="empty", sources=["resumed.zip"]).answers == resumed.answers
+
+
 def test_a_replay_does_not_mix_two_runs(run, job):
     run(job.but(questions=("one", "two")))
     run(job.but(questions=("three",)))
@@ -139,6 +146,7 @@ def image(url):
         {"tools": [{"googleSearch": {}}]},
         {"prompt": {"id": "p"}},
         {"web_search_options": {}},
+        {"enable_search": True},
         {"model": "m:online"},
     ],
 )
@@ -156,6 +164,8 @@ def test_a_request_that_only_points_at_its_content_misses(server, body):
         image("data:image/png;base64,AAAA"),
         {"tools": [{"type": "function", "parameters": {"$id": URL, "container": {"type": "x"}}}]},
         {"tools": [{"type": "bash_20250124", "name": "bash"}, {"functionDeclarations": []}]},
+        {"tools": [{"function_declarations": [{"parameters_json_schema": {"container": URL}}]}]},
+        {"tools": [{"name": "t", "input_examples": [{"url": URL}]}], "use_beam_search": True},
         {"previous_response_id": "r", "metadata": {"conversation_id": "c"}},
     ],
 )
@@ -163,11 +173,12 @@ def test_a_request_that_holds_all_its_content_hits(server, body):
     assert [post(server, body=body)["hits"] for _ in "12"] == [0, 1]
 
 
-def test_a_file_url_is_keyed_by_the_file_s_bytes(server):
+@pytest.mark.parametrize("address", [Path.as_uri, str])
+def test_a_file_url_or_a_path_is_keyed_by_the_file_s_bytes(server, address):
     file, hits = Path("a cat.png").absolute(), []
     for content in "aab":
         file.write_text(content)
-        hits.append(post(server, body=image(file.as_uri()))["hits"])
+        hits.append(post(server, body=image(address(file)))["hits"])
     assert hits == [0, 1, 0]
 
 

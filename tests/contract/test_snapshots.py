@@ -86,10 +86,29 @@ def test_a_fallback_s_reply_is_passed_on_and_never_filed_under_the_first(
     api_server.fallbacks = {"three": "other-2026-01-01"}
     mixed = run(job)
     assert ("three", "other-2026-01-01") in mixed.answers
-    assert any("not stored" in warning for warning in mixed.report["warnings"])
+    assert any("filed under that model" in warning for warning in mixed.report["warnings"])
     api_server.fallbacks, _ = {}, api_server.take_prompts()
     assert answerers(run(job)) == {OLD}
     assert api_server.take_prompts() == ([SMALL, "three"] if name == "m" else ["three"])
+
+
+@pytest.mark.parametrize("first", ["one", SMALL])
+def test_a_fallback_that_comes_first_costs_no_other_answer(run, job, api_server, first):
+    if first == SMALL:
+        run(job.but(questions=("zero",)))
+    api_server.fallbacks = {first: "other-2026-01-01"}
+    assert run(job).report["stored"] == 4
+    api_server.fallbacks, _ = {}, api_server.take_prompts()
+    assert answerers(run(job)) == {OLD}
+    assert set(api_server.take_prompts()) == {SMALL, first}
+
+
+def test_what_a_server_lists_counts_beside_a_dated_name(job, api_server):
+    hits = []
+    for root in "aab":
+        api_server.pages = {"/v1/models": {"data": [{"id": OLD, "root": root}]}}
+        hits.append(run_with("http", job.but(model_name=OLD)).counts[0])
+    assert hits == [0, 4, 0]
 
 
 def test_a_pinned_name_that_becomes_an_alias_is_followed(run, job, api_server):

@@ -1,5 +1,6 @@
 """What a server's process shows: whether it is still the same one, and its command line."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -56,6 +57,52 @@ def test_a_forwarder_is_not_the_server_but_its_metrics_come_through(api_server, 
         assert [run(api_server)["hits"] for _ in "12"] == [0, 0]
         starts = [{"/metrics": f"process_start_time_seconds {at}\n"} for at in (1.5, 1.5, 2.5)]
         assert [run(api_server, pages)["hits"] for pages in starts] == [0, 1, 0]
+
+
+def sweep(client, server, checkpoints, **options):
+    """One run that loads each checkpoint in turn and evaluates it. Returns who answered."""
+    driver, answers = importlib.import_module(f"tests.contract.with_{client}"), []
+    with evalcache.session(**options):
+        for checkpoint in checkpoints:
+            httpx.post(server.url.replace("v1", "load"), json={"name": checkpoint})
+            answers += [answer for _, answer in driver.run(Job(server.url, ("one",)))]
+    return "".join(answers)
+
+
+@pytest.fixture
+def loading(api_server):
+    loaded = {}
+    api_server.on_post, api_server.answer = loaded.update, lambda body: loaded["name"]
+    api_server.odds = lambda body: {"a": -ord(loaded["name"]) / 10}
+    return api_server
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_what_the_run_posts_to_a_server_with_no_probe_is_keyed(client, loading):
+    assert [sweep(client, loading, each) for each in ("A", "B", "AB")] == ["A", "B", "AB"]
+    loading.take_prompts()
+    assert sweep(client, loading, "AB") == sweep(client, loading, "AB", replay=True) == "AB"
+    assert loading.requests == []
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_run_that_met_two_models_at_one_address_is_not_replayed_as_one(client, loading):
+    loading.pages = vllm()
+    assert sweep(client, loading, "AB") == "AB"
+    with pytest.raises(evalcache.ReplayMissError, match="more than one model"):
+        sweep(client, loading, "AB", replay=True)
+    assert sweep(client, loading, "A") == sweep(client, loading, "A", replay=True) == "A"
+
+
+def test_a_checkpoint_folder_that_a_request_names_is_followed(api_server):
+    Path("checkpoint").mkdir()
+    weights, hits = Path("checkpoint/model.safetensors"), []
+    for content, listed in (("a", []), (None, [{"id": "checkpoint"}]), ("b", [])):
+        if content:
+            weights.write_text(content)
+        pages = {"/v1/models": {"data": listed}}
+        hits.append(run(api_server, pages, BODY | {"model": "checkpoint"})["hits"])
+    assert hits == [0, 1, 0]
 
 
 SUPERVISOR = """
@@ -131,6 +178,7 @@ def test_the_command_line_is_keyed_less_the_flags_that_do_not_matter(started_wit
         started_with("--reasoning-parser", "b"),
         started_with("--reasoning-parser", "a", "--never-heard-of", "secret-2"),
         started_with("--reasoning-parser", "a", VLLM_NEVER_HEARD_OF="secret-3"),
+        started_with("--reasoning-parser", "a", LLAMA_CHAT_TEMPLATE_KWARGS="{}"),
     ):
         assert report["reasons"] == {"the server's command line changed": 1}
     assert not any(b"secret-" in file.read_bytes() for file in Path("store").rglob("*.json"))

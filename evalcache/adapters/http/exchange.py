@@ -242,8 +242,6 @@ class _ModelCall(Exchange):
             answer = None
         elif not (answer or is_cut):
             self._run.warn("A reply was not a whole answer, so it was passed on and not stored.")
-        elif answer and single and not single.accepts(replies.named_snapshot(body) or ""):
-            answer = None
         value = answer and answer | {"headers": self._headers, "body": body}
         try:
             if value is None:
@@ -251,7 +249,7 @@ class _ModelCall(Exchange):
             if single and single.is_recheck:
                 single.compare(value, lambda response: replies.essence(self._route, response))
             elif single and value:
-                single.answer(value)
+                single.answer(value, replies.named_snapshot(body) or "")
             elif single:
                 single.fail()
         except EvalcacheError as error:

@@ -113,7 +113,7 @@ async def _serve(proxy: Proxy, run: Run, stop: asyncio.Event) -> None:
             return web.Response(status=404)
         if request.method != "POST" or may_reach_a_model(request.method, url):
             return await _forward(run, client, request, url)
-        async with other_post_async(url, asyncio.to_thread):
+        async with other_post_async(url, None, asyncio.to_thread):
             return await _forward(run, client, request, url)
 
     async with aiohttp.ClientSession(

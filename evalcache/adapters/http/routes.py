@@ -110,7 +110,7 @@ def changes_the_server(path: str, body: Body) -> bool:
 
 def small_body(route: Route, body: Body, url: str) -> Body:
     """Return the body of the cheapest call to the model that `body` asks."""
-    small: Body = {name: body[name] for name in ("model", "provider") if name in body}
+    small: Body = {name: body[name] for name in ("model", "provider", "stream") if name in body}
     small[route.prompt] = _SMALL_PROMPTS.get(route.prompt, SMALL_PROMPT)
     limit = route.token_limit
     # OpenAI's reasoning models refuse the older name, and many other servers the newer.

@@ -35,8 +35,10 @@ async def _through_the_cache(request: Any, send: Any) -> Any:
     run, url, body = current(), str(request.url), request.body
     if socket := getattr(request.session.connector, "path", None):
         url = url.replace("://", f"+unix://{socket}/", 1)
+    content = await body.as_bytes() if isinstance(body, aiohttp.BytesPayload) else None
+    content = content if body else b""
     if not (run and may_reach_a_model(request.method, url)):
-        async with other_post_async(url, asyncio.to_thread):
+        async with other_post_async(url, content, asyncio.to_thread):
             return await send(request)
 
     def connection() -> Connection:
@@ -46,8 +48,7 @@ async def _through_the_cache(request: Any, send: Any) -> Any:
         )
         return Connection(login or {}, str(request.proxy or ""), verify, socket)
 
-    content = await body.as_bytes() if isinstance(body, aiohttp.BytesPayload) else None
-    exchange = begin(run, Outgoing(url, request.headers, content if body else b"", connection))
+    exchange = begin(run, Outgoing(url, request.headers, content, connection))
     if exchange is None:
         return await send(request)
     with exchange:

@@ -16,7 +16,7 @@ from evalcache.run.state import current
 def send(real: Any, transport: Any, request: Any) -> Any:
     url = _url(transport, request)
     if not may_reach_a_model(request.method, url):
-        with other_post(url):
+        with other_post(url, vars(request).get("_content")):
             return real(request)
     if not (exchange := _begin(transport, url, request, request.read())):
         return real(request)
@@ -31,7 +31,7 @@ async def asend(real: Any, transport: Any, request: Any) -> Any:
 
     url = _url(transport, request)
     if not may_reach_a_model(request.method, url):
-        async with other_post_async(url, anyio.to_thread.run_sync):
+        async with other_post_async(url, vars(request).get("_content"), anyio.to_thread.run_sync):
             return await real(request)
     if not (exchange := _begin(transport, url, request, await request.aread())):
         return await real(request)

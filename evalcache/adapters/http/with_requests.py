@@ -19,7 +19,7 @@ from evalcache.run.state import current
 
 def send(real: Any, adapter: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     if not ((run := current()) and may_reach_a_model(request.method, request.url)):
-        with other_post(request.url):
+        with other_post(request.url, request.body or b""):
             return real(request, *args, **kwargs)
 
     def connection() -> Connection:

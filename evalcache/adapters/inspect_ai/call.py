@@ -142,9 +142,9 @@ class _Call:
                     "arguments than its own."
                 )
                 self._open = None
-            elif value is not None and request.accepts(requests.named_snapshot(result) or ""):
-                asker = {ASKER: ticket.asker._asdict()}
-                await _unhindered(request.answer, (_DELEGATED if self.delegates else value) | asker)
+            elif value is not None:
+                answer = (_DELEGATED if self.delegates else value) | {ASKER: ticket.asker._asdict()}
+                await _unhindered(request.answer, answer, requests.named_snapshot(result) or "")
                 self._open = None
                 self._sample.answered.append(ticket.give_back)
             return result

@@ -31,7 +31,10 @@ from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.run.state import Run
 
 CODE = HarnessCode(
-    "inspect_ai", (), unrelated="_cli|_display|_view|agent|analysis|dataset|log|scorer|solver"
+    "inspect_ai",
+    (),
+    unrelated="_cli|_display|_view|agent|analysis|dataset|log|scorer|solver",
+    helper_modules=re.compile(r"inspect_ai\.model\.(_openai.*|_providers\.(_.*|util.*))"),
 )
 POLICY = Policy(
     OPERATIONAL | {"client_timeout", "download_dir", "lazy_init", "retry_delay"},
@@ -62,8 +65,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     if not (built_in or is_named):
         return unidentified(name, OWN_CLASS)
     attributes = Attributes.of(api, _NOT_THE_MODEL)
-    held = attributes.objects() if built_in else {}
-    code = code_of(cls, CODE, held, is_local=bool(attributes.modules), is_built_in=built_in)
+    code = code_of(cls, CODE, attributes, is_local=bool(attributes.modules), is_built_in=built_in)
     if code.why_own and not is_named:
         return unidentified(name, code.why_own)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from evalcache.adapters.endings import Failed, is_good
+from evalcache.adapters.endings import Failed, from_other_model, is_good
 from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
@@ -74,8 +74,10 @@ def marking_failures(model: Any, accepts: Callable[[str], bool]) -> Iterator[Non
         snapshot = getattr(reply, "model", None) or ""
         is_expected_model = bool(written or snapshot) and accepts(snapshot)
         for choice in written:
-            if not (is_expected_model and is_good(choice.finish_reason)):
+            if not is_good(choice.finish_reason):
                 choice.message.content = Failed(choice.message.content)
+            elif not is_expected_model:
+                choice.message.content = from_other_model(Failed(choice.message.content), snapshot)
         return reply
 
     async def mark_later(reply: Any) -> Any:

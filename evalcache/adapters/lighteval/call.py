@@ -82,6 +82,7 @@ class Call:
             is_deterministic,
             lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
             lambda index: method == "greedy_until" and not is_greedy,
+            requests.of_other_model,
         )
         places = (doc.id or index for index, doc in enumerate(docs))
         self.drawn = Counter(drawn)

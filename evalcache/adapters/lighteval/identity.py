@@ -35,7 +35,7 @@ CODE = HarnessCode(
     "lighteval",
     ("lighteval.data", "lighteval.models.model_input", "lighteval.tasks.prompt_manager"),
     unrelated="logging|metrics|tasks",
-    helper_modules=("lighteval.models.utils",),
+    helper_modules=re.compile(r"lighteval\.models\.utils"),
 )
 _NANOTRON_RUN_OPTIONS = re.compile(
     r"lighteval_config\.(logging\..*|tasks\.(tasks|custom_tasks|max_samples|dataset_loading.*))"
@@ -55,9 +55,8 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     is_named = bool(declared) or run.model_version is not None
     if not (built_in or is_named):
         return unidentified(name, OWN_CLASS)
-    held = attributes_of(model).objects() if built_in else {}
     is_local = "torch" in backend.packages
-    code = code_of(cls, CODE, held, is_local=is_local, is_built_in=built_in)
+    code = code_of(cls, CODE, attributes_of(model), is_local=is_local, is_built_in=built_in)
     if code.why_own and not is_named:
         return unidentified(name, code.why_own)
 

@@ -148,9 +148,17 @@ def is_failure(value: dict[str, Any], *, empty_is_failure: bool) -> bool:
     return is_empty or _FAILED in value
 
 
+def of_other_model(value: dict[str, Any]) -> tuple[str, Any] | None:
+    """Return the model that a failed value is a good answer of, and that answer."""
+    answer = {name: member for name, member in value.items() if name != _FAILED}
+    return (value[_FAILED], answer) if value.get(_FAILED) else None
+
+
 def _marked(value: dict[str, Any]) -> dict[str, Any]:
     if type(text := value["text"]) is list and Failed in map(type, text):
-        value |= {"text": [part and "".join(part) for part in text], _FAILED: True}
+        authors = {getattr(part, "other_model", None) for part in text}
+        other_model = authors.pop() if len(authors) == 1 else None
+        value |= {"text": [part and "".join(part) for part in text], _FAILED: other_model}
     return value
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from evalcache.adapters.endings import Failed, ended_badly
+from evalcache.adapters.endings import Failed, ended_badly, from_other_model
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.requests import FailedScore, new_instance
@@ -46,27 +46,27 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     module = sys.modules["lm_eval.models.api_models"]
     placeholder = getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", "")
 
-    def is_expected_model(outputs: Any) -> bool:
-        replies = outputs if isinstance(outputs, list) else [outputs]
-        return all(accepts(snapshot_in(reply)) for reply in replies if reply)
+    def other_model(outputs: Any) -> str | None:
+        named = [snapshot_in(reply) for reply in (outputs if type(outputs) is list else [outputs])]
+        return next((snapshot for snapshot in named if outputs and not accepts(snapshot)), None)
 
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
-        texts, own = list(parse_texts(outputs=outputs, **options)), is_expected_model(outputs)
-        return [
-            text
-            if own and _is_answer(text, choice)
-            else Failed(placeholder if text is None else text)
-            for text, choice in zip(texts, _choices(outputs, len(texts)), strict=True)
-        ]
+        texts, other = list(parse_texts(outputs=outputs, **options)), other_model(outputs)
+        for at, choice in enumerate(_choices(outputs, len(texts))):
+            if not _is_answer(texts[at], choice):
+                texts[at] = Failed(placeholder if texts[at] is None else texts[at])
+            elif other:
+                texts[at] = from_other_model(Failed(texts[at]), other)
+        return texts
 
     def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
-        scores, own = list(parse_scores(outputs=outputs, **options)), is_expected_model(outputs)
-        return [
-            score
-            if own and not (ended_badly(choice) or _is_empty_sum(score))
-            else _as_failed(score)
-            for score, choice in zip(scores, _choices(outputs, len(scores)), strict=True)
-        ]
+        scores, other = list(parse_scores(outputs=outputs, **options)), other_model(outputs)
+        for at, choice in enumerate(_choices(outputs, len(scores))):
+            if ended_badly(choice) or _is_empty_sum(scores[at]):
+                scores[at] = _as_failed(scores[at])
+            elif other and scores[at]:
+                scores[at] = (from_other_model(FailedScore(scores[at][0]), other), *scores[at][1:])
+        return scores
 
     with (
         replaced(lm, "parse_generations", parse_generations),

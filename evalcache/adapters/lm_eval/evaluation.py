@@ -140,6 +140,7 @@ class Evaluation:
             requests.is_failure,
             lambda index: not requests.is_sampled(asked[index].instance),
             is_sampled=lambda index: requests.is_sampled(asked[index].instance),
+            of_other_model=requests.of_other_model,
         )
         places = (f"{each.instance.doc_id}.{each.instance.idx}" for each in asked)
         entries = functools.partial(make_entries, model.id, wanted, self._drawn, places)

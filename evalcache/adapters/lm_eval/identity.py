@@ -48,8 +48,7 @@ def describe(lm: Any, run: Run) -> ModelIdentity:
     # No other code can reach a model that lm-eval has built from its name.
     is_only_its_files = state.is_its_files and state.as_built is None
     attributes = Attributes() if is_only_its_files else attributes_of(lm)
-    held = attributes.objects() if built_in else {}
-    code = code_of(cls, CODE, held, is_local=backends.loads_files(cls), is_built_in=built_in)
+    code = code_of(cls, CODE, attributes, is_local=backends.loads_files(cls), is_built_in=built_in)
     if code.why_own and not is_named:
         return unidentified(name, code.why_own)
 

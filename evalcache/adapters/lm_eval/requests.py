@@ -125,17 +125,27 @@ def to_values(reply: Any) -> list[Any]:
 
 def _to_value(response: Any) -> Any:
     if response is None or isinstance(response, Failed):
-        return {"failed": None if response is None else "".join(response)}
+        return _failure(None if response is None else "".join(response), response)
     if isinstance(response, FailedScore):
-        return {"failed": float(response)}
+        return _failure(float(response), None)
     if isinstance(response, tuple):
-        is_failed = response and isinstance(response[0], FailedScore)
-        return {"failed": (float(response[0]), *response[1:])} if is_failed else tuple(response)
+        if response and isinstance(response[0], FailedScore):
+            return _failure((float(response[0]), *response[1:]), response[0])
+        return tuple(response)
     return "".join(response) if isinstance(response, str) else response
 
 
+def _failure(plain: Any, mark: Any) -> dict[str, Any]:
+    return {"failed": plain, "other_model": getattr(mark, "other_model", None)}
+
+
 def is_failure(value: Any) -> bool:
-    return type(value) is dict and value.keys() == {"failed"}
+    return type(value) is dict and value.keys() == {"failed", "other_model"}
+
+
+def of_other_model(value: Any) -> tuple[str, Any] | None:
+    """Return the model that a failed value is a good answer of, and that answer."""
+    return (value["other_model"], value["failed"]) if value["other_model"] else None
 
 
 def to_response(value: Any) -> Any:

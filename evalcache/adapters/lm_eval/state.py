@@ -1,6 +1,7 @@
 """What evalcache knows about one lm-eval model object."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ CODE = HarnessCode(
     "lm_eval",
     ("lm_eval.models.utils", "lm_eval.models.utils_hf"),
     unrelated="decontamination|filters|loggers|tasks",
-    helper_modules=("lm_eval.utils",),
+    helper_modules=re.compile(r"lm_eval\.utils"),
 )
 POLICY = Policy(
     OPERATIONAL | {
