@@ -1,0 +1,44 @@
+"""Renders a template to one HTML file that opens offline and loads nothing."""
+
+import base64
+import hashlib
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+
+def render(package: str, name: str, **values: Any) -> bytes:
+    """Renders NAME.html from the package's `templates` folder, with NAME.css and NAME.js inside.
+
+    The template extends `base.html`. The page's Content-Security-Policy allows just that style and
+    that script, so a template cannot use `style` attributes or event handlers.
+    """
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in (package, __package__)])
+    environment = jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+    environment.filters.update(number="{:,}".format, percent="{:.1%}".format)
+
+    def source(file: str) -> Markup:
+        return Markup(loader.get_source(environment, file)[0])
+
+    style, script = source("base.css") + source(f"{name}.css"), source(f"{name}.js")
+    policy = (
+        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    page = environment.get_template(f"{name}.html").render(
+        values, style=style, script=script, policy=policy
+    )
+    # Data may hold a lone surrogate, which UTF-8 cannot.
+    return page.encode(errors="replace")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
