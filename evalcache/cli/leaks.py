@@ -7,6 +7,7 @@ import typer
 from evalcache.cli import options, output
 from evalcache.cli.help import Command
 from evalcache.errors import EvalcacheError
+from evalcache.leaks.options import Options, Sides
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TAKE_SEVERAL = (
@@ -66,8 +67,20 @@ def leaks(
     ] = None,
     eval_field: Annotated[Name, _option("--eval-field", "A,B", "Those of the eval sets.")] = None,
     id_field: Annotated[Name, _option("--id-field", "NAME", "Block on a shared id.")] = None,
+    train_id_field: Annotated[
+        Name, _option("--train-id-field", "NAME", "Its name in the training data.")
+    ] = None,
+    eval_id_field: Annotated[
+        Name, _option("--eval-id-field", "NAME", "Its name in the eval sets.")
+    ] = None,
     source_field: Annotated[
         Name, _option("--source-field", "NAME", "Block on a shared source document.")
+    ] = None,
+    train_source_field: Annotated[
+        Name, _option("--train-source-field", "NAME", "Its name in the training data.")
+    ] = None,
+    eval_source_field: Annotated[
+        Name, _option("--eval-source-field", "NAME", "Its name in the eval sets.")
     ] = None,
     tag_field: Annotated[
         Name, _option("--tag-field", "NAME", "Compare how common each tag is on the two sides.")
@@ -101,6 +114,7 @@ def leaks(
     write_clean: Annotated[
         Name, _option("--write-clean", "PATH", "A folder or file for the rows without leaks.")
     ] = None,
+    html: Annotated[Name, _option("--html", "FILE", "Write every finding to a page.")] = None,
     fail_on: Annotated[
         Several, _option("--fail-on", "KIND...", "The kinds that block, or all, or none.")
     ] = None,
@@ -131,7 +145,6 @@ def leaks(
     """
     from evalcache.cli.leaks_report import print_report
     from evalcache.leaks.gate import check
-    from evalcache.leaks.options import Options
 
     if not (evals or eval_run):
         raise EvalcacheError("Name the eval set with --eval PATH or --eval-run RUN.")
@@ -141,8 +154,10 @@ def leaks(
             evals or (),
             train_fields=_listed(train_field or field),
             eval_fields=_listed(eval_field or field),
-            id_field=id_field,
-            source_field=source_field,
+            id_field=_sides("id", train_id_field or id_field, eval_id_field or id_field),
+            source_field=_sides(
+                "source", train_source_field or source_field, eval_source_field or source_field
+            ),
             tag_field=tag_field,
             answer_field=answer_field,
             draws=draw or (),
@@ -155,6 +170,7 @@ def leaks(
             max_skew=max_skew,
             bos=bos,
             write_clean=write_clean,
+            html=html,
             jobs=jobs,
             ray=ray,
             tokenizer=tokenizer,
@@ -174,6 +190,17 @@ def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
 
     with recorded(store, name) as (record, stores):
         return [row | {"response": None} for row in records(placed_rows(record, stores))]
+
+
+def _sides(what: str, train: str | None, evals: str | None) -> Sides | None:
+    if train and evals:
+        return Sides(train, evals)
+    if train or evals:
+        missing = "eval" if train else "train"
+        raise EvalcacheError(
+            f"The {what} field is named for one side only. Add: --{missing}-{what}-field NAME"
+        )
+    return None
 
 
 def _listed(text: str | None) -> list[str]:

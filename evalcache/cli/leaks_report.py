@@ -3,12 +3,12 @@
 import itertools
 import shutil
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from evalcache.cli.output import line, wrapped
 from evalcache.leaks.options import LEAK_KINDS
+from evalcache.leaks.report.verdict import summary
 from evalcache.run.terminal import plural, printable, say
 
 _RANGES = _DUPLICATES = 3
@@ -134,14 +134,8 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _print_verdict(report: dict[str, Any]) -> None:
-    def counted(blocking: bool) -> str:
-        counts = Counter(f["kind"] for f in report["findings"] if f["blocking"] == blocking)
-        return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-
-    others = f" Not blocking: {counted(False)}." if counted(False) else ""
-    if report["passed"]:
-        wrapped(f"No blocking finding.{others}", "PASSED: ")
-        return
-    wrapped(f"{counted(True)}.{others}", "BLOCKED: ")
-    if not report["clean"] and any(each["leaked"] for each in report["evals"]):
+    # It is not wrapped, so that the line which a log's reader searches for says all of it.
+    line(f"{'PASSED' if report['passed'] else 'BLOCKED'}: {summary(report)}")
+    has_leaks = any(each["leaked"] for each in report["evals"])
+    if has_leaks and not (report["passed"] or report["clean"]):
         line("To write the training rows without the leaks, add: --write-clean FOLDER")

@@ -1,6 +1,5 @@
 """`evalcache leaks` from start to end. All that is quick to refuse is read before the scan."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from evalcache.errors import InputError
@@ -15,7 +14,7 @@ from evalcache.leaks.matching.scan import Scanner
 from evalcache.leaks.matching.training import Tally, Training
 from evalcache.leaks.options import Options
 from evalcache.leaks.paraphrase.judge import Paraphrases
-from evalcache.leaks.report import clean, findings
+from evalcache.leaks.report import clean, findings, page
 from evalcache.leaks.report.mirror import Mirror
 from evalcache.leaks.report.scores import read_scores
 from evalcache.leaks.report.verdict import Verdict
@@ -32,7 +31,15 @@ def check(options: Options) -> dict[str, Any]:
     training, sets = Training(options, decoder, warnings), find_sets(options, decoder, warnings)
     eval_sources = [source for each in sets for source in each.sources]
     _check_sources(training.sources, eval_sources, options, warnings)
-    target = _target(options, training, eval_sources)
+    inputs = [
+        *(s.path for s in [*training.sources, *eval_sources]),
+        *options.draws,
+        *options.scores,
+    ]
+    target = _target(options, training, inputs)
+    if options.html:
+        folders = [*options.train, *filter(None, [options.write_clean])]
+        page.check_target(options.html, inputs, folders)
     items = load_items(sets, options, decoder)
     draws, scores = read_draws(items, options, warnings), read_scores(items, options, warnings)
     paraphrases = Paraphrases(items, options.paraphrase_model) if options.paraphrase_model else None
@@ -62,8 +69,8 @@ def check(options: Options) -> dict[str, Any]:
         for each in sets
     ]
     verdict.add(findings.family_findings(options))
-    used = set().union(*(file.used for file in tally.files.values())) - set(options.label_fields)
-    return {
+    used = set().union(*(file.used for file in tally.files.values())) - set(options.train_labels)
+    report = {
         "passed": not any(finding["blocking"] for finding in verdict.findings),
         "fail_on": options.blocking,
         "train": {
@@ -79,13 +86,16 @@ def check(options: Options) -> dict[str, Any]:
         "warnings": list(dict.fromkeys(warnings)),
         "findings": verdict.findings,
     }
+    if options.html:
+        page.write(options.html, report, items, leaks)
+    return report
 
 
 def _reader(items: Items, options: Options, decoder: Decoder | None) -> Reader:
     expected = [name for each in items.sets for name in each.fields]
     # Room for an item's words, however they are spaced, wrapped and marked up.
     longest = max((sum(map(len, each.posed)) for each in items.parts), default=0)
-    return Reader(options.train_fields, options.label_fields, expected, 8 * longest, decoder)
+    return Reader(options.train_fields, options.train_labels, expected, 8 * longest, decoder)
 
 
 def _check_sources(
@@ -98,7 +108,7 @@ def _check_sources(
             f"{shards[0].path} holds tokens and {texts[0]} text, which cannot be compared as they "
             "are. Add: --tokenizer NAME"
         )
-    if shards and (options.label_fields or (options.paraphrase_model and not options.tokenizer)):
+    if shards and (options.train_labels or (options.paraphrase_model and not options.tokenizer)):
         raise InputError("Token shards have no fields and no text. Give the rows they came from.")
     if shards and not options.tokenizer:
         _check_marker(shards[0], shards[len(train)])
@@ -133,14 +143,11 @@ def _check_sets(items: Items, scanner: Scanner, options: Options, warnings: list
             warnings.append(f"Not checked, for lack of text: {rows} of {pool.name}.")
 
 
-def _target(
-    options: Options, training: Training, evals: Sequence[Source]
-) -> Source | Mirror | None:
+def _target(options: Options, training: Training, inputs: list[str]) -> Source | Mirror | None:
     if not options.write_clean:
         return None
     if clean.is_folder(options.write_clean):
         return Mirror.plan(options.write_clean, training)
-    inputs = [*(s.path for s in [*training.sources, *evals]), *options.draws, *options.scores]
     return clean.check_target(options.write_clean, training.sources, inputs)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.errors import EvalcacheError
 
@@ -13,14 +13,21 @@ KINDS = (*LEAK_KINDS, "tag_skew", "same_family", "duplicate")
 BLOCKING = LEAK_KINDS[:4]
 
 
+class Sides(NamedTuple):
+    """The names of one field in the training data and in the eval sets."""
+
+    train: str
+    eval: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     train: Sequence[str]
     evals: Sequence[str]
     train_fields: Sequence[str] = ()
     eval_fields: Sequence[str] = ()
-    id_field: str | None = None
-    source_field: str | None = None
+    id_field: Sides | None = None
+    source_field: Sides | None = None
     tag_field: str | None = None
     answer_field: str | None = None
     draws: Sequence[str] = ()
@@ -33,6 +40,7 @@ class Options:
     max_skew: float = 2
     bos: int | None = None
     write_clean: str | None = None
+    html: str | None = None
     jobs: int | None = None
     ray: str | None = None
     tokenizer: str | None = None
@@ -42,13 +50,23 @@ class Options:
     eval_runs: Mapping[str, Iterable[dict[str, Any]]] = dataclasses.field(default_factory=dict)
 
     @property
-    def shared_fields(self) -> dict[str, str]:
+    def shared_fields(self) -> dict[str, Sides]:
         fields = {"shared_id": self.id_field, "shared_source": self.source_field}
         return {kind: name for kind, name in fields.items() if name}
 
     @property
-    def label_fields(self) -> list[str]:
-        return [*self.shared_fields.values(), *filter(None, [self.tag_field])]
+    def train_labels(self) -> list[str]:
+        """The fields with ids, sources and tags, which are not text."""
+        return [*(n.train for n in self.shared_fields.values()), *filter(None, [self.tag_field])]
+
+    @property
+    def eval_labels(self) -> list[str]:
+        return [*(n.eval for n in self.shared_fields.values()), *filter(None, [self.tag_field])]
+
+    @property
+    def eval_ids(self) -> list[str]:
+        """The field by which draws and scores may name an item, if there is one."""
+        return [self.id_field.eval] if self.id_field else []
 
     @property
     def blocking(self) -> list[str]:

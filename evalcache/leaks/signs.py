@@ -1,54 +1,201 @@
-"""The operators between words, which tell `2 + 3` from `2 - 3`.
+"""The symbols between words, which tell `2 + 3` from `2 - 3`, and `( [` from `< <`.
 
-Copies gain and lose punctuation, so the search ignores it. A copy is ruled out only afterwards,
-where both texts have an operator in one place and those differ, or one has a negative number.
+Copies gain and lose punctuation, so the search goes by words alone. A copy is ruled out afterwards,
+gap by gap. As a rule it may have more or fewer symbols than the item, but no others. Where symbols
+are all that tells the item from others of its set, it must have just those.
 """
 
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 
-from evalcache.leaks.markup import unmarked
-from evalcache.leaks.words import folded
+from evalcache.leaks.markup import TAG, is_formatting, unescaped
+from evalcache.leaks.words import Located
 
-# Control characters stand in for those that ASCII lacks, as they part words too.
+# A mark is one symbol, one tag or a line break.
+Marks = tuple[str, ...]
+# For the number of a gap, the marks that a copy must keep there.
+Telling = Mapping[int, frozenset[str]]
+
 _SPELLINGS = {
-    "<=": "\1", "\u2264": "\1", ">=": "\2", "\u2265": "\2", "!=": "\3", "\u2260": "\3",
-    "\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*", "\u00f7": "/",
+    "<=": "\u2264", ">=": "\u2265", "!=": "\u2260", "->": "\u2192", "=>": "\u2192",
+    "\u21d2": "\u2192", "+/-": "\u00b1", "\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*",
+    "\u22c5": "*", "\u00f7": "/", "\u2044": "/", "\u2018": "'", "\u2019": "'", "\u201c": '"',
+    "\u201d": '"', "\ufe0f": "", "\\(": "", "\\)": "", "\\[": "", "\\]": "",
 }  # fmt: skip
-_OPERATORS = "-+*/=<>^%\1\2\3"
-_MINUS, _NEGATIVE = 1, 1 << len(_OPERATORS)
-_SPELLING = re.compile("|".join(_SPELLINGS))
-_has_operator = re.compile(f"[{_OPERATORS}]").search
-_WORD = re.compile("([A-Za-z0-9\x80-\U0010ffff]+)")
+_MARK = re.compile("|".join([TAG.pattern, r"<\||\|>", *map(re.escape, _SPELLINGS), r"\n|\S"]))
+_PUNCTUATION = ".,;:!?\u3001\u3002"
+_BRACKETS = frozenset("()[]{}<>")
+# These end what belongs to a copy, unless its item is about them.
+_BREAKS = frozenset(["\n", '"', "'", "`", ":", "=", "\u2192", "|", "<|", "|>"])
+_BLANK = re.compile(r"\(\)|_+|\.\.\.")
+# The bracket that closes a label before a copy, and the one that opens a label after it.
+_LABEL_BEFORE, _LABEL_AFTER = re.compile(r"^[)\]]"), re.compile(r"(?:(?<=\s)[(\[]|\[/)\Z")
+_FIGURE_MARKS = _FEWEST_NUMBERS = 3
 
 
-def signs_of(text: str) -> list[int]:
-    """For each word, a set of bits for the operators before it. Empty if the text has none."""
-    text = _SPELLING.sub(lambda found: _SPELLINGS[found[0]], unmarked(text))
-    if not _has_operator(text):
-        return []
-    parts = _WORD.split(" " + folded(text))
-    return [
-        _bits(gap, word[0].isdigit()) for gap, word in zip(parts[::2], parts[1::2], strict=False)
-    ]
+@functools.lru_cache(maxsize=1 << 14)
+def _marks(gap: str) -> Marks:
+    """The punctuation that closes the word before the gap is left out."""
+    plain = unicodedata.normalize("NFKC", unescaped(gap)).lstrip(_PUNCTUATION)
+    found = ("".join(mark[0].lower().split(" ")) for mark in _MARK.finditer(plain))
+    return tuple(filter(None, (_SPELLINGS.get(mark, mark) for mark in found)))
 
 
-@functools.lru_cache(maxsize=4096)
-def _bits(gap: str, is_before_number: bool) -> int:
-    is_negative = is_before_number and gap.endswith("-") and gap[-2:-1] not in ("", "-", ")")
-    return sum(1 << n for n, sign in enumerate(_OPERATORS) if sign in gap) | _NEGATIVE * is_negative
+@functools.lru_cache(maxsize=1 << 14)
+def _kind(mark: str) -> str:
+    """Signs of one kind can stand in for each other. Empty for what only lays a text out."""
+    if mark[1:]:
+        name = re.match(r"</?([a-z][\w:-]*)", mark)
+        return "tag" if name and not is_formatting(name[1]) else ""
+    if mark in "-*/^%&" or unicodedata.category(mark) == "Sm":
+        return "operator"
+    if mark in _BRACKETS:
+        return "bracket"
+    return "symbol" if unicodedata.category(mark) == "So" else ""
 
 
-def agree(item: Sequence[int], copy: Sequence[int]) -> bool:
-    """Whether the same words say the same. What stands before a copy is none of its own."""
-    size = max(len(item), len(copy))
-    for place, (ours, theirs) in enumerate(
-        zip(item or [0] * size, copy or [0] * size, strict=True)
-    ):
-        if ours != theirs and (place or ours & _NEGATIVE):
-            if ours & ~theirs & ~_NEGATIVE and theirs & ~ours & ~_NEGATIVE:
-                return False
-            if (ours | theirs) & _NEGATIVE and not ours & theirs & _MINUS:
-                return False
-    return True
+def _signs(gap: str) -> Marks:
+    """The brackets of a label such as "(A)" are left out, as copies write those in many ways."""
+    return tuple(filter(_kind, _marks(re.sub(r"^[)\]](?=\s)|(?<=\n)[(\[]\Z", "", gap))))
+
+
+def _has_a_sign(gaps: Iterable[str]) -> bool:
+    return any(_kind(mark) for gap in gaps for mark in _marks(gap))
+
+
+def count_signs(text: str) -> int:
+    return sum(len(_signs(gap)) for gap in Located(text).gaps)
+
+
+def outline(text: str) -> tuple[Marks, ...]:
+    """For each gap, the marks that would set this text apart from another with its words."""
+    return tuple(map(_outline, Located(text).gaps))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _outline(gap: str) -> Marks:
+    marks = tuple(mark for mark in _marks(gap) if mark not in ("\n", '"', "'", "`"))
+    if gap == "-" or _BLANK.fullmatch("".join(marks).strip(_PUNCTUATION) or "".join(marks)):
+        return ()
+    # In a maze or in Morse code, even full stops count.
+    if len(marks) >= _FIGURE_MARKS:
+        return marks
+    return tuple(mark for mark in marks if _kind(mark) or mark[1:])
+
+
+def telling(outlines: Iterable[tuple[Marks, ...]]) -> dict[int, frozenset[str]]:
+    """The gaps in which texts with the same words differ, each with the marks that they have."""
+    gaps = enumerate(map(set, zip(*outlines, strict=True)))
+    return {place: frozenset().union(*forms) for place, forms in gaps if len(forms) > 1}
+
+
+class Signs:
+    """The symbols of one text of an item."""
+
+    def __init__(self, text: str, telling: Telling, answer: str = "") -> None:
+        """A copy may go on with the `answer`, which can be made of the same symbols."""
+        located = Located(text)
+        self._gaps, self._answer = located.gaps, f" {answer}\n"
+        self._numbers = {n for n, start in enumerate(located.starts) if text[start].isdigit()}
+        self._telling, last = dict(telling), len(located.starts)
+        # Symbols after a last colon are what the text asks about.
+        figure = _outline(self._gaps[-1]) if self._gaps[-1].startswith((":", "\uff1a")) else ()
+        if sum(map(bool, map(_kind, figure))) > 1:
+            self._telling.setdefault(last, frozenset(figure))
+        # A row of numbers says nothing without its signs.
+        is_numbers = len(self._numbers) == last >= _FEWEST_NUMBERS
+        self._needs_a_sign = is_numbers and _has_a_sign(self._gaps)
+
+    def agree(self, gaps: Sequence[str]) -> bool:
+        """Whether the same words, with these gaps before, between and after them, are a copy."""
+        if not all(self._is_kept(place, gaps[place]) for place in self._telling):
+            return False
+        if self._needs_a_sign and not _has_a_sign(gaps):
+            return False
+        return not any(
+            self._conflicts(place, gap)
+            for place, gap in enumerate(gaps)
+            if gap != self._gaps[place]
+        )
+
+    def _is_kept(self, place: int, gap: str) -> bool:
+        alphabet = self._telling[place]
+        ours = _figure(self._gaps[place], alphabet)
+        if place == 0:
+            runs = _runs(_LABEL_BEFORE.sub("", gap), alphabet)
+            return ours[::-1] in itertools.accumulate(run[::-1] for run in reversed(runs))
+        if place < len(self._gaps) - 1:
+            return ours == _figure(gap, alphabet)
+        endings = set(itertools.accumulate(_runs(_LABEL_AFTER.sub("", gap), alphabet)))
+        return ours in endings or ours + _figure(self._answer, alphabet) in endings
+
+    def _conflicts(self, place: int, theirs: str) -> bool:
+        ours = self._gaps[place]
+        if place in self._numbers:
+            # A dash before a copy may be a bullet.
+            is_negative = _is_minus(ours) or (place > 0 and _is_minus(theirs))
+            if is_negative and not ("-" in _marks(ours) and "-" in _marks(theirs)):
+                return True
+        if 0 < place < len(self._gaps) - 1:
+            return _are_other_signs(ours, theirs) or _group_otherwise(ours, theirs)
+        # At either end, only what is on the same line and inside the same quotes counts.
+        near = [re.split(r"""[\n"']|\\n""", gap)[0 if place else -1] for gap in (ours, theirs)]
+        return _are_other_signs(*near)
+
+
+def has_figure(gaps: Iterable[str], figure: str) -> bool:
+    """Whether a text without words, such as a row of brackets, stands whole in one of the gaps."""
+    alphabet = frozenset(itertools.chain(*outline(figure)))
+    ours = _figure(f"\n{figure}", alphabet)
+    return any(
+        ours in itertools.accumulate(runs[first:])
+        for runs in (_runs(_LABEL_AFTER.sub("", gap), alphabet) for gap in gaps)
+        for first in range(len(runs))
+    )
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _runs(gap: str, alphabet: frozenset[str]) -> tuple[Marks, ...]:
+    """The signs and the marks of the alphabet, from each break to the next."""
+    runs: list[list[str]] = [[]]
+    for mark in _marks(gap):
+        if mark not in alphabet and (mark in _BREAKS or mark[1:]):
+            runs.append([])
+        elif mark in alphabet or (_kind(mark) and mark != "*"):  # Asterisks are often emphasis.
+            runs[-1].append(mark)
+    return tuple(map(tuple, runs))
+
+
+def _figure(gap: str, alphabet: frozenset[str]) -> Marks:
+    return tuple(itertools.chain(*_runs(gap, alphabet)))
+
+
+def _is_minus(gap: str) -> bool:
+    """Whether the gap makes the number after it negative, as a hyphen or a subtraction does not."""
+    return bool(re.search("[^-)][-\u2212\u2013]\\Z", TAG.sub("", unescaped(gap))))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _are_other_signs(ours: str, theirs: str) -> bool:
+    """Whether, in some kind of sign, neither gap is the other with signs left out."""
+    for kind in ("operator", "bracket", "symbol", "tag"):
+        # An angle is an operator and a bracket.
+        also = _BRACKETS if kind == "bracket" else ()
+        fewer, more = sorted(
+            ([s for s in _signs(gap) if _kind(s) == kind or s in also] for gap in (ours, theirs)),
+            key=len,
+        )
+        remaining = iter(more)
+        if not all(sign in remaining for sign in fewer):
+            return True
+    return False
+
+
+def _group_otherwise(*gaps: str) -> bool:
+    """Whether both gaps have an operator, with other parentheses, as in `(2 + 3) * 4`."""
+    marks = list(map(_marks, gaps))
+    are_formulas = all("\n" not in each and "operator" in map(_kind, each) for each in marks)
+    return are_formulas and len({(each.count("("), each.count(")")) for each in marks}) > 1

@@ -1,5 +1,6 @@
 """Text as an array with one number for each word, whatever its case, spacing and punctuation."""
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -10,7 +11,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from evalcache.leaks.markup import unmarked
+from evalcache.leaks.markup import traced, unmarked
 
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.intp]
@@ -23,7 +24,7 @@ LONG_WORDS, GRAM = 13, 5
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 has_unspaced = re.compile(f"[{_UNSPACED}]").search
 _is_han = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]").match
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_WORD = re.compile("[A-Za-z0-9\x80-\U0010ffff]+")
 _ASCII = bytes(range(128))
 _FEW_CHARACTERS = 24
 _FOLDED_AT_ONCE = 2000
@@ -34,7 +35,6 @@ _BYTES = bytes(
 )
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_EXCERPT = 300
 
 
 class _Folding(dict[int, str]):
@@ -90,6 +90,31 @@ def folded(text: str) -> str:
 
 def words_of(text: str) -> list[str]:
     return folded(unmarked(text)).encode().translate(_BYTES).decode().split()
+
+
+class Located:
+    """Where each word of a text starts and ends, in the text as it was given."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        plain, origins = traced(text)
+        found = map(re.Match.span, _WORD.finditer(folded(plain)))
+        starts, ends = np.fromiter(itertools.chain.from_iterable(found), np.intp).reshape(-1, 2).T
+        if not plain.isascii():  # One character may fold to several, or to none.
+            sizes = list(map(len, map(_FOLDING.__getitem__, map(ord, plain))))
+            unfolded = np.repeat(np.arange(len(plain)), sizes)
+            starts, ends = unfolded[starts], unfolded[ends - 1] + 1
+        self.starts: list[int] = origins[starts].tolist()
+        self.ends: list[int] = origins[ends].tolist()
+
+    @functools.cached_property
+    def gaps(self) -> list[str]:
+        """What stands before each word, and after the last. A line break stands for either end."""
+        bounds = zip([0, *self.ends], [*self.starts, len(self.text)], strict=True)
+        gaps = [self.text[start:end] for start, end in bounds]
+        gaps[0] = "\n" + gaps[0]
+        gaps[-1] += "\n"
+        return gaps
 
 
 def length_in_words(text: str) -> float:
@@ -164,12 +189,3 @@ def ranges(starts: Places, sizes: Places) -> Places:
     ends = np.cumsum(sizes)
     places: Places = np.repeat(starts - ends + sizes, sizes)
     return places + np.arange(len(places))
-
-
-def excerpt(text: str, from_word: int = 0) -> str:
-    """A short piece of a text, from about that word on."""
-    text = unmarked(text) if from_word else text
-    found = next(itertools.islice(_WORD.finditer(text), from_word, None), None)
-    start = found.start() if found and from_word else 0
-    before, after = "... " * (start > 0), " ..." * (len(text) > start + _EXCERPT)
-    return before + text[start : start + _EXCERPT] + after

@@ -11,7 +11,7 @@ import datasets
 import pytest
 
 from evalcache.leaks import workers
-from evalcache.leaks.inputs import storage
+from evalcache.leaks.inputs import blocks, storage
 from evalcache.leaks.inputs.storage import zstd
 from tests.leaks.test_inputs import EXPECTED, FORMS, ITEMS, TRAIN, jsonl, write
 from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
@@ -81,6 +81,34 @@ def test_what_stands_beside_the_rows_of_a_json_file_is_searched_too():
     report = leaks("a.json", ITEMS, "--write-clean", "out")
     assert (found(report), report["train"]["rows"]) == ([("exact", 2, 1)], 1)
     assert json.loads(Path("out/a.json").read_text()) == [{"text": TRAIN[0]}]
+
+
+def test_a_source_file_is_one_document():
+    comment = "\n".join(f"// {word}" for word in ITEMS[2].split())
+    write("repo/src/solve.py", f'\ufeffdef solve():\r\n    """{ITEMS[1]}"""\r\n    return 1\r\n')
+    write("repo/src/Main.TS", f"{comment}\nlet x = 1;")
+    write("repo/lib.rs.gz", gzip.compress(f"// {ITEMS[3]}".encode()))
+    kept = {"Makefile": "all:\n\ttrue\n", "src/__init__.py": "", "src/empty.c": "{}"}
+    for name, content in kept.items():
+        write(f"repo/{name}", content)
+    report = leaks("repo", ITEMS, "--write-clean", "out")
+    assert [(f["eval_id"], f["train_file"], f["train_row"]) for f in report["findings"]] == [
+        (1, "repo/src/solve.py", 0),
+        (2, "repo/src/Main.TS", 0),
+        (3, "repo/lib.rs.gz", 0),
+    ]
+    assert (report["train"]["rows"], report["warnings"]) == (5, [])
+    files = (path for path in Path("out").rglob("[!.]*") if path.is_file())
+    assert {path.relative_to("out").as_posix(): path.read_text() for path in files} == kept
+    assert leaks("repo", ITEMS, "--write-clean", "rows.jsonl")["clean"]["rows"] == 2
+    assert json.loads(Path("rows.jsonl").read_text().splitlines()[0]) == {"text": kept["Makefile"]}
+
+
+def test_a_source_file_that_is_not_text_or_is_too_long_is_refused(monkeypatch):
+    assert "not UTF-8" in refusal(write("old.c", "/* caf\u00e9 */".encode("latin-1")))
+    assert "does not tell its format" in refusal(write("rows.jsonl.1", jsonl(TRAIN)))
+    monkeypatch.setattr(blocks, "LONGEST_LINE", 2000)
+    assert "one document of over" in refusal(write("long.sql", "select 1;\n" * 300))
 
 
 def test_zstd_with_a_long_window():

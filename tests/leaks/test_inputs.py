@@ -156,7 +156,7 @@ BAD = {
     "open-quote.csv": ('text,n\n"a,1\nb,2', "line 3"),
     "ragged.csv": ("text,n\na,1\nb,2\nc,d,3", "line 4"),
     "splits.json": (json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}), "train, test"),
-    "sheet.xlsx": ("PK", "does not tell its format"),
+    "sheet.ods": ("PK", "does not tell its format"),
 }
 
 

@@ -159,6 +159,19 @@ def test_ids_and_sources_count_only_when_asked():
     assert found(report) == [("shared_id", "7", 0), ("shared_source", "x", 0)]
 
 
+def test_ids_and_sources_may_have_other_names_on_each_side():
+    train = [{"uid": 7, "url": "a", "text": OTHERS[0]}, {"uid": 8, "url": "b", "text": OTHERS[1]}]
+    evals = [{"key": "8", "doc": "c", "text": ITEMS[0]}, {"key": "9", "doc": "a", "text": ITEMS[1]}]
+    ids = "--train-id-field", "uid", "--eval-id-field", "key"
+    sources = "--source-field", "doc", "--train-source-field", "url"
+    Path("draw.txt").write_text("9")
+    report = leaks(train, evals, *ids, *sources, "--draw", "draw.txt")
+    assert found(report) == [("shared_id", 0, 1), ("shared_source", 1, 0)]
+    assert report["draws"][0]["kinds"] == {"shared_source": 1}
+    status, output = command("leaks", "--train", "train.jsonl", "--eval", "eval.jsonl", *ids[:2])
+    assert (status, "Add: --eval-id-field" in output) == (2, True)
+
+
 def test_tags_are_flagged_either_way_and_only_over_the_limit():
     def rows(texts, **counts):
         tags = [tag for tag, count in counts.items() for _ in range(count)]

@@ -123,8 +123,9 @@ def test_questions_under_a_passage_are_items_with_their_own_ids():
     paragraphs = [paragraph(ITEMS[n], range(5 * n, 5 * n + 5)) for n in range(20)]
     data = [{"title": "One", "paragraphs": paragraphs[:9]}, {"paragraphs": paragraphs[9:]}]
     Path("dev.json").write_text(json.dumps({"version": "2", "data": data}))
-    report = leaks([ITEMS[0], f"{ITEMS[1]} Q: {STUFF[6].short}"], "dev.json")
-    assert (report["evals"][0]["items"], found(report)) == (100, [("contained", "q6", 1)])
+    report = leaks([OTHERS[0], f"{ITEMS[1]} Q: {STUFF[6].short}"], "dev.json")
+    expected = [("contained" if n == 6 else "near", f"q{n}", 1) for n in range(5, 10)]
+    assert (report["evals"][0]["items"], found(report)) == (100, expected)
     assert copies("dev.json", "dev.json") == 100
 
 

@@ -17,6 +17,7 @@ from evalcache.leaks.inputs.shards import Documents, Shard
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.storage import not_utf8, reading
 from evalcache.leaks.inputs.tables import read_table
+from evalcache.leaks.inputs.workbooks import read_workbook
 
 BLOCK_BYTES = 1 << 20
 LARGEST_JSON = 512 << 20
@@ -106,6 +107,10 @@ def read_blocks(
             yield Block(source, documents, documents.tokens.nbytes)
     elif source.format in ("csv", "tsv"):
         yield from _table(source, expected)
+    elif source.format == "xlsx":
+        yield Block(source, read_workbook(source, expected), source.stamp.size)
+    elif source.format == "code":
+        yield Block(source, _document(source), source.stamp.size)
     elif source.format in ("parquet", "arrow"):
         yield from _columnar(source)
     elif is_one_value(source):
@@ -119,6 +124,20 @@ def read_rows(source: Source, expected: Collection[str] = ()) -> list[Row]:
         raise InputError(f"{source.path} holds tokens, where rows are needed.")
     blocks = (block for block in read_blocks(source, expected) if not block.is_rest)
     return [row for block in blocks for row in block.rows()]
+
+
+def _document(source: Source) -> list[str]:
+    """A source file is one row, or none if it is empty."""
+    with source.open() as (stream, _):
+        data = stream.read(LONGEST_LINE + 1)
+        if len(data) > LONGEST_LINE:
+            raise InputError(
+                f"{source.path} is one document of over {LONGEST_LINE >> 20} MB. Split it, or "
+                "leave it unchecked with: --exclude GLOB"
+            )
+        if b"\0" in data[:8]:
+            raise not_utf8(source.path)
+        return [data.decode("utf-8-sig")] if data.strip() else []
 
 
 def _lines(source: Source, overlap: int) -> Iterator[Block]:

@@ -66,7 +66,7 @@ def _draw(
 
 
 def _ids_in(source: Source, known: set[str], options: Options) -> list[str]:
-    names = [*filter(None, [options.id_field]), "id", "eval_id"]
+    names = [*options.eval_ids, "id", "eval_id"]
     is_table = source.format in ("csv", "tsv")
     as_lines = dataclasses.replace(source, format="text")
     if source.format == "text" or is_table:

@@ -14,8 +14,8 @@ Row = dict[str, Any]
 
 # An eval item is the first of these that its file has.
 QUESTIONS = (
-    "question", "prompt", "problem", "query", "messages", "conversations", "instruction", "input",
-    "text", "content", "inputs", "sentence", "document",
+    "question", "prompt", "problem", "query", "messages", "conversations", "turns", "instruction",
+    "input", "text", "content", "inputs", "sentence", "document",
 )  # fmt: skip
 # The usual names of a training row's texts, in the order in which they are said.
 CONTENT = (
@@ -24,12 +24,12 @@ CONTENT = (
 )  # fmt: skip
 ANSWERS = ("answer", "target", "label", "gold", "output", "response", "solution", "category")
 
+USER_ROLES = ("user", "human")
 MODEL_ROLES = ("assistant", "gpt", "ai", "model")
 # Nested fields are followed this far.
 DEEPEST = 8
 
-_NESTED = ("[{", '["', "['", '{"', "{'")
-_USER = ("user", "human")
+_NESTED = ("[{", "[[{", '["', "['", '{"', "{'")
 _NOT_SAID = frozenset({"role", "from", "type", "name", "id", "tool_call_id", "image_url"})
 _SPACES_IN_PROSE = 2
 _LONGEST_LABEL = 12
@@ -83,8 +83,15 @@ def is_prose(text: str) -> bool:
     )
 
 
+def messages_in(value: Any) -> list[Any]:
+    """A chat's messages, which some sets group in a list for each round."""
+    if not isinstance(value, list):
+        return []
+    return [m for each in value for m in ([each] if role(each) else messages_in(each))]
+
+
 def user_turns(value: Any) -> list[Any]:
-    return [turn for turn in value if role(turn) in _USER] if isinstance(value, list) else []
+    return [message for message in messages_in(value) if role(message) in USER_ROLES]
 
 
 def question_in(value: Any) -> list[str]:
@@ -133,7 +140,7 @@ def parsed(value: Any) -> Any:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 found = parse(value)
                 members = found if isinstance(found, list) else [found]
-                if all(isinstance(member, str) or role(member) for member in members):
+                if all(isinstance(m, str) or role(m) or messages_in(m) for m in members):
                     return found
     return value
 

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from evalcache.errors import InputError
+from evalcache.leaks.excerpts import Excerpt
 from evalcache.leaks.inputs import fields, prompts, records
 from evalcache.leaks.inputs.blocks import read_blocks, read_rows
 from evalcache.leaks.inputs.decoding import Decoder
 from evalcache.leaks.inputs.fields import Row
 from evalcache.leaks.inputs.layout import Item, Layout, no_such_field
 from evalcache.leaks.inputs.nesting import one_for_each_question
+from evalcache.leaks.inputs.passages import with_passages
 from evalcache.leaks.inputs.shards import with_shards
 from evalcache.leaks.inputs.sources import KINDS, Source, list_files
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Symbols, excerpt, ranges
+from evalcache.leaks.words import Symbols, ranges
 
 _TOKENS_SHOWN = 24
 
@@ -47,13 +49,14 @@ class Items:
     # By the kind of finding: each item's values in --id-field or --source-field.
     labels: dict[str, list[list[str]]] = dataclasses.field(default_factory=dict)
 
-    def shown(self, item: int) -> str:
+    def shown(self, item: int, *, with_answers: bool = False) -> Excerpt:
         if self.tokens:
             return show_tokens(np.frombuffer(self.tokens.text(item), self.tokens.values.dtype))
         parts = self.parts[item]
-        return excerpt(
-            "\n".join([*parts.question, *itertools.chain(*parts.contexts), *parts.options])
-        )
+        texts = [*parts.question, *itertools.chain(*parts.contexts), *parts.options]
+        if with_answers:
+            texts += itertools.chain(parts.answers, *parts.others)
+        return Excerpt.of("\n".join(texts))
 
     def naming(self, pool: EvalSet) -> dict[int, Sequence[str]]:
         """The texts that tell each item from the others of its set: its question, if that does."""
@@ -65,16 +68,16 @@ class Items:
         }
 
 
-def show_tokens(tokens: Any) -> str:
+def show_tokens(tokens: Any) -> Excerpt:
     more = f" ... ({len(tokens):,} tokens)" if len(tokens) > _TOKENS_SHOWN else ""
-    return " ".join(map(str, tokens[:_TOKENS_SHOWN].tolist())) + more
+    return Excerpt(" ".join(map(str, tokens[:_TOKENS_SHOWN].tolist())) + more)
 
 
 def find_sets(options: Options, decoder: Decoder | None, warnings: list[str]) -> list[EvalSet]:
     """Each path is a set, but the shards that a shell has expanded from one pattern are one."""
     sets: list[EvalSet] = []
     for path in dict.fromkeys(options.evals):
-        listing = list_files(path, warnings, options.exclude)
+        listing = list_files(path, warnings, options.exclude, formats={".xlsx": "xlsx"})
         if not (sources := listing.sources):
             if listing.is_one_file:
                 continue
@@ -99,7 +102,7 @@ def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -
         start = len(items.ids)
         for source in each.sources:
             if source.format != "tokens":
-                rows = read_rows(source, [*options.eval_fields, *options.label_fields])
+                rows = read_rows(source, [*options.eval_fields, *options.eval_labels])
                 _add(items, each, source.path, start, options, *_items_in(source, rows, options))
                 continue
             for number, block in enumerate(read_blocks(source)):
@@ -113,6 +116,7 @@ def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -
                     sizes.append(lengths)
                 items.ids += range(len(items.ids) - start, len(items.ids) - start + block.count())
         _add(items, each, each.name, start, options, records.asked_in(each.records), ["query"])
+        items.parts[start:] = with_passages(items.parts[start:])
         each.items = range(start, len(items.ids))
         if not each.items:
             raise InputError(f"{each.name} has no rows with text, so nothing could be checked.")
@@ -137,16 +141,21 @@ def _items_in(
         if not all(fields.column(rows, name, fields.names_in(rows)) for name in names):
             rows = records.logged_docs(rows) or one_for_each_question(rows)
         columns = [_required(rows, name, source.path) for name in names]
-        asked = [
-            list(itertools.chain(*map(fields.question_in, cells)))
-            for cells in zip(*columns, strict=True)
-        ]
-        return list(zip(rows, prompts.unframed(list(map(Item, asked))), strict=True)), names
+        asked = [_named_item(names, cells) for cells in zip(*columns, strict=True)]
+        return list(zip(rows, prompts.unframed(asked), strict=True)), names
     if records.are_records(rows := records.as_records(rows)):
         return records.asked_in(rows), ["query"]
     rows = one_for_each_question(records.logged_docs(rows) or rows)
-    layout = Layout(rows, options.label_fields, options.answer_field, source.path)
+    layout = Layout(rows, options.eval_labels, options.answer_field, source.path)
     return list(zip(rows, prompts.unframed(list(layout.items())), strict=True)), list(layout.posing)
+
+
+def _named_item(names: list[str], cells: Sequence[Any]) -> Item:
+    texts = list(itertools.chain(*map(fields.question_in, cells)))
+    is_conversation = len(cells) == 1 and (
+        "turn" in names[0].casefold() or fields.user_turns(fields.parsed(cells[0]))
+    )
+    return Item(texts, turns=texts if is_conversation else ())
 
 
 def _required(rows: list[Row], name: str, path: str) -> list[Any]:
@@ -183,8 +192,9 @@ def _add(
     items.answers += _required(rows, named, path) if named else optional(*fields.ANSWERS)
     if options.tag_field:
         items.tags += map(fields.tags_in, _required(rows, options.tag_field, path))
-    for kind, name in options.shared_fields.items():
-        items.labels.setdefault(kind, []).extend(map(fields.labels_in, _required(rows, name, path)))
+    for kind, sides in options.shared_fields.items():
+        values = _required(rows, sides.eval, path)
+        items.labels.setdefault(kind, []).extend(map(fields.labels_in, values))
 
 
 def _as_id(given: Any) -> Any:

@@ -21,10 +21,15 @@ from evalcache.leaks.words import SHORTEST_WORDS, length_in_words
 
 _ANSWERING = {
     *fields.ANSWERS, "answers", "solutions", "targets", "outputs", "responses", "completion",
-    "explanation", "rationale", "reference", "references", "chosen", "rejected",
+    "explanation", "rationale", "reference", "references", "chosen", "rejected", "assistant", "bot",
 }  # fmt: skip
 _CHOOSING = {"choice", "choices", "option", "options"}
 _SETTING = {"context", "passage", "input"}
+_PASSAGES = {"context", "passage", "article", "paragraph", "story", "document", "text"}
+_PROGRAMS = {"code", "program", "function"}
+# pandas writes its index under no name, and reads it back as "Unnamed: 0".
+_NUMBERING = {"id", "idx", "index", "uid", "uuid", "unnamed"}
+_LITERAL = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|True|False|None)|[!-@\[-`{-~]""")
 _PROSE_WORDS, _CONTEXT_WORDS = 3, 6
 _MOST_REPEATS, _STEM_WORDS = 3, 16
 _ROLES = ("question", "context", "option", "answer", "other")
@@ -48,6 +53,10 @@ class Item:
     is_unsure: bool = False
     # The question with the instructions that the whole set has around it.
     framed: str = ""
+    # What the user says in a conversation, in order.
+    turns: Sequence[str] = ()
+    # The passages that it shares with other items of its set.
+    passages: Sequence[Sequence[str]] = ()
 
     @property
     def posed(self) -> list[str]:
@@ -61,6 +70,11 @@ class _Column(NamedTuple):
     distinct: float
     lists: float
     asks: float
+    # The share of its characters that are in numbers, punctuation and quoted strings.
+    literals: float
+    # Whether all rows have one value, and whether the values count the rows.
+    is_fixed: bool
+    is_rising: bool
 
     @property
     def terms(self) -> list[str]:
@@ -70,6 +84,17 @@ class _Column(NamedTuple):
     @property
     def is_answer(self) -> bool:
         return ASKING.isdisjoint(self.terms) and not _ANSWERING.isdisjoint(self.terms)
+
+    @property
+    def is_id(self) -> bool:
+        is_named = not self.name.strip() or not _NUMBERING.isdisjoint(self.terms[-1:])
+        return self.words < 1.5 and (is_named or self.is_rising)
+
+    @property
+    def is_frame(self) -> bool:
+        """What every row has, such as a system prompt, is no passage unless it is called one."""
+        is_passage = _PASSAGES & set(self.terms) and not self.name.endswith(_EARLIER)
+        return (self.is_fixed or "system" in self.terms) and not is_passage
 
     @property
     def is_telling(self) -> bool:
@@ -82,12 +107,11 @@ def _cells(row: Row) -> Cells:
         if isinstance(value, str):
             cells[name] = [value] if value.strip() else []
         elif said := fields.user_turns(value):
-            replies = [turn for turn in value if fields.role(turn) in fields.MODEL_ROLES]
-            cells[name + _EARLIER], cells[name] = (
-                fields.texts_in(said[:-1]),
-                fields.texts_in(said[-1]),
-            )
-            cells[name + _REPLIES] = fields.texts_in(replies)
+            messages = fields.messages_in(value)
+            replies = fields.texts_in([m for m in messages if fields.role(m) in fields.MODEL_ROLES])
+            is_few_shot = _are_examples(replies[: len(said) - 1])
+            cells[name + _EARLIER] = [] if is_few_shot else fields.texts_in(said[:-1])
+            cells[name], cells[name + _REPLIES] = fields.texts_in(said[-1]), replies
         elif fields.is_records(value):
             for inner, texts in (
                 pair for each in value if isinstance(each, dict) for pair in _cells(each).items()
@@ -98,15 +122,26 @@ def _cells(row: Row) -> Cells:
     return cells
 
 
+def _are_examples(replies: list[str]) -> bool:
+    """Earlier turns are few-shot examples if each gets a bare value, such as "4" or "B"."""
+    return len(replies) > 1 and all(re.fullmatch(r"[!-~]*[^\W_]", r.strip(), re.A) for r in replies)
+
+
 def _describe(name: str, values: list[list[str]]) -> _Column:
     sample = values[:: len(values) // _SAMPLE + 1]
     texts = [text for value in sample for text in value]
+    distinct = len(set(map(tuple, values)))
+    starts = "".join("".join(text.strip()[:200].split()) for text in texts)
+    numbers = [int(text) for text in texts if len(text) < 10 and text.isdecimal()]
     return _Column(
         name,
         words=statistics.fmean(map(_prose_length, texts)),
-        distinct=len(set(map(tuple, values))) / len(values),
+        distinct=distinct / len(values),
         lists=statistics.fmean(len(value) > 1 for value in sample),
         asks=statistics.fmean(text.rstrip()[-1:] in ("?", "\uff1f") for text in texts),
+        literals=1 - len(_LITERAL.sub("", starts)) / len(starts),
+        is_fixed=distinct == 1 < len(values),
+        is_rising=len(numbers) == len(texts) > _MOST_REPEATS and numbers == sorted(set(numbers)),
     )
 
 
@@ -131,16 +166,26 @@ class Layout:
         columns = [
             _describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped
         ]
+        columns = [column for column in columns if not column.is_id]
         answers = [
             c for c in columns if c.is_answer or last_name(c.name) == fields.plain_name(answer)
         ]
-        questions, self._is_unsure = _questions([c for c in columns if c not in answers])
+        questions, self._is_unsure = _questions(
+            [c for c in columns if c not in answers],
+            has_output=any("output" in c.terms for c in answers),
+        )
         if not questions:
             questions = [column for column in answers if column.words >= _PROSE_WORDS]
         if not questions:
             raise no_text(path, fields.names_in(rows))
         self._questions = [column.name for column in questions]
-        self._roles = dict(_roles(columns, questions[0], answers))
+        chats = {n.removesuffix(_REPLIES) for n in fields.names_in(self._cells) if _REPLIES in n}
+        self._roles = dict(_roles(columns, questions[0], answers, questions[0].name in chats))
+        self._spoken = {
+            column.name
+            for column in columns
+            if not column.name.endswith(_REPLIES) and _holds_turns(column, questions[0], chats)
+        }
         self.posing: dict[str, None] = {}
 
     def items(self) -> Iterator[Item]:
@@ -161,6 +206,7 @@ class Layout:
                 _joined(answers),
                 others,
                 self._is_unsure,
+                turns=_joined([cells[name] for name in cells if name in self._spoken]),
             )
 
     def _fields_by_role(self, filled: tuple[str, ...], first: str, is_template: bool) -> list[Any]:
@@ -188,9 +234,32 @@ def _joined(groups: Sequence[list[str]]) -> tuple[str, ...]:
     return tuple(itertools.chain(*groups))
 
 
-def _questions(columns: list[_Column]) -> tuple[list[_Column], bool]:
+def _holds_turns(column: _Column, question: _Column, chats: set[str]) -> bool:
+    if column.name.removesuffix(_EARLIER) in chats or (chats and column is question):
+        return True
+    is_named = {"turn", "turns"} & set(column.terms) or last_name(column.name) in fields.USER_ROLES
+    is_listed = column is question and column.lists >= 0.5 and _CHOOSING.isdisjoint(column.terms)
+    return column.words >= _PROSE_WORDS and not column.is_answer and bool(is_named or is_listed)
+
+
+def _is_argument(column: _Column, columns: list[_Column], has_output: bool) -> bool:
+    """Whether `input` only holds what the text of another field is applied to."""
+    if last_name(column.name) not in ("input", "inputs"):
+        return False
+    others = [
+        other
+        for other in columns
+        if other is not column and other.words >= _PROSE_WORDS and not other.is_fixed
+    ]
+    if has_output and any(_PROGRAMS & set(c.terms) for c in others):
+        return True
+    return column.literals > 0.5 and any(other.literals < column.literals for other in others)
+
+
+def _questions(columns: list[_Column], *, has_output: bool) -> tuple[list[_Column], bool]:
     """A row's question is the first of these that it has. Also, whether that is a guess."""
     columns = [column for column in columns if not column.name.endswith(_EARLIER)]
+    columns = [c for c in columns if not _is_argument(c, columns, has_output)]
     single = [c for c in columns if c.lists < 0.5 or "." not in c.name]
     named = [c for name in fields.QUESTIONS for c in single if last_name(c.name) == name]
     named.sort(key=lambda column: ("." in column.name, column.words < 1.5))
@@ -198,7 +267,7 @@ def _questions(columns: list[_Column]) -> tuple[list[_Column], bool]:
     hinted = sorted((c for c in telling if ASKING & set(c.terms)), key=lambda c: -c.words)
     asking = [column for column in telling if column.asks > 0.5]
     # A field such as `text` may as well be the passage that the questions are about.
-    is_plain = named and last_name(named[0].name) in (*ASKING, "messages")
+    is_plain = named and last_name(named[0].name) in (*ASKING, "messages", "turns")
     if named and (is_plain or not (hinted or (asking and not named[0].is_telling))):
         return named, named[0].words < _PROSE_WORDS or "." in named[0].name
     if hinted:
@@ -221,7 +290,7 @@ def _alike(columns: list[_Column]) -> list[_Column]:
 
 
 def _roles(
-    columns: list[_Column], question: _Column, answers: list[_Column]
+    columns: list[_Column], question: _Column, answers: list[_Column], is_chat: bool
 ) -> Iterator[tuple[str, str]]:
     rest = [column for column in columns if column is not question]
     alike = _alike([column for column in rest if not _is_label(column)])
@@ -230,9 +299,15 @@ def _roles(
         is_listed = column.lists >= 0.5 and not (is_before or column.is_answer)
         if _is_label(column) and last_name(column.name) not in _CHOOSING:
             continue
+        # A chat is the whole prompt, so the lists beside it are not taken for its options.
+        is_option = _CHOOSING & set(column.terms) or (
+            not is_chat and (column in alike or is_listed)
+        )
+        if column.is_frame and not (is_option or column in answers):
+            continue
         if last_name(column.name) in _SETTING or column.name.endswith(_EARLIER):
             yield column.name, "context"
-        elif column in alike or _CHOOSING & set(column.terms) or is_listed:
+        elif is_option:
             yield column.name, "option"
         elif column in answers:
             yield column.name, "answer"

@@ -10,11 +10,15 @@ from evalcache.leaks.inputs.fields import Row
 
 ASKING = {"question", "questions", "prompt", "problem", "query", "instruction"}
 _SAMPLE = 200
+_TOOL_FIELDS = {"tools", "functions", "function"}
+_SIGNATURES = {"parameters", "input_schema", "inputSchema", "required_parameters"}
 
 
 def leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no object, under its name with dots."""
+    """Each value that is no object, under its name with dots. Tool schemas are left out."""
     for name, raw in row.items():
+        if _declares_tools(name, raw):
+            continue
         value = fields.parsed(raw)
         if (
             isinstance(value, dict)
@@ -24,6 +28,19 @@ def leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def _declares_tools(name: str, value: Any) -> bool:
+    """Tools are what a model may answer with, and a copy of the question may offer others."""
+    if isinstance(value, str) and not fields.may_be_nested(value):
+        return False
+    if name.casefold() in _TOOL_FIELDS:
+        return True
+    value = fields.decoded(value)
+    tool = fields.decoded(value[0]) if isinstance(value, list) and value else value
+    if not isinstance(tool, dict) or not ASKING.isdisjoint(tool):
+        return False
+    return tool.get("type") == "function" or ("name" in tool and not _SIGNATURES.isdisjoint(tool))
 
 
 def last_name(name: str) -> str:

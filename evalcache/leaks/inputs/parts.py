@@ -73,6 +73,8 @@ class Reader:
             return Parts(
                 lines, np.arange(len(lines) + 1), (), ["text"], ["text"], True, len(earlier)
             )
+        if source.format == "code":
+            return Parts(block.data, np.arange(len(block.data) + 1), (), ["text"], ["text"])
         rows = block.rows()
         present = fields.names_in(rows)
         columns, used = self._columns(rows, present)

@@ -18,6 +18,7 @@ _BLANK_LINES = re.compile(r"\n[ \t]*\n\s*")
 _SEAM = re.compile(r"((?<=[.?!:])[ \t]+|\s*\n\s*)")
 _FEWEST_FOR_TEMPLATE = 4
 _MOST = 0.8
+_LABEL_WORDS = 2.5
 
 
 def unframed(items: list[Item]) -> list[Item]:
@@ -29,12 +30,20 @@ def unframed(items: list[Item]) -> list[Item]:
     asked = _without_examples(prompts)
     items = list(items)
     for n, prompt, last, bare in zip(places, prompts, asked, _without_frame(asked), strict=True):
-        # A short question is known only by its frame.
-        if bare != prompt and length_in_words(bare) >= SHORTEST_WORDS:
+        if bare != prompt and _stands_alone(bare, last):
             items[n] = dataclasses.replace(items[n], question=[bare], framed=last)
         elif last != prompt:
             items[n] = dataclasses.replace(items[n], question=[last])
     return items
+
+
+def _stands_alone(bare: str, framed: str) -> bool:
+    """A short text is known only by its instructions, but a question needs no "Q:" and "A:"."""
+    length = length_in_words(bare)
+    is_labelled = (
+        bare.rstrip().endswith(("?", "\uff1f")) and length_in_words(framed) <= length + _LABEL_WORDS
+    )
+    return length >= SHORTEST_WORDS or is_labelled
 
 
 def taken_apart(prompts: Sequence[str]) -> Iterator[Item]:

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import mimetypes
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
+
+from pygments.lexers import get_all_lexers
 
 from evalcache.errors import InputError
 from evalcache.leaks.inputs import storage
@@ -27,7 +30,7 @@ _ABOUT_THE_DATA = re.compile(
 REMOVED = ".removed.jsonl"
 KINDS = (
     "JSONL, JSON, CSV, TSV or text, plain or as .gz, .zst, .xz or .bz2; parquet or Arrow; "
-    "or token shards as .bin or .npy"
+    "token shards as .bin or .npy; .xlsx for an eval set; or source code for training data"
 )
 
 
@@ -82,6 +85,8 @@ def list_files(
     exclude: Sequence[str] = (),
     default: str = "",
     formats: Mapping[str, str] | None = None,
+    *,
+    takes_code: bool = False,
 ) -> Listing:
     """`formats` adds endings, and `default` is for a file that is named itself and has none."""
     path = os.path.expanduser(given)  # noqa: PTH111
@@ -98,10 +103,14 @@ def list_files(
         name, source = PurePath(file).name, Source.of(file)
         if kind := (formats or {}).get(PurePath(file).suffix.lower()):
             source = Source(file, kind)
+        elif takes_code and not source:
+            source = _as_code(file)
         if _is_excluded(file, exclude) or _serves_another(file):
             continue
-        if name.startswith(".") and not stamp:
-            hidden += [file] * bool(source and name != REMOVED)
+        # Excel keeps a hidden "~$" file beside a workbook that is open.
+        if name.startswith((".", "~$")) and not stamp:
+            if source and name != REMOVED:
+                hidden.append(file)
         elif not (own := files[file]):
             raise InputError(f"Cannot read {file}: it is a link to nothing.")
         elif _is_note(file) and not (stamp and source and source.format == "text"):
@@ -120,6 +129,23 @@ def list_files(
         if left:
             warnings.append(f"Not read, as {what}: {plural(len(left), 'file')}, such as {left[0]}.")
     return listing
+
+
+def _as_code(file: str) -> Source | None:
+    name = PurePath(file)
+    codec = storage.CODECS.get(name.suffix.lower())
+    plain = name.stem if codec else name.name
+    return Source(file, "code", codec) if _code_names().match(plain) else None
+
+
+@functools.cache
+def _code_names() -> re.Pattern[str]:
+    """Pygments knows the file names of some hundreds of languages."""
+    patterns = {pattern for _, _, names, _ in get_all_lexers(plugins=False) for pattern in names}
+    patterns |= {"*.ipynb", "*.lock", "*.mod", "*.sum", "*.in", "*.conf", "py.typed"}
+    # It takes these for manual pages, but rows.jsonl.1 is no single document.
+    patterns -= {"*.[1-9]"}
+    return re.compile("|".join(map(fnmatch.translate, sorted(patterns))), re.IGNORECASE)
 
 
 def _is_excluded(file: str, patterns: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from evalcache.errors import InputError
@@ -32,18 +32,49 @@ class Record(NamedTuple):
     bytes_read: int
 
 
+class Start(NamedTuple):
+    """Where a table begins. Of two guesses, the one with the higher rank is taken."""
+
+    rank: tuple[int, ...] = ()
+    # How many filled rows are above the table, its first row, and whether that heads it.
+    above: int = 0
+    first: Sequence[str] = ()
+    is_header: bool = True
+
+
+class RowMaker:
+    """Gives names to the cells of each row of a table, from its top."""
+
+    def __init__(self, path: str, start: Start) -> None:
+        self._above = start.above
+        unnamed = [f"{UNNAMED}{number + 1}" for number in range(len(start.first))]
+        self._names = list(start.first) if start.is_header else unnamed
+        counts = Counter(map(plain_name, self._names))
+        if twice := [name for name, count in counts.items() if name and count > 1]:
+            raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+
+    def make(self, cells: list[str]) -> Row | None:
+        """None for a title, a header or an empty row."""
+        if not is_filled(cells):
+            return None
+        self._above -= 1
+        # A header recurs in files that were joined with `cat`.
+        if self._above >= 0 or [*map(str.strip, cells)] == self._names:
+            return None
+        if is_filled(cells[len(self._names) :]):
+            raise csv.Error(f"{len(cells)} cells in a table of {len(self._names)} columns")
+        return dict(zip(self._names, cells, strict=False))
+
+
 def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
     """`expected` are names that give the header away."""
     csv.field_size_limit(2**31 - 1)
-    with source.open() as (stream, _), _as_text(stream) as start:
-        sample = start.read(_SAMPLE_CHARACTERS)
+    with source.open() as (stream, _), _as_text(stream) as opening:
+        sample = opening.read(_SAMPLE_CHARACTERS)
     if "\0" in sample[:8]:
         raise not_utf8(source.path)
-    known = {*map(plain_name, expected), *CONTENT, "id"}
-    separator, above, first, is_header = _find_start(source, sample, known)
-    names = first if is_header else [f"{UNNAMED}{number + 1}" for number in range(len(first))]
-    if twice := [n for n, count in Counter(map(plain_name, names)).items() if n and count > 1]:
-        raise InputError(f"{source.path} has two columns named {twice[0]!r}. Rename one.")
+    separator, start = _find_separator(source, sample, expected)
+    first, rows = start.first, RowMaker(source.path, start)
     # Only where the first row is typed that way: elsewhere a leading space is part of its value.
     spaced = rf"{re.escape(separator)} +\"?".join(map(re.escape, first[:2]))
     is_spaced = bool(first[1:] and re.search(spaced, sample.replace('"' + separator, separator)))
@@ -58,17 +89,8 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
         try:
             for cells in reader:
                 text = "".join(itertools.islice(copies, reader.line_num - done))
-                done, row = reader.line_num, None
-                # A header recurs in files that were joined with `cat`.
-                if (
-                    _is_filled(cells)
-                    and (above := above - 1) < 0
-                    and [*map(str.strip, cells)] != names
-                ):
-                    if _is_filled(cells[len(names) :]):
-                        raise csv.Error(f"{len(cells)} cells in a table of {len(names)} columns")
-                    row = dict(zip(names, cells, strict=False))
-                yield Record(row, text, file.tell())
+                done = reader.line_num
+                yield Record(rows.make(cells), text, file.tell())
         except csv.Error as error:
             raise InputError(
                 f"Cannot read line {reader.line_num} of {source.path}: {error}. "
@@ -80,7 +102,7 @@ def _as_text(stream: Any) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, "utf-8-sig", newline="")
 
 
-def _is_filled(cells: list[str]) -> bool:
+def is_filled(cells: list[str]) -> bool:
     is_fence = len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])  # Pasted from a chat.
     return any(map(str.strip, cells)) and not is_fence
 
@@ -114,29 +136,35 @@ def _has_values(row: list[str]) -> bool:
     )
 
 
-def _find_start(
-    source: Source, sample: str, expected: set[str]
-) -> tuple[str, int, list[str], bool]:
-    """The separator, how many filled rows are above the table, its first, and if that heads it."""
-    options = []
+def _find_separator(source: Source, sample: str, expected: Collection[str]) -> tuple[str, Start]:
+    starts = {}
     for separator in sorted(_SEPARATORS, key=lambda s: (s == "\t") != (source.format == "tsv")):
         lines = io.StringIO(sample, newline="")
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
-        rows = list(itertools.islice(filter(_is_filled, reader), _SAMPLE_ROWS))
-        widths = [sum(map(bool, map(str.strip, row))) for row in rows]
-        usual, agreeing = Counter(widths).most_common(1)[0] if rows else (0, 0)
-        for above, row in enumerate(rows):
-            known = len(expected.intersection(map(plain_name, row)))
-            is_full, has_values = widths[above] >= usual, _has_values(row)
-            if not (known or (is_full and max(widths[:above], default=0) < usual)):
-                continue
-            # A label such as "question" is no header, nor is an option such as "input".
-            signs = has_values + _recurs(row, rows) + (max(widths[:above], default=0) >= usual)
-            known *= signs < 2
-            # A title may be a field's name too, but it is narrower than the rows below.
-            rank = (bool(known), is_full, known, usual > 1, agreeing, -above)
-            is_header = bool(known) or not signs
-            if not is_header:  # A row with an empty cell is no title.
-                above = next(n for n, width in enumerate(widths) if width >= min(usual, 2))
-            options.append((rank, separator, above, [cell.strip() for cell in row], is_header))
-    return max(options, key=lambda option: option[0])[1:] if options else (",", 0, [], True)
+        starts[separator] = find_start(reader, expected)
+    return max(starts.items(), key=lambda pair: pair[1].rank)
+
+
+def find_start(table: Iterable[list[str]], expected: Collection[str]) -> Start:
+    """`expected` are names that give the header away."""
+    names = {*map(plain_name, expected), *CONTENT, "id"}
+    rows = list(itertools.islice(filter(is_filled, table), _SAMPLE_ROWS))
+    widths = [sum(map(bool, map(str.strip, row))) for row in rows]
+    usual, agreeing = Counter(widths).most_common(1)[0] if rows else (0, 0)
+    starts = [Start()]
+    for above, row in enumerate(rows):
+        known = len(names.intersection(map(plain_name, row)))
+        is_full, is_below_full = widths[above] >= usual, max(widths[:above], default=0) >= usual
+        if not (known or (is_full and not is_below_full)):
+            continue
+        # A label such as "question" is no header, nor is an option such as "input".
+        signs = sum([_has_values(row), _recurs(row, rows), is_below_full])
+        if signs > 1:
+            known = 0
+        # A title may be a field's name too, but it is narrower than the rows below.
+        rank = (bool(known), is_full, known, usual > 1, agreeing, -above)
+        is_header = bool(known) or not signs
+        if not is_header:  # A row with an empty cell is no title.
+            above = next(n for n, width in enumerate(widths) if width >= min(usual, 2))
+        starts.append(Start(rank, above, [cell.strip() for cell in row], is_header))
+    return max(starts, key=lambda start: start.rank)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalcache.leaks.matching.targets import Targets
+from evalcache.leaks.matching.targets import Group, Targets
 from evalcache.leaks.words import LONG_WORDS, SHORTEST_WORDS, to_symbols
 
 # Quotations, and blocks between tags or fences.
@@ -34,11 +34,11 @@ class _Sentences(NamedTuple):
 class Asks:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
-        self._known: dict[int, _Sentences] = {}
+        self._known: dict[Group, _Sentences] = {}
 
-    def lacks_a_block(self, item: int, words: Sequence[int], *, is_own: bool) -> bool:
+    def lacks_a_block(self, question: Group, words: Sequence[int], *, is_own: bool) -> bool:
         """Whether these words, though they are not most of an item, are the item without a part."""
-        prose, asking = self._of(item)
+        prose, asking = self._of(question)
         held = set(itertools.pairwise(words))
         copied = [pairs for pairs in prose if _share(pairs, held) >= _COPIED]
         size, total = (sum(len(pairs) + 1 for pairs in each) for each in (copied, prose))
@@ -47,16 +47,16 @@ class Asks:
         has_question = size >= LONG_WORDS and any(pairs in copied for pairs in asking)
         return has_question or size >= max(_COPIED * total, SHORTEST_WORDS)
 
-    def asks_the_same(self, item: int, words: Sequence[int]) -> bool:
+    def asks_the_same(self, question: Group, words: Sequence[int]) -> bool:
         held = set(itertools.pairwise(words))
-        return all(_share(pairs, held) >= _EDITED for pairs in self._of(item).asking)
+        return all(_share(pairs, held) >= _EDITED for pairs in self._of(question).asking)
 
-    def _of(self, item: int) -> _Sentences:
-        if item not in self._known:
-            text = "\n".join(self._targets.texts[piece] for piece in self._targets.asking[item])
+    def _of(self, question: Group) -> _Sentences:
+        if question not in self._known:
+            text = "\n".join(self._targets.texts[piece] for piece in question)
             found = _sentences(_INSERTED.sub(" ", text))
-            self._known[item] = found if found.asking else _sentences(text)
-        return self._known[item]
+            self._known[question] = found if found.asking else _sentences(text)
+        return self._known[question]
 
 
 def _share(pairs: Pairs, held: Pairs) -> float:

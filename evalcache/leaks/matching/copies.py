@@ -20,7 +20,7 @@ class Copies:
     """
 
     def __init__(self, items: Symbols, shortest: int) -> None:
-        self._block = shortest // 2
+        self._block = max(shortest // 2, 1)
         self._items: dict[bytes, list[int]] = defaultdict(list)
         starts, sizes = items.bounds[:-1], np.diff(items.bounds)
         for number, text in enumerate(items.texts()):

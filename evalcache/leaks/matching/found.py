@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from evalcache.errors import InputError
+from evalcache.leaks.excerpts import Excerpt
 from evalcache.leaks.options import LEAK_KINDS
 
 MOST_TAGS = 10_000
@@ -15,7 +16,7 @@ class Leak(NamedTuple):
 
     file: str
     row: int
-    evidence: str
+    evidence: Excerpt
     # How many rows leak it so, or else how alike this one is.
     rows: int | None = None
     similarity: float | None = None

@@ -64,13 +64,17 @@ class Near:
         grams = grams_of(values, GRAM)[ranges(bounds[pieces], counts)]
         items = np.array([view.item for view in views], np.intp)[owners]
         originals = np.array(targets.originals)[items]
+        # A shared passage is compared with the other passages, and not with the items that have it.
+        is_shared = np.array([bool(view.sharers) for view in views], bool)[owners]
+        compared = grams + is_shared
         keep, is_own = np.zeros((2, len(grams)), bool)
         for members in sets:
             own = slice(*items.searchsorted([members.start, members.stop]))
             count = len(set(targets.originals[members.start : members.stop]))
             most = max(1, min(MOST_HOLDERS, _MOST_SHARE * count))
-            keep[own] = _distinctive(grams[own], owners[own], originals[own], most)
-            is_own[own] = keep[own].sum() >= _OWN_SHARE * len(keep[own])
+            keep[own] = _distinctive(compared[own], owners[own], originals[own], most)
+            kept = keep[own][~is_shared[own]]
+            is_own[own] = kept.sum() >= _OWN_SHARE * len(kept)
         self._owners, self._places = owners[keep], ranges(np.cumsum(sizes) - sizes, counts)[keep]
         self._bounds = self._owners.searchsorted(np.arange(len(views) + 1))
         covered = np.cumsum(np.append(0, _covered(self._places, self._owners)))
@@ -129,13 +133,14 @@ class Near:
         if found.has_most or self._is_edited(found, texts):
             return True
         return found.has_an_end and self._asks.lacks_a_block(
-            found.view.item, self._around(found, texts), is_own=self._is_own[found.number]
+            found.view.asking, self._around(found, texts), is_own=self._is_own[found.number]
         )
 
     def is_a_copy(self, found: Candidate, texts: Texts) -> bool:
         """Else the row may have only what the item quotes, or a short question like it."""
-        is_enough = found.view.kind != "answer" and found.words >= SHORTEST_WORDS
-        return is_enough and self._asks.asks_the_same(found.view.item, self._around(found, texts))
+        if found.view.kind == "answer" or found.view.sharers or found.words < SHORTEST_WORDS:
+            return False
+        return self._asks.asks_the_same(found.view.asking, self._around(found, texts))
 
     def _around(self, found: Candidate, texts: Texts) -> list[int]:
         reach = self._targets.sizes[found.view.item] + _SLACK

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalcache.leaks import signs
+from evalcache.leaks import lines, signs
 from evalcache.leaks.matching.copies import Copies
 from evalcache.leaks.matching.sieve import Sieve
 from evalcache.leaks.matching.targets import Targets, Way
@@ -15,6 +15,8 @@ from evalcache.leaks.matching.texts import Texts
 from evalcache.leaks.words import SHORTEST_WORDS
 
 Span = tuple[int, int]
+# Anchors are searched for in classes of at least so many words. The longer, the quicker.
+_CLASSES = (SHORTEST_WORDS, SHORTEST_WORDS // 2, 1)
 
 
 class Match(NamedTuple):
@@ -30,24 +32,20 @@ class Pieces:
 
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
-        self._signs: dict[int, list[int]] = {}
-        alone: dict[int, list[Way]] = defaultdict(list)
-        long: dict[int, list[Way]] = defaultdict(list)
+        self._signs: dict[int, signs.Signs] = {}
+        classes: dict[int, dict[int, list[Way]]] = defaultdict(lambda: defaultdict(list))
         short = []
         for way in targets.ways:
             for anchor in way.anchors:
-                if way.is_short and not way.needed[1:]:
-                    alone[anchor].append(way)
-                elif targets.size(anchor) >= SHORTEST_WORDS:
-                    long[anchor].append(way)
+                size = targets.size(anchor)
+                if size >= SHORTEST_WORDS or (way.is_short and not way.needed[1:]):
+                    classes[next(n for n in _CLASSES if size >= n)][anchor].append(way)
                 else:
                     short.append((anchor, way))
-        self._alone, self._long = (
-            (Copies(targets.symbols.only(list(ways)), SHORTEST_WORDS), list(ways.items()))
-            if ways
-            else None
-            for ways in (alone, long)
-        )
+        self._searches = [
+            (Copies(targets.symbols.only(list(ways)), shortest), list(ways.items()))
+            for shortest, ways in classes.items()
+        ]
         self._short = Sieve(targets, short) if short else None
 
     def find(self, texts: Texts) -> Iterator[Match]:
@@ -58,12 +56,10 @@ class Pieces:
                 yield match
 
     def _anchors(self, texts: Texts) -> Iterator[tuple[int, int, Way]]:
-        for search, find in ((self._alone, _as_whole_texts), (self._long, _anywhere)):
-            if search:
-                copies, anchors = search
-                for start, numbers in find(copies, texts):
-                    for anchor, ways in map(anchors.__getitem__, numbers):
-                        yield from ((start, anchor, way) for way in ways)
+        for copies, anchors in self._searches:
+            for start, _, numbers in copies.within(texts.values):
+                for anchor, ways in map(anchors.__getitem__, numbers):
+                    yield from ((start, anchor, way) for way in ways)
         for start, anchor, way in self._short.places(texts) if self._short else ():
             if texts.has(self._targets.words[anchor], start):
                 yield start, anchor, way
@@ -83,19 +79,42 @@ class Pieces:
             return None
         spans = list(held.values())
         is_exact = all(texts.is_whole(*each) for each in spans) or _fill_a_text(spans, texts)
-        if way.is_short and (not is_exact or (not spans[1:] and texts.is_label(span[0]))):
+        if way.is_short and not (is_exact or self._are_lines(way, held, texts)):
             return None
-        if not self._says_the_same(anchor, texts, span[0]):
+        if way.is_short and not spans[1:] and texts.is_label(span[0]):
+            return None
+        if not (
+            self._says_the_same(anchor, texts, span[0]) and self._has_figures(way, span, texts)
+        ):
             return None
         kind = "near" if way.is_part else "exact" if is_exact else "contained"
         return Match(way.item, kind, spans, bool(way.edited) or not way.is_part)
 
-    def _says_the_same(self, piece: int, texts: Texts, start: int) -> bool:
-        if piece not in self._signs:
-            self._signs[piece] = signs.signs_of(self._targets.texts[piece])
-        return signs.agree(
-            self._signs[piece], texts.signs(start, start + self._targets.size(piece))
+    def _are_lines(self, way: Way, held: dict[int, Span], texts: Texts) -> bool:
+        # With the item's own options it would be a copy, so these are another question's.
+        if way.is_part and lines.lists_options(texts.text_at(min(held.values())[0])):
+            return False
+        return all(
+            texts.is_whole(*span) or texts.is_a_line(*span, self._targets.texts[piece])
+            for piece, span in held.items()
         )
+
+    def _says_the_same(self, piece: int, texts: Texts, start: int) -> bool:
+        targets, theirs = self._targets, texts.text_at(start)
+        ours, size = targets.texts[piece], targets.size(piece)
+        if ours == theirs and piece not in targets.telling:
+            return True
+        if piece not in self._signs:
+            self._signs[piece] = signs.Signs(
+                ours, targets.telling.get(piece, {}), targets.sequels.get(piece, "")
+            )
+        return self._signs[piece].agree(texts.gaps(start, start + size))
+
+    def _has_figures(self, way: Way, anchor: Span, texts: Texts) -> bool:
+        if not way.figures:
+            return True
+        gaps = texts.gaps(*texts.around(*anchor, self._targets.reach(way)))
+        return all(signs.has_figure(gaps, self._targets.texts[piece]) for piece in way.figures)
 
     def _has_nearly(self, way: Way, anchor: Span, texts: Texts) -> bool:
         ours = np.frombuffer(b"".join(self._targets.words[p] for p in way.edited), np.uint64)
@@ -120,17 +139,6 @@ class Pieces:
         return next(
             ((at, at + size) for at in starts if self._says_the_same(piece, texts, at)), None
         )
-
-
-def _anywhere(copies: Copies, texts: Texts) -> Iterator[tuple[int, list[int]]]:
-    return ((start, anchors) for start, _, anchors in copies.within(texts.values))
-
-
-def _as_whole_texts(copies: Copies, texts: Texts) -> Iterator[tuple[int, list[int]]]:
-    is_same = np.array_equal(texts.parts, texts.rows)
-    for bounds in [texts.parts] if is_same else [texts.parts, texts.rows]:
-        for number, anchors in copies.equal(texts.values, bounds[:-1], np.diff(bounds)):
-            yield int(bounds[number]), anchors
 
 
 def _fill_a_text(spans: Sequence[Span], texts: Texts) -> bool:

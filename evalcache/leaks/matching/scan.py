@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from evalcache.leaks.excerpts import Excerpt
 from evalcache.leaks.inputs import fields, storage
 from evalcache.leaks.inputs.blocks import Block
 from evalcache.leaks.inputs.items import Items, show_tokens
@@ -36,7 +37,7 @@ class _Notes:
         self,
         cause: Cause,
         rows: Collection[int],
-        evidence: Callable[[], str],
+        evidence: Callable[[], Excerpt],
         similarity: float | None = None,
         is_a_copy: Callable[[], bool] = lambda: True,
     ) -> None:
@@ -122,20 +123,23 @@ class Scanner:
 
     def _scan_near(self, texts: Texts, notes: _Notes) -> None:
         for found in self._near.candidates(texts):
-            item, start = found.view.item, int(found.places[0])
-            copies = [notes.rows.get((kind, item), ()) for kind in ("exact", "contained")]
-            if any(copies) and not self._removing:
-                continue
-            is_known = not texts.flows and any(texts.row_of(start) in rows for rows in copies)
-            if not is_known and self._near.is_near(found, texts):
+            start = int(found.places[0])
+            items = [i for i in found.view.items if not self._is_copied(i, start, texts, notes)]
+            if items and self._near.is_near(found, texts):
                 words = (found.places[:, None] + np.arange(GRAM)).ravel()
-                notes.note(
-                    (found.view.kind, item),
-                    set((texts.rows.searchsorted(words, "right") - 1).tolist()),
-                    functools.partial(texts.excerpt, start),
-                    max(round(found.share, 3), 0.001),
-                    functools.partial(self._near.is_a_copy, found, texts),
-                )
+                rows = set((texts.rows.searchsorted(words, "right") - 1).tolist())
+                evidence = functools.partial(texts.excerpt, start)
+                similarity = max(round(found.share, 3), 0.001)
+                is_a_copy = functools.partial(self._near.is_a_copy, found, texts)
+                for item in items:
+                    notes.note((found.view.kind, item), rows, evidence, similarity, is_a_copy)
+
+    def _is_copied(self, item: int, place: int, texts: Texts, notes: _Notes) -> bool:
+        """Whether a verbatim copy makes a weaker finding at this place needless."""
+        copies = [notes.rows.get((kind, item), ()) for kind in ("exact", "contained")]
+        if not self._removing:
+            return any(copies)
+        return not texts.flows and any(texts.row_of(place) in rows for rows in copies)
 
     def _scan_tokens(self, block: Block, copies: Copies, dtype: Any) -> Found:
         tokens, (starts, sizes) = block.data.tokens, block.data.own()
@@ -157,12 +161,14 @@ class Scanner:
         def values(name: str) -> list[Any]:
             return fields.column(parts.rows, name, found.present) or []
 
-        for kind, name in self._shared_fields.items():
+        for kind, (name, _) in self._shared_fields.items():
             labels = list(map(fields.labels_in, values(name)))
             found.used |= {name} if any(labels) else set()
             for row, label in ((row, label) for row, own in enumerate(labels) for label in own):
                 for item in self._labelled[kind].get(label, ()):
-                    notes.note((kind, item), [row], functools.partial(str, f"{name} is {label}"))
+                    notes.note(
+                        (kind, item), [row], functools.partial(Excerpt, f"{name} is {label}")
+                    )
         if self._tag_field:
             tags = list(filter(None, map(fields.tags_in, values(self._tag_field))))
             found.tags, found.tagged_rows = Counter(itertools.chain(*tags)), len(tags)

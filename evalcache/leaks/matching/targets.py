@@ -5,15 +5,16 @@ that could stand in any exam, it needs so much of the item's other text that cha
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from evalcache.leaks import signs
 from evalcache.leaks.inputs.items import Items
 from evalcache.leaks.inputs.layout import Item
-from evalcache.leaks.signs import signs_of
+from evalcache.leaks.matching.twins import Twins
 from evalcache.leaks.words import (
     GRAM,
     LONG_WORDS,
@@ -29,7 +30,7 @@ from evalcache.leaks.words import (
 
 # A text of more items than this is their template.
 MOST_HOLDERS = 3
-# A stub, such as "A." or "Thank you", has fewer words and operators, and fewer letters.
+# A stub, such as "A." or "Thank you", has fewer words and signs, and fewer letters.
 _STUB_WORDS, _STUB_LETTERS = 3, 12
 _LONGEST_STEM = 24
 # A question's own words are in no phrase of this length that another question has.
@@ -54,12 +55,14 @@ class Way(NamedTuple):
     anchors: Group
     optional: tuple[tuple[int, float], ...] = ()
     lack: float = 0
-    # It is so short that it counts only as whole fields, messages or rows.
+    # It is so short that it counts only as whole lines, fields, messages or rows.
     is_short: bool = False
     # It is only a part of what makes the item, and only warns.
     is_part: bool = False
     # These must stand close by too, but may have a word changed.
     edited: Group = ()
+    # These have only symbols, and must stand close by too.
+    figures: Group = ()
 
 
 class View(NamedTuple):
@@ -67,8 +70,16 @@ class View(NamedTuple):
 
     item: int
     pieces: Group
+    # The question that a row must ask, if it is to be removed for this.
+    asking: Group
     kind: str = "near"
     is_question: bool = False
+    # Of a shared passage, all the items that have it.
+    sharers: Sequence[int] = ()
+
+    @property
+    def items(self) -> Sequence[int]:
+        return self.sharers or [self.item]
 
 
 class _Pieces(NamedTuple):
@@ -80,6 +91,10 @@ class _Pieces(NamedTuple):
     answers: Group = ()
     others: Sequence[Group] = ()
     framed: Group = ()
+    turns: Group = ()
+    passages: Sequence[Group] = ()
+    # The texts of its question and contexts that have no words.
+    figures: Group = ()
 
     @property
     def posed(self) -> Group:
@@ -88,28 +103,43 @@ class _Pieces(NamedTuple):
 
 class Targets:
     def __init__(self, items: Items) -> None:
-        numbers: dict[str, int] = {}
-        numbered = [_numbered(item, numbers) for item in items.parts]
-        self.texts = list(numbers)
+        self.texts: list[str] = []
+        numbered: list[_Pieces] = []
+        pieces_of_sets = []
+        for pool in items.sets:
+            numbers: dict[str, int] = {}
+            numbered += (_numbered(items.parts[n], numbers, len(self.texts)) for n in pool.items)
+            pieces_of_sets.append(range(len(self.texts), len(self.texts) + len(numbers)))
+            self.texts += numbers
         self.symbols = to_symbols(self.texts)
         self.words = self.symbols.texts()
         self.lengths = [
             length_in_words(text) if not text.isascii() and has_unspaced(text) else len(words) // 8
             for text, words in zip(self.texts, self.words, strict=True)
         ]
+        # For a piece: the symbols that tell it from others, and the answer that may follow it.
+        self.telling: dict[int, signs.Telling] = {}
+        self.sequels = {
+            each.question[-1]: self.texts[each.answers[0]]
+            for each in numbered
+            if each.question and each.answers and not self.words[each.answers[0]]
+        }
         if not all(self.words):
             numbered = list(map(self._filled, numbered))
         self.ways: list[Way] = []
         self.views: list[View] = []
-        # For each item: what asks, how many words pose it, and the first item with those words.
-        self.asking: list[Group] = []
+        # For each item: how many words pose it, and the first item that it repeats.
         self.sizes: list[int] = []
         self.originals: list[int] = []
         self.too_short: set[int] = set()
         self.unchecked: set[int] = set()
-        for pool in items.sets:
+        for pool, own in zip(items.sets, pieces_of_sets, strict=True):
             members = {item: numbered[item] for item in pool.items}
-            _Planner(self, members).plan({n for n in pool.items if items.parts[n].is_unsure})
+            asking = (itertools.chain(m.question, m.turns, *m.contexts) for m in members.values())
+            twins = Twins(self.texts, self.words, own, set(itertools.chain(*asking)))
+            self.telling |= twins.telling
+            unsure = {item for item in pool.items if items.parts[item].is_unsure}
+            _Planner(self, members, twins).plan(unsure)
 
     def _filled(self, item: _Pieces) -> _Pieces:
         return _Pieces(
@@ -119,7 +149,13 @@ class Targets:
             self._with_words(item.answers),
             tuple(filter(None, map(self._with_words, item.others))),
             self._with_words(item.framed),
+            self._with_words(item.turns),
+            tuple(map(self._with_words, item.passages)),
+            tuple(p for p in itertools.chain(item.question, *item.contexts) if self._is_figure(p)),
         )
+
+    def _is_figure(self, piece: int) -> bool:
+        return not self.words[piece] and any(signs.outline(self.texts[piece]))
 
     def _with_words(self, group: Group) -> Group:
         return tuple(piece for piece in group if self.words[piece])
@@ -137,9 +173,9 @@ class Targets:
         return sum(self.lengths[piece] + 1 for piece in group) - 1
 
 
-def _numbered(item: Item, numbers: dict[str, int]) -> _Pieces:
+def _numbered(item: Item, numbers: dict[str, int], first: int) -> _Pieces:
     def group(texts: Sequence[str]) -> Group:
-        return tuple([numbers.setdefault(text, len(numbers)) for text in texts]) if texts else ()
+        return tuple([numbers.setdefault(t, first + len(numbers)) for t in texts]) if texts else ()
 
     def start_of(texts: Sequence[str]) -> Group:
         return group(texts and [text[:_ANSWER_CHARACTERS] for text in texts[:_MOST_ANSWERS]])
@@ -151,6 +187,8 @@ def _numbered(item: Item, numbers: dict[str, int]) -> _Pieces:
         start_of(item.answers),
         tuple(map(start_of, item.others)),
         group([item.framed] if item.framed else ()),
+        group(item.turns),
+        tuple(map(group, item.passages)),
     )
 
 
@@ -170,22 +208,25 @@ def _own_shares(texts: Symbols) -> list[float]:
 class _Planner:
     """Plans one eval set, so that one set changes nothing for another."""
 
-    def __init__(self, targets: Targets, members: dict[int, _Pieces]) -> None:
-        self._targets, self._members, self._words = targets, members, targets.words
-        firsts: dict[tuple[bytes, ...], int] = {}
+    def __init__(self, targets: Targets, members: dict[int, _Pieces], twins: Twins) -> None:
+        self._targets, self._members = targets, members
+        self._twins, self._keys = twins, twins.keys
+        firsts: dict[tuple[Hashable, ...], int] = {}
         for item, pieces in members.items():
-            posed = tuple([self._words[piece] for piece in pieces.posed])
-            targets.originals.append(firsts.setdefault(posed, item) if posed else item)
-            targets.sizes.append(sum(map(len, posed)) // 8)
+            posed = pieces.posed
+            key = tuple([self._keys[piece] for piece in (*posed, *pieces.figures)])
+            targets.originals.append(firsts.setdefault(key, item) if key else item)
+            targets.sizes.append(sum(map(targets.size, posed)))
         # Repeats of one item do not make it a template.
         distinct = [members[item] for item in firsts.values()]
         self._many = max(MOST_HOLDERS, len(distinct) / 10)
+        self._count = len(distinct)
         self._holders = Counter(
-            words
+            key
             for each in distinct
-            for words in {
-                self._words[p] for p in itertools.chain(each.posed, each.answers, *each.others)
-            }
+            for key in self._key(
+                itertools.chain(each.posed, each.answers, each.turns, *each.others)
+            )
         )
         self._sets_of_options = Counter(
             self._key(each.options) for each in distinct if each.options
@@ -194,17 +235,19 @@ class _Planner:
         self._own = self._own_words(itertools.chain(*asked))
         self._has_stems = sum(map(self._is_stock, asked)) > max(len(asked) / 3, MOST_HOLDERS)
 
-    def _own_words(self, pieces: Iterable[int]) -> dict[bytes, float]:
-        distinct = list({self._words[piece]: piece for piece in pieces}.values())
+    def _own_words(self, pieces: Iterable[int]) -> dict[Hashable, float]:
+        # A piece that its symbols tell apart has no words of its own, and needs none.
+        by_key = {self._keys[p]: p for p in pieces if not self._twins.is_told_apart(p)}
+        distinct = list(by_key.values())
         shares = _own_shares(self._targets.symbols.only(distinct)) if distinct else []
         lengths = (self._targets.lengths[piece] for piece in distinct)
-        return {self._words[p]: s * n for p, s, n in zip(distinct, shares, lengths, strict=True)}
+        return {key: s * n for key, s, n in zip(by_key, shares, lengths, strict=True)}
 
     def _held_by(self, piece: int) -> int:
-        return self._holders[self._words[piece]]
+        return self._holders[self._keys[piece]]
 
     def _own_length(self, group: Group) -> float:
-        return round(sum(self._own.get(self._words[p], self._targets.lengths[p]) for p in group), 3)
+        return round(sum(self._own.get(self._keys[p], self._targets.lengths[p]) for p in group), 3)
 
     def _is_stock(self, question: Group) -> bool:
         holders = min(map(self._held_by, question), default=0)
@@ -218,6 +261,10 @@ class _Planner:
 
     def plan(self, unsure: set[int]) -> None:
         targets = self._targets
+        sharers: dict[Group, list[int]] = defaultdict(list)
+        for item, pieces in self._members.items():
+            for passage in pieces.passages:
+                sharers[passage].append(item)
         for item, pieces in self._members.items():
             question = self._without_template(pieces.question)
             if pieces.contexts or pieces.options or targets.length(question) < SHORTEST_WORDS:
@@ -228,15 +275,35 @@ class _Planner:
                 doubted = list(filter(self._is_particular, pieces.others))
                 ways += [self._all_of(item, group) for group in doubted]
                 leads += doubted
+            turns = [turn for turn in self._own_turns(pieces) if turn not in leads]
+            ways += [self._all_of(item, turn) for turn in turns]
+            leads += [turn for turn in turns if targets.length(turn) >= SHORTEST_WORDS]
             if pieces.framed and ways:
                 ways.append(self._all_of(item, pieces.framed))
+            if pieces.figures:
+                ways = [way._replace(figures=pieces.figures) for way in ways]
             if all(way.is_short or way.optional or way.is_part for way in ways):
                 targets.too_short.add(item)
             if not ways:
                 targets.unchecked.add(item)
             targets.ways += ways
-            targets.views += self._views(item, pieces, leads)
-            targets.asking.append(leads[0] if leads else question)
+            targets.views += self._views(item, pieces, leads, leads[0] if leads else question)
+            targets.views += [
+                View(item, passage, question, sharers=sharers.pop(passage))
+                for passage in pieces.passages
+                if passage in sharers
+            ]
+
+    def _own_turns(self, pieces: _Pieces) -> Iterator[Group]:
+        """The turns that ask by themselves. A short follow-up would fit any conversation."""
+        if not pieces.turns[1:]:
+            return
+        most = max(1, min(MOST_HOLDERS, self._count // 2))
+        for number, piece in enumerate(pieces.turns):
+            is_long = self._targets.lengths[piece] >= SHORTEST_WORDS
+            is_opening = number == 0 and not self._is_stub((piece,))
+            if self._held_by(piece) <= most and (is_long or is_opening):
+                yield (piece,)
 
     def _without_template(self, question: Group) -> Group:
         if not question[1:]:
@@ -284,16 +351,17 @@ class _Planner:
         if is_rare and is_own and length(pieces.posed) > SHORTEST_WORDS:
             yield Way(item, options, (anchor,), is_part=True, edited=pieces.question)
 
-    def _key(self, group: Group) -> frozenset[bytes]:
-        return frozenset(self._words[piece] for piece in group)
+    def _key(self, group: Iterable[int]) -> frozenset[Hashable]:
+        return frozenset(map(self._keys.__getitem__, group))
 
     def _is_stub(self, group: Group) -> bool:
         if self._targets.length(group) >= SHORTEST_WORDS:
             return False
         text = " ".join(self._targets.texts[piece] for piece in group)
         words = words_of(text)
-        is_few = len(words) + sum(map(bool, signs_of(text))) < _STUB_WORDS
-        return is_few and sum(map(len, words)) < _STUB_LETTERS
+        if len(words) >= _STUB_WORDS or sum(map(len, words)) >= _STUB_LETTERS:
+            return False
+        return not words or len(words) + signs.count_signs(text) < _STUB_WORDS
 
     def _all_of(self, item: int, group: Group) -> Way:
         lengths = self._targets.lengths
@@ -306,10 +374,10 @@ class _Planner:
         self, item: int, pieces: _Pieces, question: Group, own: float
     ) -> Iterator[Way]:
         """The question with any of the rest, such as only the right option."""
-        lengths, weights = self._targets.lengths, {}
-        said = b"".join(self._words[piece] for piece in question)
+        lengths, words, weights = self._targets.lengths, self._targets.words, {}
+        said = b"".join(words[piece] for piece in question)
         rest = itertools.chain(pieces.posed, *pieces.others, pieces.answers if own else ())
-        for piece in {self._words[p]: p for p in rest if self._words[p] not in said}.values():
+        for piece in {words[p]: p for p in rest if words[p] not in said}.values():
             holders = self._held_by(piece)
             is_passage = lengths[piece] >= LONG_WORDS and (own or holders <= self._many)
             weights[piece] = lengths[piece] + 1 if holders <= 1 or is_passage else 1
@@ -327,18 +395,21 @@ class _Planner:
             anchors = tuple(heaviest) if is_poor else (anchor,)
             yield Way(item, question, anchors, tuple(weights.items()), lack)
 
-    def _views(self, item: int, pieces: _Pieces, leads: list[Group]) -> Iterator[View]:
-        yield from (View(item, group, is_question=True) for group in leads)
+    def _views(
+        self, item: int, pieces: _Pieces, leads: list[Group], asking: Group
+    ) -> Iterator[View]:
+        for group in leads:
+            yield View(item, group, group if group[0] in pieces.turns else asking, is_question=True)
         rest = pieces.question[1:], pieces.contexts, pieces.options, pieces.answers, pieces.others
         if leads and not any(rest):
             return
         length, posed = self._targets.length, pieces.posed
         whole = tuple(piece for piece in posed if self._targets.size(piece) >= GRAM)
         if whole and whole not in leads and (length(whole) <= _LONGEST_WHOLE_VIEW or not leads):
-            yield View(item, whole, is_question=True)
+            yield View(item, whole, asking, is_question=True)
         apart = [*pieces.contexts, *((piece,) for piece in pieces.question)]
         answers = [(piece,) for piece in (*pieces.options, *pieces.answers)] + [*pieces.others]
         for kind, groups in (("near", apart), ("answer", answers)):
             for group in groups:
                 if length(group) >= LONG_WORDS and group not in (*leads, whole):
-                    yield View(item, group, kind)
+                    yield View(item, group, asking, kind)

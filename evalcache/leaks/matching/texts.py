@@ -5,9 +5,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from evalcache.leaks import lines
+from evalcache.leaks.excerpts import Excerpt
 from evalcache.leaks.inputs.parts import Parts
-from evalcache.leaks.signs import signs_of
-from evalcache.leaks.words import excerpt, to_symbols
+from evalcache.leaks.words import Located, to_symbols
 
 
 class Texts:
@@ -20,7 +21,7 @@ class Texts:
         # Where each field or message starts, and each row.
         self.values, self.parts = to_symbols(parts.texts)
         self.rows = self.parts[parts.bounds]
-        self._signs: dict[int, list[int]] = {}
+        self._located = functools.cache(lambda part: Located(parts.texts[part]))
         self._whole: dict[int, dict[bytes, list[int]]] = {}
 
     @functools.cached_property
@@ -38,6 +39,12 @@ class Texts:
     def row_of(self, place: int) -> int:
         return bisect.bisect(self._rows, place) - 1
 
+    def text_at(self, place: int) -> str:
+        return self._texts[self._part_of(place)]
+
+    def _part_of(self, place: int) -> int:
+        return bisect.bisect(self._parts, place) - 1
+
     def around(self, start: int, end: int, reach: int) -> tuple[int, int]:
         row = self.row_of(start)
         low, high = (0, len(self.values)) if self.flows else self._rows[row : row + 2]
@@ -50,9 +57,16 @@ class Texts:
                 return True
         return False
 
+    def is_a_line(self, start: int, end: int, item: str) -> bool:
+        first, last = self._part_of(start), self._part_of(end - 1)
+        opening = self._located(first).starts[start - self._parts[first]]
+        closing = self._located(last).ends[end - 1 - self._parts[last]]
+        return lines.opens_a_line(self._texts[first], opening, item) and lines.closes_a_line(
+            self._texts[last], closing, item
+        )
+
     def is_label(self, place: int) -> bool:
-        part = bisect.bisect(self._parts, place) - 1
-        return self._source.is_label(self.row_of(place), self._texts[part])
+        return self._source.is_label(self.row_of(place), self.text_at(place))
 
     def has(self, words: bytes, start: int) -> bool:
         return self._data.startswith(words, 8 * start)
@@ -73,17 +87,23 @@ class Texts:
                 self._whole[row][self._data[8 * start : 8 * end]].append(start)
         return self._whole[row].get(words, [])
 
-    def signs(self, start: int, end: int) -> list[int]:
-        found: list[int] = []
-        while start < end:
-            part = bisect.bisect(self._parts, start) - 1
-            first, last = self._parts[part : part + 2]
-            if part not in self._signs:
-                self._signs[part] = signs_of(self._texts[part]) or [0] * (last - first)
-            found += self._signs[part][start - first : end - first]
-            start = last
-        return found
+    def gaps(self, start: int, end: int) -> list[str]:
+        """What stands before, between and after these words, with any texts that have no words."""
+        row = self.row_of(start)
+        low, high = (0, len(self._texts)) if self.flows else self._source.bounds[row : row + 2]
+        first = max(min(bisect.bisect_left(self._parts, start), self._part_of(start)), low)
+        gaps = [""]
+        for part in range(first, min(bisect.bisect(self._parts, end), high)):
+            at = self._parts[part]
+            if at == end and self._parts[part + 1] > end:
+                break
+            own = self._located(part).gaps[max(start - at, 0) : end - at + 1]
+            gaps[-1:] = gaps[-1] + own[0], *own[1:]
+        return gaps
 
-    def excerpt(self, place: int) -> str:
-        part = bisect.bisect(self._parts, place) - 1
-        return excerpt(self._texts[part], place - self._parts[part])
+    def excerpt(self, place: int) -> Excerpt:
+        part = self._part_of(place)
+        if place == self._parts[part]:
+            return Excerpt.of(self._texts[part])
+        start = self._located(part).starts[place - self._parts[part]]
+        return Excerpt.of(self._texts[part], start)

@@ -16,7 +16,8 @@ from evalcache.run.terminal import plural
 class Training:
     def __init__(self, options: Options, decoder: Decoder | None, warnings: list[str]) -> None:
         self.listings = {
-            path: list_files(path, warnings, options.exclude) for path in options.train
+            path: list_files(path, warnings, options.exclude, takes_code=True)
+            for path in options.train
         }
         found = {s.location: s for listing in self.listings.values() for s in listing.sources}
         self.sources = with_shards(
@@ -47,7 +48,9 @@ class Tally:
             is_left_out = listing.is_one_file and not listing.sources
             if read.isdisjoint(source.location for source in listing.sources) and not is_left_out:
                 raise _no_rows(path)
-        if empty := [source.path for source in training.sources if source.location not in read]:
+        # Every repository has empty source files.
+        data = [source for source in training.sources if source.format != "code"]
+        if empty := [source.path for source in data if source.location not in read]:
             warnings.append(f"No row begins in {plural(len(empty), 'file')}, such as {empty[0]}.")
         for source, file in self.files.items():
             if file.rows and source.format != "tokens":
@@ -59,11 +62,13 @@ def _no_rows(path: str) -> InputError:
 
 
 def _check_fields(source: Source, file: Found, options: Options, warnings: list[str]) -> None:
-    named = [] if source.format == "text" else list(options.train_fields)
-    for name in named + options.label_fields:
+    named = [] if source.format in ("text", "code") else list(options.train_fields)
+    for name in named + options.train_labels:
         if name not in file.used:
             raise no_such_field(source.path, name, file.present)
-    has_only_answers = not named and file.used - set(options.label_fields) <= {"answer"}
+    if source.format == "code":
+        return
+    has_only_answers = not named and file.used - set(options.train_labels) <= {"answer"}
     if file.blank_rows == file.rows or has_only_answers:
         raise no_text(source.path, file.present)
     if file.blank_rows and source.format != "text":

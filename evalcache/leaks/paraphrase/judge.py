@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalcache.leaks.excerpts import Excerpt
 from evalcache.leaks.inputs.items import Items
 from evalcache.leaks.inputs.parts import Reader
 from evalcache.leaks.matching.found import Leak
 from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.paraphrase import neighbours
 from evalcache.leaks.paraphrase.neighbours import Nearby, Neighbours, Passage, View
-from evalcache.leaks.words import excerpt, words_of
+from evalcache.leaks.words import words_of
 
 # A logistic regression. `make bench ONLY=paraphrase` fits it again, and cross-validates it.
 WEIGHTS = {
@@ -76,7 +77,7 @@ class Paraphrases:
             likely = [pair for pair in judged if pair.likelihood() > THRESHOLD]
             for item, (text, place), cosine, _ in sorted(likely, key=Pair.likelihood, reverse=True):
                 reworded.setdefault(text, item)
-                leak = Leak(*place, excerpt(text), None, round(cosine, 3))
+                leak = Leak(*place, Excerpt.of(text), None, round(cosine, 3))
                 tally.leaks.setdefault(("paraphrase", item), leak)
         if removing and reworded:
             files = {source.path: file for source, file in tally.files.items()}

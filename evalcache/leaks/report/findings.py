@@ -1,6 +1,5 @@
 """Turns what the scan found into findings, rates and tables."""
 
-import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -13,7 +12,6 @@ from evalcache.leaks.matching.found import Leak
 from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
 from evalcache.leaks.report.families import families_of
-from evalcache.leaks.signs import agree, signs_of
 
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3
@@ -33,7 +31,7 @@ def _about(kind: str, items: Items, pool: EvalSet, item: int) -> Finding:
         "eval": pool.name,
         "eval_id": items.ids[item],
         "eval_row": item - pool.items.start,
-        "eval_text": items.shown(item),
+        "eval_text": items.shown(item).brief,
     }
 
 
@@ -47,35 +45,27 @@ def leak_findings(
                 "train_row": leak.row,
                 "train_rows": leak.rows,
                 "similarity": leak.similarity,
-                "evidence": leak.evidence,
+                "evidence": leak.evidence.brief,
             }
 
 
 def duplicates(items: Items, pool: EvalSet, originals: Sequence[int]) -> Iterator[Finding]:
-    """`originals` has, for each item, the first with the same words."""
-    signs = functools.cache(
-        lambda n: signs_of("\n".join(items.parts[n].posed)) if items.parts else []
-    )
-    # Later items with the same words, but other operators.
-    variants: dict[int, list[int]] = defaultdict(list)
-    for item in (item for item in pool.items if originals[item] != item):
-        earlier = [originals[item], *variants[originals[item]]]
-        same = (n for n in earlier if agree(signs(n), signs(item)) and agree(signs(item), signs(n)))
-        if (first := next(same, None)) is None:
-            variants[originals[item]].append(item)
-        else:
-            answers = [
-                fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
-            ]
-            differ = all(answers) and len({answer.casefold() for answer in answers}) > 1
-            how = f", with the answer {answers[1]!r} for {answers[0]!r}" if differ else ""
-            yield _about("duplicate", items, pool, item) | {
-                "train_file": None,
-                "train_row": None,
-                "duplicate_of": items.ids[first],
-                "answers_differ": differ,
-                "evidence": f"repeats {items.ids[first]}{how}",
-            }
+    """`originals` has, for each item, the first with the same words and signs."""
+    for item in pool.items:
+        if (first := originals[item]) == item:
+            continue
+        answers = [
+            fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
+        ]
+        differ = all(answers) and len({answer.casefold() for answer in answers}) > 1
+        how = f", with the answer {answers[1]!r} for {answers[0]!r}" if differ else ""
+        yield _about("duplicate", items, pool, item) | {
+            "train_file": None,
+            "train_row": None,
+            "duplicate_of": items.ids[first],
+            "answers_differ": differ,
+            "evidence": f"repeats {items.ids[first]}{how}",
+        }
 
 
 def rates(

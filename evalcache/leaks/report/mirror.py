@@ -66,6 +66,7 @@ class Mirror:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(".tmp", f".{folder.name}.", folder.parent) as scratch:
                 draft = Path(scratch, folder.name)
+                draft.mkdir()
                 files = {name: source for source, name in self.names.items()}
                 copies = [
                     _Copy(s, tally.files.get(s, Found()), draft / n) for n, s in files.items()
@@ -105,6 +106,8 @@ def _removed(tally: Tally, items: Items) -> Iterator[dict[str, Any]]:
 
 def _write(reader: Reader, copy: _Copy) -> None:
     source, found, path = copy
+    if source.format == "code" and found.removed:
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     clean.check_unchanged(source)
     with path.open("wb") as file:

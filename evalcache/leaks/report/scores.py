@@ -60,7 +60,7 @@ def _by_tag(values: list[tuple[int, float]], items: Items, leaked: Collection[in
 def read_scores(items: Items, options: Options, warnings: list[str]) -> list[Scores]:
     matchers = [_Matcher(items, pool) for pool in items.sets] if options.scores else []
     found = []
-    named = Columns([*filter(None, [options.id_field])], options.eval_fields, options.label_fields)
+    named = Columns(options.eval_ids, options.eval_fields, options.eval_labels)
     for path in options.scores:
         files = read_results(path, warnings, named, options.exclude)
         found += [_join(file, scored, matchers) for file, scored in files.items()]

@@ -1,5 +1,6 @@
 """Which findings block."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from evalcache.leaks.matching.found import Leak
 from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import Options
 from evalcache.leaks.report import findings
+from evalcache.run.terminal import plural
 
 
 class Verdict:
@@ -53,3 +55,22 @@ class Verdict:
         tags = findings.tag_table(self._items, members, self._tally, self._options.max_skew)
         self.add(findings.tag_findings(tags, where), None if gated else ())
         return findings.rates(members, self._leaks, self._blocking) | {"tags": tags}
+
+
+def summary(report: dict[str, Any]) -> str:
+    """What blocks, what only warns, and how much of the eval sets the verdict does not cover."""
+
+    def counted(blocking: bool) -> str:
+        counts = Counter(f["kind"] for f in report["findings"] if f["blocking"] == blocking)
+        return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+
+    sentences = [f"{counted(True) or 'No blocking finding'}."]
+    if others := counted(False):
+        sentences.append(f"Not blocking: {others}.")
+    items, short, unchecked = (
+        sum(each[name] for each in report["evals"]) for name in ("items", "too_short", "unchecked")
+    )
+    counts = {"not checked": unchecked, "checked only in part": short - unchecked}
+    if gaps := [f"{count:,} {how}" for how, count in counts.items() if count]:
+        sentences.append(f"Of {plural(items, 'item')}, {' and '.join(gaps)}.")
+    return " ".join(sentences)

@@ -1,0 +1,51 @@
+"""The rows of an Excel workbook."""
+
+import warnings
+import zipfile
+from collections.abc import Collection
+from typing import Any
+
+from evalcache.errors import InputError
+from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.sources import Source
+from evalcache.leaks.inputs.tables import RowMaker, find_start, is_filled
+
+LARGEST_WORKBOOK = 512 << 20
+
+
+def read_workbook(source: Source, expected: Collection[str]) -> list[Row]:
+    """The rows of all its sheets, each under its own header, as any sheet may hold items."""
+    rows: list[Row] = []
+    for table in _read_sheets(source):
+        rows += filter(None, map(RowMaker(source.path, find_start(table, expected)).make, table))
+    return rows
+
+
+def _read_sheets(source: Source) -> list[list[list[str]]]:
+    import openpyxl
+
+    with source.open() as (file, _), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about styles and other parts that are not read.
+        try:
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) <= LARGEST_WORKBOOK:
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                return list(map(_cells_of, book.worksheets))
+        except Exception as error:  # A damaged file raises whatever the zip or XML reader does.
+            raise InputError(
+                f"Cannot read {source.path} as an Excel workbook: {error}. Save it again as .xlsx, "
+                "without a password."
+            ) from error
+    raise InputError(f"{source.path} unpacks to over {LARGEST_WORKBOOK >> 20} MB. Save it as CSV.")
+
+
+def _cells_of(sheet: Any) -> list[list[str]]:
+    """The cells of each filled row, without the columns that are empty throughout."""
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    rows = [
+        {column: unescape(str(value)) for column, value in enumerate(row) if value is not None}
+        for row in sheet.iter_rows(values_only=True)
+    ]
+    columns = sorted(set().union(*rows))
+    return list(filter(is_filled, ([row.get(column, "") for column in columns] for row in rows)))
