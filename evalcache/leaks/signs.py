@@ -67,12 +67,12 @@ def _has_a_sign(gaps: Iterable[str]) -> bool:
 
 
 def count_signs(text: str) -> int:
-    return sum(len(_signs(gap)) for gap in Located(text).gaps)
+    return sum(len(_signs(gap)) for gap in Located(text).gaps())
 
 
 def outline(text: str) -> tuple[Marks, ...]:
     """For each gap, the marks that would set this text apart from another with its words."""
-    return tuple(map(_outline, Located(text).gaps))
+    return tuple(map(_outline, Located(text).gaps()))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -98,7 +98,7 @@ class Signs:
     def __init__(self, text: str, telling: Telling, answer: str = "") -> None:
         """A copy may go on with the `answer`, which can be made of the same symbols."""
         located = Located(text)
-        self._gaps, self._answer = located.gaps, f" {answer}\n"
+        self._gaps, self._answer = located.gaps(), f" {answer}\n"
         self._numbers = {n for n, start in enumerate(located.starts) if text[start].isdigit()}
         self._telling, last = dict(telling), len(located.starts)
         # Symbols after a last colon are what the text asks about.
@@ -125,11 +125,10 @@ class Signs:
         alphabet = self._telling[place]
         ours = _figure(self._gaps[place], alphabet)
         if place == 0:
-            runs = _runs(_LABEL_BEFORE.sub("", gap), alphabet)
-            return ours[::-1] in itertools.accumulate(run[::-1] for run in reversed(runs))
+            return ours in _beginnings(gap, alphabet)
         if place < len(self._gaps) - 1:
             return ours == _figure(gap, alphabet)
-        endings = set(itertools.accumulate(_runs(_LABEL_AFTER.sub("", gap), alphabet)))
+        endings = _endings(gap, alphabet)
         return ours in endings or ours + _figure(self._answer, alphabet) in endings
 
     def _conflicts(self, place: int, theirs: str) -> bool:
@@ -169,8 +168,21 @@ def _runs(gap: str, alphabet: frozenset[str]) -> tuple[Marks, ...]:
     return tuple(map(tuple, runs))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _figure(gap: str, alphabet: frozenset[str]) -> Marks:
     return tuple(itertools.chain(*_runs(gap, alphabet)))
+
+
+def _beginnings(gap: str, alphabet: frozenset[str]) -> set[Marks]:
+    """What a copy after this gap may be taken to begin with: all from any break on."""
+    runs = _runs(_LABEL_BEFORE.sub("", gap), alphabet)
+    return {tuple(itertools.chain(*runs[first:])) for first in range(len(runs))}
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _endings(gap: str, alphabet: frozenset[str]) -> set[Marks]:
+    """What a copy before this gap may be taken to end with: all up to any break."""
+    return set(itertools.accumulate(_runs(_LABEL_AFTER.sub("", gap), alphabet)))
 
 
 def _is_minus(gap: str) -> bool:

@@ -1,6 +1,5 @@
 """Text as an array with one number for each word, whatever its case, spacing and punctuation."""
 
-import functools
 import itertools
 import re
 import unicodedata
@@ -24,7 +23,6 @@ LONG_WORDS, GRAM = 13, 5
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 has_unspaced = re.compile(f"[{_UNSPACED}]").search
 _is_han = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]").match
-_WORD = re.compile("[A-Za-z0-9\x80-\U0010ffff]+")
 _ASCII = bytes(range(128))
 _FEW_CHARACTERS = 24
 _FOLDED_AT_ONCE = 2000
@@ -33,6 +31,7 @@ _BYTES = bytes(
     byte if byte > 127 else ord(chr(byte).lower()) if chr(byte).isalnum() else _SPACE
     for byte in range(256)
 )
+_IS_IN_WORD = np.frombuffer(_BYTES, np.uint8) != _SPACE
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -98,23 +97,33 @@ class Located:
     def __init__(self, text: str) -> None:
         self.text = text
         plain, origins = traced(text)
-        found = map(re.Match.span, _WORD.finditer(folded(plain)))
-        starts, ends = np.fromiter(itertools.chain.from_iterable(found), np.intp).reshape(-1, 2).T
+        in_word = _IS_IN_WORD.take(_code_points(f" {folded(plain)} "), mode="clip")
+        edges = np.flatnonzero(in_word[1:] != in_word[:-1])
         if not plain.isascii():  # One character may fold to several, or to none.
-            sizes = list(map(len, map(_FOLDING.__getitem__, map(ord, plain))))
+            codes, sizes = _code_points(plain), np.ones(len(plain), np.intp)
+            sizes[codes > 127] = [len(_FOLDING[code]) for code in codes[codes > 127].tolist()]
             unfolded = np.repeat(np.arange(len(plain)), sizes)
-            starts, ends = unfolded[starts], unfolded[ends - 1] + 1
-        self.starts: list[int] = origins[starts].tolist()
-        self.ends: list[int] = origins[ends].tolist()
+            edges[::2], edges[1::2] = unfolded[edges[::2]], unfolded[edges[1::2] - 1] + 1
+        # A gap runs from each even place of this to the next.
+        self._edges: list[int] = [0, *origins[edges].tolist(), len(text)]
+        self.starts, self.ends = self._edges[1:-1:2], self._edges[2::2]
 
-    @functools.cached_property
-    def gaps(self) -> list[str]:
-        """What stands before each word, and after the last. A line break stands for either end."""
-        bounds = zip([0, *self.ends], [*self.starts, len(self.text)], strict=True)
-        gaps = [self.text[start:end] for start, end in bounds]
-        gaps[0] = "\n" + gaps[0]
-        gaps[-1] += "\n"
+    def gaps(self, first: int = 0, last: int | None = None) -> list[str]:
+        """What stands before, between and after the words of this slice.
+
+        A line break stands for either end of the text.
+        """
+        edges = self._edges[2 * first : None if last is None else 2 * last + 2]
+        gaps = [self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        if first == 0:
+            gaps[0] = "\n" + gaps[0]
+        if last is None or last >= len(self.starts):
+            gaps[-1] += "\n"
         return gaps
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
 def length_in_words(text: str) -> float:

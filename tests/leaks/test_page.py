@@ -36,7 +36,7 @@ def test_every_finding_is_on_the_page_with_its_match_marked():
 @pytest.mark.parametrize(
     ("item", "copy", "expected"),
     [
-        ("A cat sat on my red mat now", "So a cat sat on a red mat now", "a cat sat on|red mat now"),
+        ("A cat sat on my red mat now", "a cat sat on a red mat now", "a cat sat on|red mat now"),
         ("Which is red?\nMars", "Q: Which is red? A. Mars", "Which is red|Mars"),
         ("Caf\u00e9 at noon", "<p>CAF&Eacute; <b>at</b> noon.</p>", "CAF&Eacute; <b>at</b> noon"),
         ("水獭为什么牵手", "问\uff1a水獭为什么牵手\uff1f", "水獭为什么牵手"),

@@ -128,6 +128,6 @@ SCRAPS = [
 @given(st.lists(st.sampled_from(SCRAPS), max_size=12).map("".join))
 def test_each_word_is_located_in_order(text):
     located = Located(text)
-    assert len(located.starts) == len(located.gaps) - 1 == len(words_of(text))
+    assert len(located.starts) == len(located.gaps()) - 1 == len(words_of(text))
     assert located.starts == sorted(located.starts)
     assert all(a < b <= len(text) for a, b in zip(located.starts, located.ends, strict=True))

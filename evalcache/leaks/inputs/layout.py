@@ -195,7 +195,7 @@ class Layout:
         counts, known = Counter(stems), functools.cache(self._fields_by_role)
         for cells, first, stem in zip(self._cells, firsts, stems, strict=True):
             is_template = not stem or _is_template(stem, counts[stem], len(stems))
-            question, contexts, options, answers, others = (
+            question, contexts, options, answers, others, turns = (
                 names and tuple([cells[name] for name in names])
                 for names in known(tuple(filter(cells.get, cells)), first, is_template)
             )
@@ -206,7 +206,7 @@ class Layout:
                 _joined(answers),
                 others,
                 self._is_unsure,
-                turns=_joined([cells[name] for name in cells if name in self._spoken]),
+                turns=_joined(turns),
             )
 
     def _fields_by_role(self, filled: tuple[str, ...], first: str, is_template: bool) -> list[Any]:
@@ -220,7 +220,8 @@ class Layout:
         for name, role in own.items():
             if role != "answer" and (role != "other" or self._is_unsure):
                 self.posing[name.partition("\0")[0]] = None
-        return [tuple(name for name in own if own[name] == role) for role in _ROLES]
+        by_role = [tuple(name for name in own if own[name] == role) for role in _ROLES]
+        return [*by_role, tuple(name for name in filled if name in self._spoken)]
 
 
 def _is_template(stem: Sequence[str], count: int, total: int) -> bool:

@@ -65,6 +65,10 @@ class Pieces:
                 yield start, anchor, way
 
     def _match(self, way: Way, anchor: int, span: Span, texts: Texts) -> Match | None:
+        # Symbols are costly to compare, so they come last, unless they rule out most ways.
+        is_checked = anchor in self._targets.telling
+        if is_checked and not self._says_the_same(anchor, texts, span[0]):
+            return None
         if way.edited and not self._has_nearly(way, span, texts):
             return None
         held = {anchor: span}
@@ -83,9 +87,9 @@ class Pieces:
             return None
         if way.is_short and not spans[1:] and texts.is_label(span[0]):
             return None
-        if not (
-            self._says_the_same(anchor, texts, span[0]) and self._has_figures(way, span, texts)
-        ):
+        if not (is_checked or self._says_the_same(anchor, texts, span[0])):
+            return None
+        if not self._has_figures(way, span, texts):
             return None
         kind = "near" if way.is_part else "exact" if is_exact else "contained"
         return Match(way.item, kind, spans, bool(way.edited) or not way.is_part)
@@ -102,7 +106,9 @@ class Pieces:
     def _says_the_same(self, piece: int, texts: Texts, start: int) -> bool:
         targets, theirs = self._targets, texts.text_at(start)
         ours, size = targets.texts[piece], targets.size(piece)
-        if ours == theirs and piece not in targets.telling:
+        # Most copies are the same to the letter, and their words need not be located.
+        is_closed = size >= SHORTEST_WORDS and (ours[-1] in ".?" or ours[-1].isalnum())
+        if piece not in targets.telling and (ours in theirs if is_closed else ours == theirs):
             return True
         if piece not in self._signs:
             self._signs[piece] = signs.Signs(
