@@ -1,8 +1,5 @@
 """`evalcache leaks` from start to end. All that is quick to refuse is read before the scan."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from typing import Any
 
 from evalcache.errors import InputError
@@ -43,13 +40,11 @@ def check(options: Options) -> dict[str, Any]:
     if options.html:
         folders = [*options.train, *filter(None, [options.write_clean])]
         page.check_target(options.html, inputs, folders)
-    with _without_collection():
-        items = load_items(sets, options, decoder)
+    items = load_items(sets, options, decoder)
     draws, scores = read_draws(items, options, warnings), read_scores(items, options, warnings)
     paraphrases = Paraphrases(items, options.paraphrase_model) if options.paraphrase_model else None
     reader = _reader(items, options, decoder)
-    with _without_collection():
-        scanner, tally = Scanner(items, options, reader), Tally()
+    scanner, tally = Scanner(items, options, reader), Tally()
     _check_sets(items, scanner, options, warnings)
 
     with (
@@ -94,18 +89,6 @@ def check(options: Options) -> dict[str, Any]:
     if options.html:
         page.write(options.html, report, items, leaks)
     return report
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The index is many small objects that all stay, so searching them for garbage wastes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _reader(items: Items, options: Options, decoder: Decoder | None) -> Reader:

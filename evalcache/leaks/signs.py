@@ -20,28 +20,31 @@ Marks = tuple[str, ...]
 Telling = Mapping[int, frozenset[str]]
 
 _SPELLINGS = {
-    "<=": "\u2264", ">=": "\u2265", "!=": "\u2260", "->": "\u2192", "=>": "\u2192",
-    "\u21d2": "\u2192", "+/-": "\u00b1", "\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*",
-    "\u22c5": "*", "\u00f7": "/", "\u2044": "/", "\u2018": "'", "\u2019": "'", "\u201c": '"',
-    "\u201d": '"', "\ufe0f": "", "\\(": "", "\\)": "", "\\[": "", "\\]": "",
+    "<=": "\u2264", ">=": "\u2265", "!=": "\u2260", "\u2192": "->", "\u21d2": "=>", "\u00b1": "+/-",
+    "\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*", "\u22c5": "*", "\u00f7": "/",
+    "\u2044": "/", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\ufe0f": "",
+    "\\(": "", "\\)": "", "\\[": "", "\\]": "",
 }  # fmt: skip
-_MARK = re.compile("|".join([TAG.pattern, r"<\||\|>", *map(re.escape, _SPELLINGS), r"\n|\S"]))
-_PUNCTUATION = ".,;:!?\u3001\u3002"
-_BRACKETS = frozenset("()[]{}<>")
+_SPELLING = re.compile("|".join(map(re.escape, _SPELLINGS)))
+_MARK = re.compile(rf"{TAG.pattern}|<\||\|>|\n|\S")
+_PUNCTUATION, _WIDE_PUNCTUATION = ".,;!?", "\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f"
+# What closes a clause. Without a space after it, as in `3.5` or `a?b`, it does more than that.
+_CLAUSE_END = re.compile(rf"""^(?:[{_PUNCTUATION}]+(?=[\s"'<])|[:{_WIDE_PUNCTUATION}]+)""")
 # These end what belongs to a copy, unless its item is about them.
-_BREAKS = frozenset(["\n", '"', "'", "`", ":", "=", "\u2192", "|", "<|", "|>"])
-_BLANK = re.compile(r"\(\)|_+|\.\.\.")
-# The bracket that closes a label before a copy, and the one that opens a label after it.
-_LABEL_BEFORE, _LABEL_AFTER = re.compile(r"^[)\]]"), re.compile(r"(?:(?<=\s)[(\[]|\[/)\Z")
+_BREAKS = frozenset(["\n", '"', "'", "`", ":", "=", "|", "<|", "|>"])
+_BLANK = re.compile(r"(?:\(\)|_+)[.?\u3002]?")
+# These brackets belong to a label before or after a copy, such as [INST].
+_LABEL_BEFORE = re.compile(r"^[)\]]")
+_LABEL_AFTER = re.compile(r"(?:(?<=\s)[(\[]|\[/)\Z")
 _FIGURE_MARKS = _FEWEST_NUMBERS = 3
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _marks(gap: str) -> Marks:
     """The punctuation that closes the word before the gap is left out."""
-    plain = unicodedata.normalize("NFKC", unescaped(gap)).lstrip(_PUNCTUATION)
-    found = ("".join(mark[0].lower().split(" ")) for mark in _MARK.finditer(plain))
-    return tuple(filter(None, (_SPELLINGS.get(mark, mark) for mark in found)))
+    plain = unicodedata.normalize("NFKC", _CLAUSE_END.sub("", unescaped(gap)))
+    spelled = _SPELLING.sub(lambda found: _SPELLINGS[found[0]], plain)
+    return tuple(mark[0].lower().replace(" ", "") for mark in _MARK.finditer(spelled))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -52,14 +55,14 @@ def _kind(mark: str) -> str:
         return "tag" if name and not is_formatting(name[1]) else ""
     if mark in "-*/^%&" or unicodedata.category(mark) == "Sm":
         return "operator"
-    if mark in _BRACKETS:
+    if mark in "()[]{}":
         return "bracket"
     return "symbol" if unicodedata.category(mark) == "So" else ""
 
 
-def _signs(gap: str) -> Marks:
-    """The brackets of a label such as "(A)" are left out, as copies write those in many ways."""
-    return tuple(filter(_kind, _marks(re.sub(r"^[)\]](?=\s)|(?<=\n)[(\[]\Z", "", gap))))
+def _without_label(gap: str) -> str:
+    """Leaves out the brackets of a label such as "(A)", as copies write those in many ways."""
+    return re.sub(r"^[)\]](?!\S)|(?<=\n)[(\[]\Z", "", gap)
 
 
 def _has_a_sign(gaps: Iterable[str]) -> bool:
@@ -67,7 +70,7 @@ def _has_a_sign(gaps: Iterable[str]) -> bool:
 
 
 def count_signs(text: str) -> int:
-    return sum(len(_signs(gap)) for gap in Located(text).gaps())
+    return sum(bool(_kind(m)) for gap in Located(text).gaps() for m in _marks(_without_label(gap)))
 
 
 def outline(text: str) -> tuple[Marks, ...]:
@@ -78,10 +81,11 @@ def outline(text: str) -> tuple[Marks, ...]:
 @functools.lru_cache(maxsize=1 << 14)
 def _outline(gap: str) -> Marks:
     marks = tuple(mark for mark in _marks(gap) if mark not in ("\n", '"', "'", "`"))
-    if gap == "-" or _BLANK.fullmatch("".join(marks).strip(_PUNCTUATION) or "".join(marks)):
+    if gap == "-" or _BLANK.fullmatch("".join(marks)):
         return ()
     # In a maze or in Morse code, even full stops count.
-    if len(marks) >= _FIGURE_MARKS:
+    is_joined = gap.startswith(tuple(_PUNCTUATION)) and not _CLAUSE_END.match(gap)
+    if is_joined or len(marks) >= _FIGURE_MARKS:
         return marks
     return tuple(mark for mark in marks if _kind(mark) or mark[1:])
 
@@ -182,7 +186,10 @@ def _beginnings(gap: str, alphabet: frozenset[str]) -> set[Marks]:
 @functools.lru_cache(maxsize=1 << 10)
 def _endings(gap: str, alphabet: frozenset[str]) -> set[Marks]:
     """What a copy before this gap may be taken to end with: all up to any break."""
-    return set(itertools.accumulate(_runs(_LABEL_AFTER.sub("", gap), alphabet)))
+    ended = re.sub(
+        " (->|\u2192) ", r"\n\1 ", _LABEL_AFTER.sub("", gap)
+    )  # An arrow leads to an answer.
+    return set(itertools.accumulate(_runs(ended, alphabet)))
 
 
 def _is_minus(gap: str) -> bool:
@@ -193,21 +200,25 @@ def _is_minus(gap: str) -> bool:
 @functools.lru_cache(maxsize=1 << 14)
 def _are_other_signs(ours: str, theirs: str) -> bool:
     """Whether, in some kind of sign, neither gap is the other with signs left out."""
-    for kind in ("operator", "bracket", "symbol", "tag"):
-        # An angle is an operator and a bracket.
-        also = _BRACKETS if kind == "bracket" else ()
-        fewer, more = sorted(
-            ([s for s in _signs(gap) if _kind(s) == kind or s in also] for gap in (ours, theirs)),
-            key=len,
-        )
-        remaining = iter(more)
-        if not all(sign in remaining for sign in fewer):
-            return True
-    return False
+    return not all(
+        _is_within(ours, theirs, kind) or _is_within(theirs, ours, kind)
+        for kind in ("operator", "bracket", "symbol", "tag")
+    )
 
 
-def _group_otherwise(*gaps: str) -> bool:
-    """Whether both gaps have an operator, with other parentheses, as in `(2 + 3) * 4`."""
-    marks = list(map(_marks, gaps))
-    are_formulas = all("\n" not in each and "operator" in map(_kind, each) for each in marks)
-    return are_formulas and len({(each.count("("), each.count(")")) for each in marks}) > 1
+def _is_within(gap: str, other: str, kind: str) -> bool:
+    # An angle is an operator and a bracket.
+    angles = ("<", ">") if kind == "bracket" else ()
+    signs = (mark for mark in _marks(_without_label(gap)) if _kind(mark) == kind or mark in angles)
+    remaining = iter(_marks(other))
+    return all(sign in remaining for sign in signs)
+
+
+def _group_otherwise(ours: str, theirs: str) -> bool:
+    """Whether both gaps have one operator, with other parentheses, as in `(2 + 3) * 4`."""
+    first, second = _marks(ours), _marks(theirs)
+    # A hyphen proves no formula: it may be all the punctuation that a copy has kept.
+    shared = set(first) & set(second) - {"-"}
+    if "\n" in first + second or "operator" not in map(_kind, shared):
+        return False
+    return any(first.count(bracket) != second.count(bracket) for bracket in "()")

@@ -152,7 +152,9 @@ def to_symbols(texts: Sequence[str]) -> Symbols:
     starts, sizes = edges[::2] + 1, edges[1::2] - edges[::2]
 
     eight_bytes_at = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-    values = mixed(eight_bytes_at[starts] & _MASKS[np.minimum(sizes, 8)])
+    values = eight_bytes_at[starts]
+    values &= _MASKS.take(sizes, mode="clip")
+    mixed(values)
     long = np.flatnonzero(sizes > 8)
     ends = eight_bytes_at[starts[long] + sizes[long] - 8]
     values[long] = mixed(mixed(values[long] + sizes[long].astype(np.uint64)) ^ ends)
@@ -173,11 +175,10 @@ def mixed(values: Hashes) -> Hashes:
 
 def combined(columns: Sequence[NDArray[np.integer]]) -> Hashes:
     """One hash for each row of these columns. Its top bits are the best."""
-    result = columns[0].astype(np.uint64)
+    result = columns[0].astype(np.uint64, copy=False) * _ODD
     for column in columns[1:]:
-        result *= _ODD
         result += column.astype(np.uint64, copy=False)
-    result *= _ODD
+        result *= _ODD
     return result
 
 

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evalcache.leaks.gate import check
+from evalcache.leaks.options import Options
 from evalcache.leaks.words import Located, words_of
-from tests.support.corpora import found, leaks, sentences
+from tests.support.corpora import found, leaks, sentences, write_rows
 
 CLOSE = "Close the open brackets in the following sequence: "
 PATH = 'This SVG path element <path d="{}"/> draws a shape.'
@@ -54,17 +56,19 @@ TASKS = {
     "paths": [PATH.format(f"M {n},2 L 3,{n + 4}") for n in range(40)],
     "HTML": [f"How does <{a}>this</{a}> word look?" for a in ("b", "i", "u", "em", "sub", "h1")],
     "fields": [{"instruction": CLOSE, "input": run} for run in runs("([{<", (1, 2, 3))],
+    "any fields": [{"task": CLOSE, "run": run} for run in runs("([{<", (3, 4))],
+    "patterns": [f"Which words does ^a{a}b{b}c{c}$ match?" for a, b, c in runs("*+?.", [3], "")],
     "options": [
         {"question": CLOSE + run, "choices": ["None", "One", "Two"]} for run in runs("([{<", (2, 3))
     ],
 }
-FORMS = ["{}", "Q: {}\nA: Yes", "[INST] {} [/INST] Yes", "<|user|>{}<|end|>"]
+FORMS = ["{}", "Q: {}\nA: Yes", "[INST] {} [/INST] Yes", "<|user|>{}<|end|>", "{}\n-> Yes"]
 
 
 def as_text(row):
     if isinstance(row, str):
         return row
-    return row.get("question") or f"{row['instruction']}\n{row['input']}"
+    return row.get("question") or "\n".join(row.values())
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -78,6 +82,15 @@ def test_half_of_a_task_is_blocked_by_its_own_copies_alone(name):
         train = [form.format(as_text(row)) for row in [*evals[::2], *others]]
         copied = [(item, row) for _, item, row in found(leaks(train, evals))]
         assert copied == [(n, n // 2) for n in range(0, len(evals), 2)], form
+
+
+@pytest.mark.parametrize("words", ["", sentences(1)[0]])
+def test_the_prompts_of_a_run_are_told_apart_inside_their_frame(words):
+    prompts = [f"Q: {CLOSE}\n{words} {run}\nA:" for run in runs("([{<", (2, 3))]
+    records = [{"task": "t", "query": prompt} for prompt in prompts[::2]]
+    train = write_rows("train.jsonl", [*prompts[1::2], prompts[6]])
+    report = check(Options([train], [], eval_runs={"run": records}))
+    assert [f["eval_row"] for f in report["findings"] if f["blocking"]] == [3]
 
 
 def test_symbols_may_be_followed_by_their_answer():
@@ -99,6 +112,7 @@ def test_symbols_are_found_on_their_own_lines_of_a_text_file():
         ("Map a -> b and 3 +/- 1", "Map a \u2192 b and 3 \u00b1 1"),
         ("Pick:\n(A) red\n(B) blue", "Pick:\n[A] red\n[B] blue"),
         ("Pick:\n(A) red\n(B) blue", "Pick:\n- **A.** red\n- **B.** blue"),
+        ("Is f([-1]) -> (2 - 3)", "is f -1 - 2 - 3"),
         ("So good \U0001f602\U0001f602", "So good"),
         ("<p>One</p><p>two</p>", '<div class="x">One<br>two</div>'),
         ("正确的是\uff1a\uff08 \uff09", "正确的是____"),
@@ -108,6 +122,11 @@ def test_symbols_are_found_on_their_own_lines_of_a_text_file():
 def test_another_way_to_write_the_same_symbols_is_still_a_copy(item, copy):
     [text] = sentences(1)
     assert found(leaks([f"{text} {copy}"], [f"{text} {item}"])) == [("exact", 0, 0)]
+
+
+def test_what_follows_a_copy_is_none_of_its_symbols():
+    item = f"{sentences(1)[0]} Call f(x)"
+    assert leaks([f"[INST] {item} [/INST]"], [f"{item}\n"])["evals"][0]["blocking"] == 1
 
 
 def test_items_that_differ_only_in_punctuation_are_repeats():

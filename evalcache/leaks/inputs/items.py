@@ -10,6 +10,7 @@ import numpy as np
 
 from evalcache.errors import InputError
 from evalcache.leaks.excerpts import Excerpt
+from evalcache.leaks.garbage import without_collection
 from evalcache.leaks.inputs import fields, prompts, records
 from evalcache.leaks.inputs.blocks import read_blocks, read_rows
 from evalcache.leaks.inputs.decoding import Decoder
@@ -96,6 +97,7 @@ def find_sets(options: Options, decoder: Decoder | None, warnings: list[str]) ->
     return sets
 
 
+@without_collection()
 def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -> Items:
     items, tokens, sizes = Items(sets), [], []
     for each in sets:

@@ -8,36 +8,31 @@ import dataclasses
 import functools
 import itertools
 import re
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from evalcache.errors import InputError
 from evalcache.leaks.inputs import fields
+from evalcache.leaks.inputs.columns import (
+    EARLIER,
+    PROSE_WORDS,
+    REPLIES,
+    Column,
+    cells_of,
+    describe,
+    prose_length,
+)
 from evalcache.leaks.inputs.fields import Row
-from evalcache.leaks.inputs.nesting import ASKING, last_name, leaves
-from evalcache.leaks.words import SHORTEST_WORDS, length_in_words
+from evalcache.leaks.inputs.nesting import ASKING, last_name
+from evalcache.leaks.words import SHORTEST_WORDS
 
-_ANSWERING = {
-    *fields.ANSWERS, "answers", "solutions", "targets", "outputs", "responses", "completion",
-    "explanation", "rationale", "reference", "references", "chosen", "rejected", "assistant", "bot",
-}  # fmt: skip
 _CHOOSING = {"choice", "choices", "option", "options"}
 _SETTING = {"context", "passage", "input"}
-_PASSAGES = {"context", "passage", "article", "paragraph", "story", "document", "text"}
 _PROGRAMS = {"code", "program", "function"}
-# pandas writes its index under no name, and reads it back as "Unnamed: 0".
-_NUMBERING = {"id", "idx", "index", "uid", "uuid", "unnamed"}
-_LITERAL = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|True|False|None)|[!-@\[-`{-~]""")
-_PROSE_WORDS, _CONTEXT_WORDS = 3, 6
+_CONTEXT_WORDS = 6
 _MOST_REPEATS, _STEM_WORDS = 3, 16
 _ROLES = ("question", "context", "option", "answer", "other")
-_SAMPLE = 200
-# What follows these in a name stands for the earlier turns of a chat, and for its replies.
-_EARLIER, _REPLIES = "\0context", "\0answer"
-
-Cells = dict[str, list[str]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -63,109 +58,19 @@ class Item:
         return [*itertools.chain(*self.contexts), *self.question, *self.options]
 
 
-class _Column(NamedTuple):
-    name: str
-    # The mean length of its values, and the shares that are distinct, lists and questions.
-    words: float
-    distinct: float
-    lists: float
-    asks: float
-    # The share of its characters that are in numbers, punctuation and quoted strings.
-    literals: float
-    # Whether all rows have one value, and whether the values count the rows.
-    is_fixed: bool
-    is_rising: bool
-
-    @property
-    def terms(self) -> list[str]:
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)
-        return re.findall("[a-z]+", spaced.lower())
-
-    @property
-    def is_answer(self) -> bool:
-        return ASKING.isdisjoint(self.terms) and not _ANSWERING.isdisjoint(self.terms)
-
-    @property
-    def is_id(self) -> bool:
-        is_named = not self.name.strip() or not _NUMBERING.isdisjoint(self.terms[-1:])
-        return self.words < 1.5 and (is_named or self.is_rising)
-
-    @property
-    def is_frame(self) -> bool:
-        """What every row has, such as a system prompt, is no passage unless it is called one."""
-        is_passage = _PASSAGES & set(self.terms) and not self.name.endswith(_EARLIER)
-        return (self.is_fixed or "system" in self.terms) and not is_passage
-
-    @property
-    def is_telling(self) -> bool:
-        return self.words >= _PROSE_WORDS and self.distinct > 0.5
-
-
-def _cells(row: Row) -> Cells:
-    cells: Cells = {}
-    for name, value in leaves(row):
-        if isinstance(value, str):
-            cells[name] = [value] if value.strip() else []
-        elif said := fields.user_turns(value):
-            messages = fields.messages_in(value)
-            replies = fields.texts_in([m for m in messages if fields.role(m) in fields.MODEL_ROLES])
-            is_few_shot = _are_examples(replies[: len(said) - 1])
-            cells[name + _EARLIER] = [] if is_few_shot else fields.texts_in(said[:-1])
-            cells[name], cells[name + _REPLIES] = fields.texts_in(said[-1]), replies
-        elif fields.is_records(value):
-            for inner, texts in (
-                pair for each in value if isinstance(each, dict) for pair in _cells(each).items()
-            ):
-                cells.setdefault(f"{name}.{inner}", []).extend(texts)
-        elif not isinstance(value, bytes):
-            cells[name] = list(filter(str.strip, fields.texts_in(value)))
-    return cells
-
-
-def _are_examples(replies: list[str]) -> bool:
-    """Earlier turns are few-shot examples if each gets a bare value, such as "4" or "B"."""
-    return len(replies) > 1 and all(re.fullmatch(r"[!-~]*[^\W_]", r.strip(), re.A) for r in replies)
-
-
-def _describe(name: str, values: list[list[str]]) -> _Column:
-    sample = values[:: len(values) // _SAMPLE + 1]
-    texts = [text for value in sample for text in value]
-    distinct = len(set(map(tuple, values)))
-    starts = "".join("".join(text.strip()[:200].split()) for text in texts)
-    numbers = [int(text) for text in texts if len(text) < 10 and text.isdecimal()]
-    return _Column(
-        name,
-        words=statistics.fmean(map(_prose_length, texts)),
-        distinct=distinct / len(values),
-        lists=statistics.fmean(len(value) > 1 for value in sample),
-        asks=statistics.fmean(text.rstrip()[-1:] in ("?", "\uff1f") for text in texts),
-        literals=1 - len(_LITERAL.sub("", starts)) / len(starts),
-        is_fixed=distinct == 1 < len(values),
-        is_rising=len(numbers) == len(texts) > _MOST_REPEATS and numbers == sorted(set(numbers)),
-    )
-
-
-def _prose_length(text: str) -> float:
-    """An id, a URL or a block of base64 is one word."""
-    start = text[:2000]
-    return len(start.split()) if start.isascii() else length_in_words(start)
-
-
 class Layout:
     def __init__(
         self, rows: list[Row], labels: Sequence[str], answer: str | None, path: str
     ) -> None:
         """`labels` and `answer` are fields that the user has named as such."""
-        self._cells = list(map(_cells, rows))
+        self._cells = list(map(cells_of, rows))
         values = defaultdict(list)
         for cells in self._cells:
             for name, texts in cells.items():
                 if texts:
                     values[name].append(texts)
         skipped = {"id", *map(fields.plain_name, labels)}
-        columns = [
-            _describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped
-        ]
+        columns = [describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped]
         columns = [column for column in columns if not column.is_id]
         answers = [
             c for c in columns if c.is_answer or last_name(c.name) == fields.plain_name(answer)
@@ -175,16 +80,16 @@ class Layout:
             has_output=any("output" in c.terms for c in answers),
         )
         if not questions:
-            questions = [column for column in answers if column.words >= _PROSE_WORDS]
+            questions = [column for column in answers if column.words >= PROSE_WORDS]
         if not questions:
             raise no_text(path, fields.names_in(rows))
         self._questions = [column.name for column in questions]
-        chats = {n.removesuffix(_REPLIES) for n in fields.names_in(self._cells) if _REPLIES in n}
+        chats = {n.removesuffix(REPLIES) for n in fields.names_in(self._cells) if REPLIES in n}
         self._roles = dict(_roles(columns, questions[0], answers, questions[0].name in chats))
         self._spoken = {
             column.name
             for column in columns
-            if not column.name.endswith(_REPLIES) and _holds_turns(column, questions[0], chats)
+            if not column.name.endswith(REPLIES) and _holds_turns(column, questions[0], chats)
         }
         self.posing: dict[str, None] = {}
 
@@ -227,39 +132,37 @@ class Layout:
 def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
     """A long question that recurs in some rows is one item with several samples."""
     return count > max(total / 2, 1) or (
-        count > _MOST_REPEATS and _prose_length(" ".join(stem)) < _STEM_WORDS
+        count > _MOST_REPEATS and prose_length(" ".join(stem)) < _STEM_WORDS
     )
 
 
 def _joined(groups: Sequence[list[str]]) -> tuple[str, ...]:
-    return tuple(itertools.chain(*groups))
+    return tuple(itertools.chain(*groups)) if groups else ()
 
 
-def _holds_turns(column: _Column, question: _Column, chats: set[str]) -> bool:
-    if column.name.removesuffix(_EARLIER) in chats or (chats and column is question):
+def _holds_turns(column: Column, question: Column, chats: set[str]) -> bool:
+    if column.name.removesuffix(EARLIER) in chats or (chats and column is question):
         return True
     is_named = {"turn", "turns"} & set(column.terms) or last_name(column.name) in fields.USER_ROLES
     is_listed = column is question and column.lists >= 0.5 and _CHOOSING.isdisjoint(column.terms)
-    return column.words >= _PROSE_WORDS and not column.is_answer and bool(is_named or is_listed)
+    return column.words >= PROSE_WORDS and not column.is_answer and bool(is_named or is_listed)
 
 
-def _is_argument(column: _Column, columns: list[_Column], has_output: bool) -> bool:
+def _is_argument(column: Column, columns: list[Column], has_output: bool) -> bool:
     """Whether `input` only holds what the text of another field is applied to."""
     if last_name(column.name) not in ("input", "inputs"):
         return False
-    others = [
-        other
-        for other in columns
-        if other is not column and other.words >= _PROSE_WORDS and not other.is_fixed
-    ]
-    if has_output and any(_PROGRAMS & set(c.terms) for c in others):
+    others = [other for other in columns if other is not column and other.words >= PROSE_WORDS]
+    if has_output and any(_PROGRAMS & set(other.terms) for other in others):
         return True
-    return column.literals > 0.5 and any(other.literals < column.literals for other in others)
+    return column.literals > 0.5 and any(
+        other.is_telling and other.words >= SHORTEST_WORDS for other in others
+    )
 
 
-def _questions(columns: list[_Column], *, has_output: bool) -> tuple[list[_Column], bool]:
+def _questions(columns: list[Column], *, has_output: bool) -> tuple[list[Column], bool]:
     """A row's question is the first of these that it has. Also, whether that is a guess."""
-    columns = [column for column in columns if not column.name.endswith(_EARLIER)]
+    columns = [column for column in columns if not column.name.endswith(EARLIER)]
     columns = [c for c in columns if not _is_argument(c, columns, has_output)]
     single = [c for c in columns if c.lists < 0.5 or "." not in c.name]
     named = [c for name in fields.QUESTIONS for c in single if last_name(c.name) == name]
@@ -270,19 +173,19 @@ def _questions(columns: list[_Column], *, has_output: bool) -> tuple[list[_Colum
     # A field such as `text` may as well be the passage that the questions are about.
     is_plain = named and last_name(named[0].name) in (*ASKING, "messages", "turns")
     if named and (is_plain or not (hinted or (asking and not named[0].is_telling))):
-        return named, named[0].words < _PROSE_WORDS or "." in named[0].name
+        return named, named[0].words < PROSE_WORDS or "." in named[0].name
     if hinted:
         return hinted + named, hinted[0].words < _CONTEXT_WORDS
     if asking:
         return asking, False
-    prose = telling or [column for column in columns if column.words >= _PROSE_WORDS]
+    prose = telling or [column for column in columns if column.words >= PROSE_WORDS]
     alike = _alike(columns)
     apart = [c for c in prose if c not in alike and c.lists < 0.5]
     long = [column for column in apart if column.words >= SHORTEST_WORDS]
     return list(dict.fromkeys(long + apart + prose)), True
 
 
-def _alike(columns: list[_Column]) -> list[_Column]:
+def _alike(columns: list[Column]) -> list[Column]:
     """Those whose names differ only in a last letter or number, as `sol1` and `sol2` do."""
     stems = defaultdict(list)
     for column in columns:
@@ -291,7 +194,7 @@ def _alike(columns: list[_Column]) -> list[_Column]:
 
 
 def _roles(
-    columns: list[_Column], question: _Column, answers: list[_Column], is_chat: bool
+    columns: list[Column], question: Column, answers: list[Column], is_chat: bool
 ) -> Iterator[tuple[str, str]]:
     rest = [column for column in columns if column is not question]
     alike = _alike([column for column in rest if not _is_label(column)])
@@ -306,7 +209,7 @@ def _roles(
         )
         if column.is_frame and not (is_option or column in answers):
             continue
-        if last_name(column.name) in _SETTING or column.name.endswith(_EARLIER):
+        if last_name(column.name) in _SETTING or column.name.endswith(EARLIER):
             yield column.name, "context"
         elif is_option:
             yield column.name, "option"
@@ -314,15 +217,15 @@ def _roles(
             yield column.name, "answer"
         elif is_before and column.words >= max(_CONTEXT_WORDS, question.words / 2):
             yield column.name, "context"
-        elif column.words >= _PROSE_WORDS or column.distinct > 0.5 >= question.distinct:
+        elif column.words >= PROSE_WORDS or column.distinct > 0.5 >= question.distinct:
             yield column.name, "other"
     yield question.name, "other"
 
 
-def _is_label(column: _Column) -> bool:
+def _is_label(column: Column) -> bool:
     """A few short values that recur, such as a subject or the letter of the right option."""
     return (
-        column.words < _PROSE_WORDS
+        column.words < PROSE_WORDS
         and column.distinct < 0.05
         and last_name(column.name) not in _SETTING
     )

@@ -6,59 +6,73 @@ passage is the exception, so it is found here and searched for by itself.
 
 import dataclasses
 import itertools
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 
 from evalcache.leaks.inputs.layout import Item
 from evalcache.leaks.words import LONG_WORDS, length_in_words
 
 # Outside a context field, shared text is an instruction if it is shorter or has more questions.
 _FEWEST_WORDS, _MOST_QUESTIONS = 25, 50
-_SENTENCE_END = re.compile("[.?!:\n\u3002\uff01\uff1a\uff1f]")
+_SENTENCE_ENDS = ".?!:\u3002\uff01\uff1a\uff1f"
 
 Passage = tuple[str, ...]
+# For each passage, the numbers of the items that have it.
+Holders = dict[Passage, list[int]]
 
 
 def with_passages(items: list[Item]) -> list[Item]:
-    keys = [tuple(item.posed) for item in items]
     # Repeats of one item share nothing.
-    distinct = dict(zip(keys, items, strict=True))
+    distinct = {tuple(item.posed): item for item in items}
+    posed, members = list(distinct), list(distinct.values())
+    contexts = _shared_contexts(members)
     found: dict[tuple[str, ...], list[Passage]] = defaultdict(list)
-    posed = list(distinct)
-    for passage, holders in _shared(list(distinct.values())).items():
+    for passage, holders in (contexts | _shared_sentences(members, contexts)).items():
         for number in holders:
             found[posed[number]].append(passage)
-    return [
-        dataclasses.replace(item, passages=found[key]) if key in found else item
-        for key, item in zip(keys, items, strict=True)
-    ]
+    if not found:
+        return items
+    return [dataclasses.replace(item, passages=found[tuple(item.posed)]) for item in items]
 
 
-def _shared(items: list[Item]) -> dict[Passage, list[int]]:
-    """Each passage, with the numbers of the items that have it."""
-    contexts: dict[Passage, list[int]] = defaultdict(list)
+def _shared_contexts(items: list[Item]) -> Holders:
+    holders: Holders = defaultdict(list)
     for number, item in enumerate(items):
         for context in item.contexts:
-            contexts[tuple(context)].append(number)
-    passages = {c: own for c, own in contexts.items() if own[1:] and _length(c) >= LONG_WORDS}
+            holders[tuple(context)].append(number)
+    return {c: own for c, own in holders.items() if own[1:] and _length(c) >= LONG_WORDS}
 
-    sentences: dict[str, list[int]] = defaultdict(list)
-    for number, item in enumerate(items):
-        own = (context for context in item.contexts if tuple(context) not in passages)
-        text = "\n".join(itertools.chain([item.framed], item.question, *own, *item.others))
-        for sentence in dict.fromkeys(map(str.strip, _SENTENCE_END.split(text))):
-            sentences[sentence].append(number)
-    # The sentences that just the same items have are one passage.
-    together: dict[tuple[int, ...], list[str]] = defaultdict(list)
+
+def _shared_sentences(items: list[Item], known: Holders) -> Holders:
+    """The sentences that just the same items have are one passage."""
+    sentences = [_sentences(item, known) for item in items]
+    counts = Counter(itertools.chain.from_iterable(sentences))
     most = min(_MOST_QUESTIONS, len(items) / 2)
-    for sentence, holders in sentences.items():
-        if 1 < len(holders) <= most:
-            together[tuple(holders)].append(sentence)
-    for numbers, texts in together.items():
-        if _length(tuple(texts)) >= _FEWEST_WORDS:
-            passages[tuple(texts)] = list(numbers)
-    return passages
+    holders: dict[str, list[int]] = {s: [] for s, count in counts.items() if 1 < count <= most}
+    if holders:
+        for number, own in enumerate(sentences):
+            for sentence in holders.keys() & own:
+                holders[sentence].append(number)
+    together: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for sentence, numbers in holders.items():
+        together[tuple(numbers)].append(sentence)
+    return {
+        tuple(texts): list(numbers)
+        for numbers, texts in together.items()
+        if _length(texts) >= _FEWEST_WORDS
+    }
 
 
-def _length(passage: Passage) -> float:
-    return length_in_words(" ".join(passage))
+def _sentences(item: Item, known: Holders) -> Collection[str]:
+    texts = [item.framed, *item.question]
+    for group in (*item.contexts, *item.others):
+        if tuple(group) not in known:
+            texts += group
+    text = "\n".join(texts)
+    for end in _SENTENCE_ENDS:  # This is several times as quick as a regular expression.
+        text = text.replace(end, "\n")
+    return dict.fromkeys(map(str.strip, text.split("\n")))
+
+
+def _length(texts: Iterable[str]) -> float:
+    return length_in_words(" ".join(texts))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from evalcache.leaks.excerpts import Excerpt
+from evalcache.leaks.garbage import without_collection
 from evalcache.leaks.inputs import fields, storage
 from evalcache.leaks.inputs.blocks import Block
 from evalcache.leaks.inputs.items import Items, show_tokens
@@ -58,6 +59,7 @@ class _Notes:
 
 
 class Scanner:
+    @without_collection()
     def __init__(self, items: Items, options: Options, reader: Reader) -> None:
         self.reader = reader
         self._shared_fields, self._tag_field = options.shared_fields, options.tag_field
@@ -97,6 +99,7 @@ class Scanner:
             found.extend(self.scan(block))
         return found
 
+    @without_collection()
     def scan(self, block: Block) -> Found:
         if self._tokens:
             return self._scan_tokens(block, *self._tokens)

@@ -135,7 +135,10 @@ class Targets:
         self.unchecked: set[int] = set()
         for pool, own in zip(items.sets, pieces_of_sets, strict=True):
             members = {item: numbered[item] for item in pool.items}
-            asking = (itertools.chain(m.question, m.turns, *m.contexts) for m in members.values())
+            asking = (
+                itertools.chain(m.question, m.framed, m.turns, *m.contexts)
+                for m in members.values()
+            )
             twins = Twins(self.texts, self.words, own, set(itertools.chain(*asking)))
             self.telling |= twins.telling
             unsure = {item for item in pool.items if items.parts[item].is_unsure}
@@ -275,12 +278,14 @@ class _Planner:
                 doubted = list(filter(self._is_particular, pieces.others))
                 ways += [self._all_of(item, group) for group in doubted]
                 leads += doubted
-            turns = [turn for turn in self._own_turns(pieces) if turn not in leads]
-            ways += [self._all_of(item, turn) for turn in turns]
-            leads += [turn for turn in turns if targets.length(turn) >= SHORTEST_WORDS]
-            if pieces.framed and ways:
+            if pieces.turns[1:]:
+                turns = [turn for turn in self._own_turns(pieces) if turn not in leads]
+                ways += [self._all_of(item, turn) for turn in turns]
+                leads += [turn for turn in turns if targets.length(turn) >= SHORTEST_WORDS]
+            if pieces.framed and (ways or pieces.figures):
                 ways.append(self._all_of(item, pieces.framed))
-            if pieces.figures:
+            # A question that is its item's alone needs no figure to tell it from the others.
+            if pieces.figures and (self._count == 1 or self._is_stock(question)):
                 ways = [way._replace(figures=pieces.figures) for way in ways]
             if all(way.is_short or way.optional or way.is_part for way in ways):
                 targets.too_short.add(item)
@@ -288,16 +293,11 @@ class _Planner:
                 targets.unchecked.add(item)
             targets.ways += ways
             targets.views += self._views(item, pieces, leads, leads[0] if leads else question)
-            targets.views += [
-                View(item, passage, question, sharers=sharers.pop(passage))
-                for passage in pieces.passages
-                if passage in sharers
-            ]
+            for passage in filter(sharers.__contains__, pieces.passages):
+                targets.views.append(View(item, passage, question, sharers=sharers.pop(passage)))
 
     def _own_turns(self, pieces: _Pieces) -> Iterator[Group]:
         """The turns that ask by themselves. A short follow-up would fit any conversation."""
-        if not pieces.turns[1:]:
-            return
         most = max(1, min(MOST_HOLDERS, self._count // 2))
         for number, piece in enumerate(pieces.turns):
             is_long = self._targets.lengths[piece] >= SHORTEST_WORDS
