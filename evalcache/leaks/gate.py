@@ -40,7 +40,7 @@ def check(options: Options) -> dict[str, Any]:
     if options.html:
         folders = [*options.train, *filter(None, [options.write_clean])]
         page.check_target(options.html, inputs, folders)
-    items = load_items(sets, options, decoder)
+    items = load_items(sets, options, decoder, warnings)
     draws, scores = read_draws(items, options, warnings), read_scores(items, options, warnings)
     paraphrases = Paraphrases(items, options.paraphrase_model) if options.paraphrase_model else None
     reader = _reader(items, options, decoder)

@@ -165,6 +165,14 @@ def test_the_input_of_a_program_is_not_its_question(name, given, other, count):
     assert found(leaks([f"# Solution\n{programs[0]}"], evals)) == [("contained", 0, 0)]
 
 
+def test_the_input_of_a_short_program_removes_nothing():
+    evals = [
+        {"code": "def f(x):\n\treturn(x[::2]+[0])", "input": str([*range(1, 9)]), "output": "[1]"}
+    ]
+    train = ["Count with me: 1 2 3 4 5 6 7 8 and rest."]
+    assert leaks(train, evals, "--write-clean", "out", status=0)["clean"]["removed"] == 0
+
+
 def test_an_input_that_asks_for_a_program_is_the_question():
     evals = [{"input": s.problem, "code": f"def f(x): return {s.body}"} for s in STUFF]
     assert found(leaks([STUFF[3].problem], evals)) == [("exact", 3, 0)]

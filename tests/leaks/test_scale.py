@@ -85,8 +85,8 @@ def test_a_file_that_workers_do_not_see_is_read_for_them(packed, monkeypatch):
     expected = leaks("parts", "eval.jsonl", "--jobs", 1)
     list_files = training.list_files
 
-    def list_then_touch(*given):
-        listing = list_files(*given)
+    def list_then_touch(*given, **named):
+        listing = list_files(*given, **named)
         os.utime("parts/2.jsonl.gz", (0, os.path.getmtime("parts/2.jsonl.gz") + 1))  # noqa: PTH204
         return listing
 

@@ -37,6 +37,14 @@ def test_a_workbook_gives_the_findings_of_its_rows(name):
     assert found(leaks(TRAIN, save(SHEETS[name]))) == EXPECTED
 
 
+def test_a_sheet_of_notes_is_left_out_and_named():
+    report = leaks(
+        TRAIN, save([[["Notes"], ["Written in May by the quiz team."]], [HEADER, *ROWS]])
+    )
+    assert (found(report), report["evals"][0]["items"]) == (EXPECTED, 6)
+    assert "the sheet 'Sheet' of eval.xlsx" in report["warnings"][0]
+
+
 def test_a_folder_may_hold_a_workbook_from_pandas_that_is_open_in_excel():
     write("sets/~$eval.xlsx", "lock")
     frame(ITEMS).to_excel("sets/eval.xlsx")

@@ -17,7 +17,6 @@ from evalcache.leaks.inputs.shards import Documents, Shard
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.storage import not_utf8, reading
 from evalcache.leaks.inputs.tables import read_table
-from evalcache.leaks.inputs.workbooks import read_workbook
 
 BLOCK_BYTES = 1 << 20
 LARGEST_JSON = 512 << 20
@@ -107,8 +106,6 @@ def read_blocks(
             yield Block(source, documents, documents.tokens.nbytes)
     elif source.format in ("csv", "tsv"):
         yield from _table(source, expected)
-    elif source.format == "xlsx":
-        yield Block(source, read_workbook(source, expected), source.stamp.size)
     elif source.format == "code":
         yield Block(source, _document(source), source.stamp.size)
     elif source.format in ("parquet", "arrow"):

@@ -20,6 +20,7 @@ from evalcache.leaks.inputs.nesting import one_for_each_question
 from evalcache.leaks.inputs.passages import with_passages
 from evalcache.leaks.inputs.shards import with_shards
 from evalcache.leaks.inputs.sources import KINDS, Source, list_files
+from evalcache.leaks.inputs.workbooks import read_workbook
 from evalcache.leaks.options import Options
 from evalcache.leaks.words import Symbols, ranges
 
@@ -98,13 +99,15 @@ def find_sets(options: Options, decoder: Decoder | None, warnings: list[str]) ->
 
 
 @without_collection()
-def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -> Items:
+def load_items(
+    sets: list[EvalSet], options: Options, decoder: Decoder | None, warnings: list[str]
+) -> Items:
     items, tokens, sizes = Items(sets), [], []
     for each in sets:
         start = len(items.ids)
         for source in each.sources:
             if source.format != "tokens":
-                rows = read_rows(source, [*options.eval_fields, *options.eval_labels])
+                rows = _read(source, [*options.eval_fields, *options.eval_labels], warnings)
                 _add(items, each, source.path, start, options, *_items_in(source, rows, options))
                 continue
             for number, block in enumerate(read_blocks(source)):
@@ -130,6 +133,12 @@ def load_items(sets: list[EvalSet], options: Options, decoder: Decoder | None) -
         )
         items.tokens = Symbols(values.astype(dtype), np.cumsum(np.concatenate([[0], *sizes])))
     return items
+
+
+def _read(source: Source, expected: list[str], warnings: list[str]) -> list[Row]:
+    if source.format == "xlsx":
+        return read_workbook(source, expected, warnings)
+    return read_rows(source, expected)
 
 
 def _items_in(

@@ -1,35 +1,48 @@
 """The rows of an Excel workbook."""
 
-import warnings
 import zipfile
 from collections.abc import Collection
 from typing import Any
+from warnings import catch_warnings, simplefilter
 
 from evalcache.errors import InputError
-from evalcache.leaks.inputs.fields import Row
+from evalcache.leaks.inputs.fields import QUESTIONS, Row, names_in, plain_name
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.tables import RowMaker, find_start, is_filled
 
 LARGEST_WORKBOOK = 512 << 20
 
 
-def read_workbook(source: Source, expected: Collection[str]) -> list[Row]:
-    """The rows of all its sheets, each under its own header, as any sheet may hold items."""
-    rows: list[Row] = []
-    for table in _read_sheets(source):
-        rows += filter(None, map(RowMaker(source.path, find_start(table, expected)).make, table))
-    return rows
+def read_workbook(source: Source, expected: Collection[str], warnings: list[str]) -> list[Row]:
+    """The rows of the sheet that has the most, and of all sheets with the same kind of table."""
+    sheets = {}
+    for title, table in _read_sheets(source).items():
+        if table:
+            maker = RowMaker(source.path, find_start(table, expected))
+            sheets[title] = list(filter(None, map(maker.make, table)))
+    names = {title: set(map(plain_name, names_in(rows))) for title, rows in sheets.items()}
+    largest = max(sheets, key=lambda title: len(sheets[title]), default="")
+    found = []
+    for title, rows in sheets.items():
+        if names[title] & {*names[largest], *QUESTIONS}:
+            found += rows
+        else:
+            warnings.append(
+                f"Not read, as it has other columns than {largest!r}: the sheet {title!r} of "
+                f"{source.path}. If it holds items, save it as a file of its own."
+            )
+    return found
 
 
-def _read_sheets(source: Source) -> list[list[list[str]]]:
+def _read_sheets(source: Source) -> dict[str, list[list[str]]]:
     import openpyxl
 
-    with source.open() as (file, _), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They are about styles and other parts that are not read.
+    with source.open() as (file, _), catch_warnings():
+        simplefilter("ignore")  # They are about styles and other parts that are not read.
         try:
             if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) <= LARGEST_WORKBOOK:
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                return list(map(_cells_of, book.worksheets))
+                return {sheet.title: _cells_of(sheet) for sheet in book.worksheets}
         except Exception as error:  # A damaged file raises whatever the zip or XML reader does.
             raise InputError(
                 f"Cannot read {source.path} as an Excel workbook: {error}. Save it again as .xlsx, "

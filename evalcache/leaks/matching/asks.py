@@ -55,8 +55,15 @@ class Asks:
         if question not in self._known:
             text = "\n".join(self._targets.texts[piece] for piece in question)
             found = _sentences(_INSERTED.sub(" ", text))
-            self._known[question] = found if found.asking else _sentences(text)
+            found = found if found.asking else _sentences(text)
+            # Code and formulas have no sentences, so all of such a text is what asks.
+            self._known[question] = found if found.asking else _Sentences([], _whole(text))
         return self._known[question]
+
+
+def _whole(text: str) -> list[Pairs]:
+    pairs = set(itertools.pairwise(to_symbols([text]).values.tolist()))
+    return [pairs] if pairs else []
 
 
 def _share(pairs: Pairs, held: Pairs) -> float:
