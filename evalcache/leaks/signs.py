@@ -151,13 +151,19 @@ class Signs:
 
 def has_figure(gaps: Iterable[str], figure: str) -> bool:
     """Whether a text without words, such as a row of brackets, stands whole in one of the gaps."""
-    alphabet = frozenset(itertools.chain(*outline(figure)))
+    alphabet = _alphabet(figure)
     ours = _figure(f"\n{figure}", alphabet)
-    return any(
-        ours in itertools.accumulate(runs[first:])
-        for runs in (_runs(_LABEL_AFTER.sub("", gap), alphabet) for gap in gaps)
-        for first in range(len(runs))
-    )
+    for gap in set(gaps) - {" "}:
+        runs = _runs(_LABEL_AFTER.sub("", gap), alphabet)
+        starts = (n for n, run in enumerate(runs) if run and run == ours[: len(run)])
+        if any(ours in itertools.accumulate(runs[first:]) for first in starts):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _alphabet(text: str) -> frozenset[str]:
+    return frozenset(itertools.chain(*outline(text)))
 
 
 @functools.lru_cache(maxsize=1 << 14)

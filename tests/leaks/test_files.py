@@ -88,6 +88,7 @@ def test_a_source_file_is_one_document():
     write("repo/src/solve.py", f'\ufeffdef solve():\r\n    """{ITEMS[1]}"""\r\n    return 1\r\n')
     write("repo/src/Main.TS", f"{comment}\nlet x = 1;")
     write("repo/lib.rs.gz", gzip.compress(f"// {ITEMS[3]}".encode()))
+    write("repo/src/__pycache__/solve.pyc", b"\xa7\r\r\n")
     kept = {"Makefile": "all:\n\ttrue\n", "src/__init__.py": "", "src/empty.c": "{}"}
     for name, content in kept.items():
         write(f"repo/{name}", content)

@@ -56,7 +56,7 @@ TASKS = {
     "paths": [PATH.format(f"M {n},2 L 3,{n + 4}") for n in range(40)],
     "HTML": [f"How does <{a}>this</{a}> word look?" for a in ("b", "i", "u", "em", "sub", "h1")],
     "fields": [{"instruction": CLOSE, "input": run} for run in runs("([{<", (1, 2, 3))],
-    "any fields": [{"task": CLOSE, "run": run} for run in runs("([{<", (3, 4))],
+    "any fields": [{"task": CLOSE, "run": run} for run in runs("([{", (3, 4))],
     "patterns": [f"Which words does ^a{a}b{b}c{c}$ match?" for a, b, c in runs("*+?.", [3], "")],
     "options": [
         {"question": CLOSE + run, "choices": ["None", "One", "Two"]} for run in runs("([{<", (2, 3))

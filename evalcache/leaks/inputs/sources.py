@@ -157,8 +157,10 @@ def _is_excluded(file: str, patterns: Sequence[str]) -> bool:
 
 
 def _serves_another(file: str) -> bool:
-    """A shard's index or byte counts, or what `datasets` caches beside a saved set."""
+    """A shard's index or byte counts, or what Python or `datasets` caches beside a file."""
     name = PurePath(file)
+    if name.match("__pycache__/*.pyc"):
+        return True
     if name.suffix == ".idx":
         return bool(storage.stamp_of(file.removesuffix(".idx") + ".bin"))
     if name.match("*_bytes_*.bin"):

@@ -22,7 +22,7 @@ class Texts:
         self.values, self.parts = to_symbols(parts.texts)
         self.rows = self.parts[parts.bounds]
         self._located = functools.cache(lambda part: Located(parts.texts[part]))
-        self._last_gaps: tuple[tuple[int, int], list[str]] = (0, 0), []
+        self._gaps: dict[tuple[int, int], list[str]] = {}
         self._whole: dict[int, dict[bytes, list[int]]] = {}
 
     @functools.cached_property
@@ -91,8 +91,8 @@ class Texts:
     def gaps(self, start: int, end: int) -> list[str]:
         """What stands before, between and after these words, with any texts that have no words."""
         # Items that differ only in their symbols all ask for the same span.
-        if self._last_gaps[0] == (start, end):
-            return self._last_gaps[1]
+        if known := self._gaps.get((start, end)):
+            return known
         row = self.row_of(start)
         low, high = (0, len(self._texts)) if self.flows else self._source.bounds[row : row + 2]
         first = max(min(bisect.bisect_left(self._parts, start), self._part_of(start)), low)
@@ -103,7 +103,7 @@ class Texts:
                 break
             own = self._located(part).gaps(max(start - at, 0), end - at)
             gaps[-1:] = gaps[-1] + own[0], *own[1:]
-        self._last_gaps = (start, end), gaps
+        self._gaps[start, end] = gaps
         return gaps
 
     def excerpt(self, place: int) -> Excerpt:
