@@ -64,17 +64,19 @@ class Near:
         grams = grams_of(values, GRAM)[ranges(bounds[pieces], counts)]
         items = np.array([view.item for view in views], np.intp)[owners]
         originals = np.array(targets.originals)[items]
-        # A shared passage is compared with the other passages, and not with the items that have it.
+        # A shared passage is compared with other passages, and not with the items that have it.
+        # So its hashes are set apart while the holders are counted.
         is_shared = np.array([bool(view.sharers) for view in views], bool)[owners]
-        compared = grams + is_shared
+        grams += is_shared
         keep, is_own = np.zeros((2, len(grams)), bool)
         for members in sets:
             own = slice(*items.searchsorted([members.start, members.stop]))
             count = len(set(targets.originals[members.start : members.stop]))
             most = max(1, min(MOST_HOLDERS, _MOST_SHARE * count))
-            keep[own] = _distinctive(compared[own], owners[own], originals[own], most)
+            keep[own] = _distinctive(grams[own], owners[own], originals[own], most)
             kept = keep[own][~is_shared[own]]
             is_own[own] = kept.sum() >= _OWN_SHARE * len(kept)
+        grams -= is_shared
         self._owners, self._places = owners[keep], ranges(np.cumsum(sizes) - sizes, counts)[keep]
         self._bounds = self._owners.searchsorted(np.arange(len(views) + 1))
         covered = np.cumsum(np.append(0, _covered(self._places, self._owners)))
