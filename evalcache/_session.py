@@ -102,7 +102,9 @@ class Session:
         if is_used or not any("follower" in event for event in events):
             if not (is_used or report["errors"] or report["uncached_models"]):
                 report["warnings"].append(_FAILED_FIRST if self._failed else _UNUSED)
-            for line in summary(report, run):
+            told = {event["warning"] for event in events if event.get("in_summary") is False}
+            untold = [warning for warning in report["warnings"] if warning not in told]
+            for line in summary(report | {"warnings": untold}, run):
                 say(line)
             for error in report["errors"]:
                 if error != self._raised and run.is_first_to_tell(error):

@@ -161,7 +161,8 @@ def let_pass_through(run: Run, model: ModelIdentity) -> None:
         raise IdentityError(message)
     run.warn(
         f"Not caching {model.name}: {model.doubt}. Only its calls to an API or to a built-in "
-        f"model are cached. To cache it too, {remedy}"
+        f"model are cached. To cache it too, {remedy}",
+        in_summary=False,  # The summary names the model in a line of its own.
     )
     run.note({"uncached_model": model.name})
 

@@ -78,7 +78,7 @@ class Plan:
                 "The ranks of this run hold different requests, so their answers would be mixed "
                 "up. Give every rank the same data, order and seeds."
             )
-        if linked or served.lacks_evidence(model):
+        if not run.off and (linked or served.lacks_evidence(model)):
             self._key_again(ranks.lead(self._unused_draws))
         self._payloads, self.rechecks = ranks.lead(self._look_up)
         self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]

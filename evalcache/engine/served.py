@@ -48,6 +48,9 @@ def as_served(
     """Look at the model's server. A look that is `max_age` seconds old will do."""
     if run.off or model.doubt:
         return model
+    packs = run.replayed_packs
+    if bool(packs) and run.held(_has_rows_by_name_alone, model.id, *packs):
+        return model  # Such a pack may have no note, and the store's may be of a later model.
     server = dataclasses.replace(server, root=_behind_proxies(run, server.root))
     # Release 0.1 filed a provider's answers under the name alone, whether or not it was an alias.
     may_hide_an_alias = (
@@ -76,13 +79,15 @@ def lacks_evidence(model: ModelIdentity) -> bool:
 
 def accepts(run: Run, model: ModelIdentity, snapshot: str) -> bool:
     """Whether a reply that names `snapshot` may be stored as this model's."""
-    return not model.served or run.held(ServerWatch, model.served.server).accepts(snapshot)
+    if run.off or not model.served:
+        return True
+    return run.held(ServerWatch, model.served.server).accepts(snapshot)
 
 
 def after_reply(run: Run, model: ModelIdentity) -> ModelIdentity:
     """Return the identity to store answers under. The first reply to a new name completes it."""
     served: Served | None = model.served
-    if not served:
+    if run.off or not served:
         return model
     watch = run.held(ServerWatch, served.server)
     if served.fingerprint.snapshot is not None:
@@ -154,8 +159,10 @@ def _behind_proxies(run: Run, root: str) -> str:
     return root if upstream == root else Server.at(upstream, "", Connection()).root
 
 
-def _has_rows_by_name_alone(run: Run, model_id: str) -> bool:
-    return any(layout.partitions_of(files, model_id) for files in run.stores())
+def _has_rows_by_name_alone(run: Run, model_id: str, *locations: str) -> bool:
+    """Look in the stores at these locations, or else in all of the run's."""
+    stores = [files for files in run.stores() if not locations or files.location in locations]
+    return any(layout.partitions_of(files, model_id) for files in stores)
 
 
 def _without(value: Any, origin: str) -> Any:

@@ -126,14 +126,14 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
         yield f"  store {run.store}"
         if report["receipt"] and not run.dry_run:
             yield f"  receipt {report['receipt']}"
-        elif report["uncached_models"]:
-            yield f"  no receipt, as {' and '.join(report['uncached_models'])} answered uncached"
         for pack in report["packs"]:
             if pack["matches"]:
                 yield f"  the receipt matches that of {pack['file']}"
             else:
                 yield f"  this run DOES NOT MATCH {pack['file']}"
                 yield f"    which has the receipt {pack['receipt']}"
+    if report["uncached_models"]:
+        yield f"no receipt, as {' and '.join(report['uncached_models'])} answered uncached"
     if report["config"]:
         yield f"  settings from {report['config']}"
     if run.dry_run:

@@ -112,12 +112,12 @@ class Run:
             url = url.replace(own, upstream)
         return url
 
-    def warn(self, message: str) -> None:
-        """Tell the user now, and again in the summary. Once is enough."""
+    def warn(self, message: str, *, in_summary: bool = True) -> None:
+        """Tell the user now, unless this process has already, and put it in the report."""
         if message not in self._warned:
             self._warned.add(message)
             say(f"WARNING: {message}")
-            self.note({"warning": message})
+            self.note({"warning": message, "in_summary": in_summary})
 
     def is_first_to_tell(self, error: str) -> bool:
         """True once for each error, among all the processes of the outermost run."""

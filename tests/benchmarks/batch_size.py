@@ -14,7 +14,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def run():
     logging.disable(logging.WARNING)
-    pairs = [(text[: 40 + 3 * n], " " + text[-20:]) for n, text in enumerate(prompts(64))]
+    pairs = [(text[: 40 + 12 * n], " " + text[-20:]) for n, text in enumerate(prompts(16))]
     asked = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     for dtype in ("float32", "bfloat16"):
         with contextlib.redirect_stderr(io.StringIO()):

@@ -34,14 +34,7 @@ class Instant(Echo):
         return [self.lookup(each.query) for each in docs]
 
 
-class Declared(Instant):
-    """Its table of responses is the benchmark's, and no part of a model."""
-
-    def cache_key(self):
-        return "instant"
-
-
-def measure(store, start, stop, declares=True):
+def measure(store, start, stop):
     """Counts the model's constructor, where the stock cache reads its files, and its calls."""
     logging.disable(logging.WARNING)
     queries = prompts(ROWS + ADDED)
@@ -49,10 +42,10 @@ def measure(store, start, stop, declares=True):
     lookup = dict(zip(queries, responses, strict=True)).get
     questions = task({"test": queries}, prompt_function=lambda row, _: doc(row["q"]))
     config, models, outputs, docs = ModelConfig(model_name="m", cache_dir="stock"), [], {}, []
-    kind, building = Declared if declares else Instant, []
+    building = []
 
     def prepare():
-        building.append(timed(lambda: models.append(kind(config, lookup))))
+        building.append(timed(lambda: models.append(Instant(config, lookup))))
         pipeline = make_pipeline(models[0], questions)
         docs.extend(pipeline.sampling_docs[SamplingMethod.GENERATIVE][start:stop])
         pipeline.sampling_docs[SamplingMethod.GENERATIVE] = docs
@@ -75,5 +68,3 @@ def run():
         if not start:
             floor = in_new_process(run_of_a_harness, name.startswith("Cold"))
             yield "The same with the bare libraries", versus(floor, theirs, "stock")
-    seconds = in_new_process(measure, "held", 0, ROWS, False)
-    yield "Cold run of a model that holds all its responses, CPU", f"{seconds:.1f} s"

@@ -122,7 +122,8 @@ def test_whatever_an_unnamed_model_reads_it_answers_as_without_a_cache(own, monk
 def test_one_line_gives_both_ways_to_name_it_before_it_first_answers(own, capfd):
     told = []
     _, report = run(own(lambda self, question: told.append(capfd.readouterr().err) or "x"))
-    [line] = [line for line in "".join(told).splitlines() if "Not caching" in line]
+    shown = "".join(told) + capfd.readouterr().err
+    [line] = [line for line in shown.splitlines() if "Not caching" in line]
     assert line in told[0]
     assert "cache_key()" in line and "--model-version" in line
     assert (report["receipt"], len(report["uncached_models"])) == (None, 1)

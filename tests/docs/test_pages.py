@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import ROOT
 
-PATTERNS = ("README.md", "docs/**/*.md", "patches/*.md", "poc/*.md")
+PATTERNS = ("README.md", "CHANGELOG.md", "docs/**/*.md", "patches/*.md", "poc/*.md")
 PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 
 

@@ -75,7 +75,7 @@ def test_transformers_probes_once_draws_one_bar_and_answers_as_in_one_call(
     )
     config = local_model(tiny_checkpoint, batch_size=None)
     rows = task({"test": ["x" * length for length in range(1, 9)]})
-    chunked = evaluate(config, rows, checkpoint_every=2)
+    chunked = evaluate(config, rows, checkpoint_every=2, model_version="patched")
     shown = capsys.readouterr().err
     assert len(probes) == 1
     assert "8 of 8 done" in shown

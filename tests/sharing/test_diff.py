@@ -137,7 +137,9 @@ def test_each_harness_s_own_results_are_read(name, api_server):
             model.respond = lambda doc: harness.ModelResponse(
                 text=[doc.query.upper().replace(wrong, "")]
             )
-            harness.evaluate(model, harness.task({"test": asked}), tag=tag, details=True)
+            harness.evaluate(
+                model, harness.task({"test": asked}), tag=tag, details=True, model_version=tag
+            )
             Path("out").rename(tag)
 
     evaluate("old", questions, "?")

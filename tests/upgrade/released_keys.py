@@ -125,8 +125,9 @@ LOCAL = {
     "lighteval custom": lambda _: lighteval(Declaring()),
     "lm-eval hf": lambda at: lm_eval(lm_eval_runs.hf(at, batch_size=2)),
     "lm-eval network": lm_eval_network,
-    "lm-eval completions": lambda at: lm_eval(
-        {"model": "local-completions", "model_args": {"base_url": URL, "model": str(at)}}
+    "lm-eval completions": lambda at: lm_eval_runs.simple_evaluate(
+        {"model": "local-completions", "model_args": {"base_url": URL, "model": str(at)}},
+        lm_eval_runs.task(["q"], "multiple_choice"),
     ),
     "inspect hf": lambda at: inspect("hf/local", model_path=str(at), device="cpu", batch_size=2),
 }

@@ -61,7 +61,7 @@ class Endpoint:
         self._server = Server.at(
             address, name, Connection(), applies_template=applies_template, **details
         )
-        self._last: tuple[ModelIdentity, ServerWatch] | None = None
+        self._last: tuple[ModelIdentity, ServerWatch | None] | None = None
 
     @staticmethod
     def of(
@@ -82,14 +82,14 @@ class Endpoint:
         if not self._last:
             return None
         model, watch = self._last
-        return model if watch.is_current(model.served.fingerprint, served.LOOK_SECONDS) else None
+        is_current = not watch or watch.is_current(model.served.fingerprint, served.LOOK_SECONDS)
+        return model if is_current else None
 
     def look(self, connection: Connection, small_call: Callable[[Server], Any]) -> ModelIdentity:
         run, server = self._run, dataclasses.replace(self._server, connection=connection)
         resolve = functools.partial(small_call, server)
         model = served.as_served(run, self.named, server, resolve, max_age=served.LOOK_SECONDS)
-        if model.served:
-            self._last = model, run.held(ServerWatch, server)
+        self._last = model, run.held(ServerWatch, server) if model.served else None
         return model
 
 
