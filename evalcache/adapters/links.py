@@ -19,7 +19,7 @@ _TEXT = frozenset({
 # A value under such a name is an address, even if it is a bare path.
 _ADDRESS = re.compile(r"(.*_)?url|.*[uU]ri")
 _LONGEST_PATH = 4096
-# These hold either text or a list of parts.
+# These fields hold either text or a list of parts.
 _TEXT_OR_PARTS = frozenset({"content", "input", "output", "prompt"})
 # Addresses of the API itself, in a body that is meant for a gateway.
 _ROUTING = frozenset({"api_base", "base_url"})

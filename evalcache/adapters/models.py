@@ -66,7 +66,7 @@ class ModelCode:
 
     # What goes into the model's key.
     facts: dict[str, Any]
-    # Those of the keyed source digests that are the harness's.
+    # The keyed source digests that come from the harness's files, and not from the user's.
     harness_sources: set[str]
     # Why it counts as the user's own model, if it does.
     why_own: str | None

@@ -134,7 +134,7 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _print_verdict(report: dict[str, Any]) -> None:
-    # It is not wrapped, so that the line which a log's reader searches for says all of it.
+    # The verdict is not wrapped, so that a search of the log finds all of it on one line.
     line(f"{'PASSED' if report['passed'] else 'BLOCKED'}: {summary(report)}")
     has_leaks = any(each["leaked"] for each in report["evals"])
     if has_leaks and not (report["passed"] or report["clean"]):

@@ -17,7 +17,7 @@ _ADDRESSES = ("url", "base_url", "api_base", "endpoint", "host", "inference_serv
 _HARNESS_FIELDS = ("harness", "source_of.lighteval", "source_of.lm_eval", "source_of.inspect_ai")
 # The fewest come first, so that a hint asks the user to vouch for no more than is needed.
 _KINDS_OF_SOURCE_CHANGE: Sequence[set[str]] = (set(), {"harness"}, {"code"}, {"harness", "code"})
-# These differ between two starts of one and the same model.
+# These fields differ between two starts of one and the same model.
 _PER_START_FIELDS = (SERVER_RUN, f"{SERVER}process")
 
 # A model's keyed fields, as a store holds them.

@@ -39,7 +39,7 @@ class Listener:
     # The pid and file descriptor of each holder, and the socket's inode where the OS gives it.
     holders: tuple[tuple[int, int], ...]
     inode: int | None
-    # It changes if a worker is replaced, or a process closes its socket and opens another.
+    # The id changes if a worker is replaced, or a process closes its socket and opens another.
     id: str
     # False for a forwarder, whose life says nothing of the server's.
     is_server: bool

@@ -23,7 +23,7 @@ _RETRY_SECONDS = 0.5
 _LARGEST_REPLY = 16 << 20
 _API_PATH = re.compile(r"(/v1|/api)?(/chat/completions|/completions|/generate|/chat|/messages)?/?$")
 _LOOPBACK = re.compile(r"https?://(127\.|localhost\b|\[::1])")
-# These describe the run's own call, and would be wrong on ours.
+# These headers describe the run's own call, and would be wrong on a request of ours.
 _NOT_FORWARDED = re.compile(
     r"accept.*|connection|content-.*|expect|idempotency-key|transfer-encoding|x-evalcache-.*", re.I
 )

@@ -41,7 +41,7 @@ class Outgoing(NamedTuple):
     """A POST, as a client is about to send it."""
 
     url: str
-    # These may be edited.
+    # An edit to these headers changes the request that is sent.
     headers: MutableMapping[str, Any]
     # None if the body can be read only once.
     content: bytes | None

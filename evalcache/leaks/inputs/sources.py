@@ -143,7 +143,7 @@ def _code_names() -> re.Pattern[str]:
     """Pygments knows the file names of some hundreds of languages."""
     patterns = {pattern for _, _, names, _ in get_all_lexers(plugins=False) for pattern in names}
     patterns |= {"*.ipynb", "*.lock", "*.mod", "*.sum", "*.in", "*.conf", "py.typed"}
-    # It takes these for manual pages, but rows.jsonl.1 is no single document.
+    # Pygments takes these endings for manual pages, but rows.jsonl.1 is no single document.
     patterns -= {"*.[1-9]"}
     return re.compile("|".join(map(fnmatch.translate, sorted(patterns))), re.IGNORECASE)
 

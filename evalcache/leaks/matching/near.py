@@ -65,7 +65,7 @@ class Near:
         items = np.array([view.item for view in views], np.intp)[owners]
         originals = np.array(targets.originals)[items]
         # A shared passage is compared with other passages, and not with the items that have it.
-        # So its hashes are set apart while the holders are counted.
+        # Its hashes are therefore set apart while the items that hold each hash are counted.
         is_shared = np.array([bool(view.sharers) for view in views], bool)[owners]
         grams += is_shared
         keep, is_own = np.zeros((2, len(grams)), bool)

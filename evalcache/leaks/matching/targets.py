@@ -55,13 +55,13 @@ class Way(NamedTuple):
     anchors: Group
     optional: tuple[tuple[int, float], ...] = ()
     lack: float = 0
-    # It is so short that it counts only as whole lines, fields, messages or rows.
+    # The text is so short that it counts only as whole lines, fields, messages or rows.
     is_short: bool = False
-    # It is only a part of what makes the item, and only warns.
+    # The text is only a part of what makes the item, and only warns.
     is_part: bool = False
-    # These must stand close by too, but may have a word changed.
+    # These pieces must stand close by too, but may have a word changed.
     edited: Group = ()
-    # These have only symbols, and must stand close by too.
+    # These pieces have only symbols, and must stand close by too.
     figures: Group = ()
 
 
