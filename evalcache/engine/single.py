@@ -46,8 +46,8 @@ class Single:
         )
         cache.rechecked[model.id, kind] += self.is_recheck
 
-    def answer(self, response: Any, snapshot: str) -> None:
-        """Store the answer, under the model that its reply names as `snapshot`."""
+    def answer(self, response: Any, snapshot: str = "") -> None:
+        """Store the answer, under the model that its reply names as `snapshot`, if it names one."""
         run, seconds = self.cache.run, time.monotonic() - self._sent
         if served.accepts(run, self.model, snapshot):
             self.model = served.after_reply(run, self.model)
