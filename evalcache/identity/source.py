@@ -4,6 +4,7 @@ import base64
 import csv
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import inspect
 import re
@@ -35,7 +36,18 @@ _harness_file_digest = functools.cache(file_digest)
 
 def is_installed(file: str) -> bool:
     """Whether a package manager put the file there. An editable install does not count."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    path = Path(file)
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
+    # `pip install --target` can fill any folder, and leaves its records there.
+    return any(path in _recorded_in(folder) for folder in path.parents if str(folder) in sys.path)
+
+
+@functools.cache
+def _recorded_in(folder: Path) -> frozenset[Path]:
+    """Return the files that an installer has recorded in a folder."""
+    records = map(importlib.metadata.PathDistribution, folder.glob("*.dist-info"))
+    return frozenset(folder / file for record in records for file in record.files or ())
 
 
 def is_standard_library(package: str, file: str | None) -> bool:
