@@ -25,6 +25,8 @@ _NATIVE_SERVERS = ("llama-server", "ollama", "text-generation-router")
 _PYTHON_GATEWAY = re.compile(r"litellm|mitm(dump|proxy|web)|(sglang|vllm)[_-]router.*|sshuttle")
 # How long a tunnel has to open its own connection, once it has ours.
 _FORWARDING_SECONDS = 0.1
+# Linux marks a listening socket with these flags in /proc/net/unix.
+_LISTENING_FLAG = b"00010000"
 
 
 # Whether each listener that this process has met is a server, by its id.
@@ -90,9 +92,14 @@ def find_listener(server: Server, ask: Callable[[], object]) -> Listener | None:
     return None
 
 
-def _listening_at(address: Any, sockets: list[Any]) -> list[Any]:
+def _listening_at(address: Any, sockets: list[Any], pid: int | None = None) -> list[Any]:
+    """`pid` is the process that holds these sockets, where they do not name it themselves."""
     if isinstance(address, str):
-        return sorted((each for each in sockets if each.laddr == address), key=lambda it: it.fd)
+        # An accepted connection has the listener's path too, and psutil gives neither a status.
+        rows = map(bytes.split, Path("/proc/net/unix").read_bytes().splitlines())
+        inodes = {int(row[6]) for row in rows if row[3:4] == [_LISTENING_FLAG]}
+        named = [each for each in sockets if each.laddr == address]
+        return [each for each in named if _inode(pid or each.pid, each.fd) in inodes]
     wanted = {(host, address[1]) for host in (address[0], "0.0.0.0", "::")}
     return [each for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr in wanted]
 
@@ -102,7 +109,8 @@ def _holders(process: Any, address: Any, kind: str) -> list[tuple[Any, int]]:
 
     def descriptors(holder: Any) -> list[int]:
         with contextlib.suppress(psutil.Error):
-            return [each.fd for each in _listening_at(address, holder.net_connections(kind))][:1]
+            sockets = _listening_at(address, holder.net_connections(kind), holder.pid)
+            return [each.fd for each in sockets][:1]
         return []
 
     while (parent := process.parent()) and descriptors(parent):

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -144,10 +145,17 @@ def test_a_server_on_a_unix_socket_hits_while_it_lives(api_server):
 
     with tempfile.TemporaryDirectory() as folder:
         for _ in ("first start", "second start"):
+            spare = socket.socket()
             with ThreadingUnixStreamServer(path := f"{folder}/socket", Handler) as server:
                 server.daemon_threads = True
                 threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
                 assert (hits(), hits()) == (0, 1)
+                with socket.socket(socket.AF_UNIX) as other_client:
+                    # The server accepts this client on a lower descriptor than it listens on.
+                    spare.close()
+                    other_client.connect(path)
+                    time.sleep(0.1)
+                    assert hits() == 1
                 server.shutdown()
             Path(path).unlink()
 
