@@ -23,6 +23,9 @@ class DataParallel(HFLM):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes
 
+    def cache_key(self):
+        return "data parallel"
+
 
 def responses(checkpoint, questions, **options):
     with evalcache.session(**options):
