@@ -30,7 +30,7 @@ _MARK = re.compile(rf"{TAG.pattern}|<\||\|>|\n|\S")
 _PUNCTUATION, _WIDE_PUNCTUATION = ".,;!?", "\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f"
 # What closes a clause. Without a space after it, as in `3.5` or `a?b`, it does more than that.
 _CLAUSE_END = re.compile(rf"""^(?:[{_PUNCTUATION}]+(?=[\s"'<])|[:{_WIDE_PUNCTUATION}]+)""")
-# These end what belongs to a copy, unless its item is about them.
+# These signs mark where a copy ends, unless the item itself is about such signs.
 _BREAKS = frozenset(["\n", '"', "'", "`", ":", "=", "|", "<|", "|>"])
 _BLANK = re.compile(r"(?:\(\)|_+)[.?\u3002]?")
 # These brackets belong to a label before or after a copy, such as [INST].

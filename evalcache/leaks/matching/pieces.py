@@ -95,7 +95,7 @@ class Pieces:
         return Match(way.item, kind, spans, bool(way.edited) or not way.is_part)
 
     def _are_lines(self, way: Way, held: dict[int, Span], texts: Texts) -> bool:
-        # With the item's own options it would be a copy, so these are another question's.
+        # A row with the item's own options is a copy, so options here belong to another question.
         if way.is_part and lines.lists_options(texts.text_at(min(held.values())[0])):
             return False
         return all(
