@@ -33,6 +33,7 @@ else:
         from importlib import import_module
 
         if name in __all__:
+            import_module("evalcache.hooks.start").lend_libraries()
             for home in ("errors", "keys", "_session", "_api"):
                 module = import_module(f"evalcache.{home}")
                 if hasattr(module, name):

@@ -10,33 +10,41 @@ from typing import TYPE_CHECKING, Any
 
 from evalcache.canonical import decode, encode_key
 from evalcache.engine.allocation import gc_paused
-from evalcache.engine.cache import Cache, payload_of
 from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
 from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.stopping import end_of_dry_run
+from evalcache.engine.randomness import fresh_stream
 from evalcache.errors import (
     CopiesError,
     DuplicateSampleError,
     EncodingError,
     EvalcacheError,
     ResponseError,
-    StoreError,
 )
+from evalcache.hooks import messages
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
+from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.identity import memory
 from evalcache.identity.config import build_identity, config_fields
 from evalcache.identity.secrets import without_credentials
-from evalcache.keys import Entry, ModelIdentity, Request, describe_request, make_entry, redrawn
+from evalcache.keys import (
+    Entry,
+    ModelIdentity,
+    Request,
+    as_sample,
+    describe_request,
+    make_entry,
+    payload_of,
+    redrawn,
+)
 from evalcache.run.checkpoints import checkpoint_id
-from evalcache.run.config import configured
+from evalcache.run.config import configured, repeat_in_environment, store_location
 from evalcache.run.exits import explained
-from evalcache.run.state import Run, current, store_location
-from evalcache.sharing.packs import stores_at
-from evalcache.store.catalog import survey
-from evalcache.store.layout import in_use, open_store
-from evalcache.store.records import COLUMNS, records, stored
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from evalcache.owner.owner import Owner
 
 _SAMPLING = ("temperature", "do_sample")
 
@@ -56,22 +64,24 @@ class Model:
     version: str | None = None
 
 
-class _Asked:
-    """What a run's calls of the Python API have asked for."""
-
-    def __init__(self, run: Run) -> None:
-        self.models: dict[bytes, ModelIdentity] = {}
-        self.sampled: set[bytes] = set()
+# For each run, the identities of its models that have no weights, by their encoded fields.
+_identities: weakref.WeakKeyDictionary[Run, dict[bytes, ModelIdentity]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Store:
-    """A store of responses. Inside a run or a session, it follows that one's options."""
+    """A store of responses. Inside a run or a session, it follows that one's options.
+
+    Outside, the object is a run of its own, which lasts as long as the object does.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._location = None if path is None else store_location(path)
-        self._own_run: Run | None = None
-        with self._cache():
-            pass
+        self._own: tuple[Owner, Run] | None = None
+        with self._run() as run:
+            if self._location not in (None, run.store):  # Any trouble with it shows now.
+                run.ask(messages.CheckStore(self._location))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._location,)
@@ -82,30 +92,34 @@ class Store:
         requests: Iterable[Request],
         compute: Callable[[list[Request]], Iterable[Any]],
         *,
-        draw: int = 0,
+        draw: int | None = None,
     ) -> list[Any]:
-        """One response for each request, in order, calling `compute` on the missing ones.
+        """Return one response for each request, in order, calling `compute` on the missing ones.
 
-        Identical requests in one call are separate draws, counted from `draw`. `compute` gets the
-        misses in chunks, and returns None for a failure, which is passed on and not stored.
+        Identical requests in one call are separate draws, and a sampled request gets a new draw
+        each time that a run asks it. With `draw`, they count from that number instead. `compute`
+        gets the misses in chunks, and returns None for a failure, which is not stored.
         """
-        with self._cache() as cache:
-            run, asked = cache.run, list(requests)
-            identity, samples = _identify(model, run), _is_sampled(model.config)
-            sampled = [samples or _is_sampled(request.params) for request in asked]
+        with self._run() as run:
+            asked, identity = list(requests), _identify(model, run)
+            sampled, first = _which_are_sampled(model, asked), 0 if draw is None else draw
             plan = Plan(
                 run,
                 identity,
-                lambda: _entries(identity, asked, draw, repeats_are_draws=True),
+                lambda: _entries(identity, asked, first, repeats_are_draws=True),
                 Rules(is_deterministic=lambda i: not sampled[i], is_sampled=sampled.__getitem__),
-                store=cache.location,
+                store=self._location,
+                has_named_draws=draw is not None,
             )
-            plan.start()
             if run.dry_run and plan.misses:
                 raise end_of_dry_run(run)
             chunks = make_chunks(plan, LOCAL_CHUNK) if plan.pending else []
             while chunks:
-                with plan.lending([asked[index] for index in chunks[0]]) as given:
+                with contextlib.ExitStack() as stack:
+                    # A script that seeds itself would give each repeat the samples of the first.
+                    if run.is_later_repeat and any(sampled[index] for index in chunks[0]):
+                        stack.enter_context(fresh_stream(plan.entries[chunks[0][0]].key))
+                    given = stack.enter_context(plan.lending([asked[i] for i in chunks[0]]))
                     reply = _as_list(compute(given))
                 try:
                     plan.commit(chunks[0], reply.copy)
@@ -114,54 +128,53 @@ class Store:
                     repeats = {i for i in plan.misses if plan.entries[i].request == error.request}
                     others = ([i for i in chunk if i not in repeats] for chunk in chunks)
                     chunks = [sorted(repeats), *filter(None, others)]
-            results = plan.results()
-            if any(sampled) and cache.is_on(identity):
-                drawn = zip(plan.entries, sampled, results, strict=True)
-                _warn_of_copies(run, {e.key for e, s, result in drawn if s and result is not None})
-            return results
+            return plan.results()
 
     def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
-        """The stored response to each request, or None."""
-        with self._cache() as cache, gc_paused():
-            identity = _identify(model, cache.run)
-            entries = _entries(identity, list(requests), draw)
-            found = cache.lookup(identity, entries)
-            cache.admit(identity, entries, found, computes=False)
-            if cache.run.dry_run and not found.keys() >= {entry.key for entry in entries}:
-                raise end_of_dry_run(cache.run)  # Its caller would go on to ask the model.
-            return [decode(found[entry.key]) if entry.key in found else None for entry in entries]
+        """Return the stored response to each request, or None."""
+        with self._run() as run, gc_paused():
+            identity, entries = _named_entries(model, list(requests), draw, run)
+            asked = messages.LookUp(identity, entries, "read", "none", store=self._location)
+            payloads = run.ask(asked).payloads
+            if run.dry_run and None in payloads:
+                raise end_of_dry_run(run)  # Its caller would go on to ask the model.
+            return [decode(payload) if payload else None for payload in payloads]
 
     def put(
         self, model: Model, requests: Iterable[Request], responses: Iterable[Any], *, draw: int = 0
     ) -> list[Any]:
         """Store responses, and return those that now count: a key's first writer wins."""
-        with self._cache() as cache:
-            if cache.run.replay:
-                raise StoreError(
-                    "A replay writes nothing. To store responses, run without --replay."
-                )
-            identity, values = _identify(model, cache.run), _as_list(responses)
-            entries = _entries(identity, list(requests), draw)
+        values = _as_list(responses)
+        with self._run() as run, gc_paused():
+            identity, entries = _named_entries(model, list(requests), draw, run)
             if len(values) != len(entries):
                 raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")
-            with gc_paused():
-                own: dict[bytes, tuple[bytes, Any]] = {}
-                for entry, value in zip(entries, values, strict=True):
-                    if entry.key in own:
-                        raise DuplicateSampleError(
-                            f"One write holds {describe_request(entry.request)} twice, so nothing "
-                            "was written. Give each repeat its own draw, or use get_or_compute, "
-                            "which numbers them."
-                        )
-                    own[entry.key] = payload_of(value)
-                good = [entry for entry in entries if own[entry.key][1] is not None]
-                cache.require_writable(identity, {entry.task for entry in good})
-                earlier = cache.commit(identity, {key: own[key][0] for key in own}, good)
-                return [decode(earlier[key]) if key in earlier else own[key][1] for key in own]
+            keys: set[bytes] = set()
+            for entry in entries:
+                if entry.key in keys:
+                    raise DuplicateSampleError(
+                        f"One write holds {describe_request(entry.request)} twice, so nothing was "
+                        "written. Give each repeat its own draw, or use get_or_compute, which "
+                        "numbers them."
+                    )
+                keys.add(entry.key)
+            encoded = list(map(payload_of, values))
+            results = [value for _, value in encoded]
+            good = [index for index, value in enumerate(results) if value is not None]
+            answers = [(entries[index], encoded[index][0]) for index in good]
+            for at, payload in run.ask(
+                messages.Put(identity, answers, store=self._location)
+            ).items():
+                results[good[at]] = decode(payload)
+            return results
 
     def to_dataframe(self, *, model: str | None = None, task: str | None = None) -> "pd.DataFrame":
         """One row for each entry, with the columns of `evalcache export` and exact values."""
         import pandas as pd
+
+        from evalcache.store.catalog import survey
+        from evalcache.store.layout import in_use, open_store
+        from evalcache.store.records import COLUMNS, records, stored
 
         files = open_store(self._location or store_location())
 
@@ -175,29 +188,47 @@ class Store:
         return frame.astype({"draw": int, "verified": bool, "migrated": bool})
 
     @contextlib.contextmanager
-    def _cache(self) -> Iterator[Cache]:
+    def _run(self) -> Iterator[Run]:
         with explained():
             if run := current():
-                yield Cache.of(run, self._location)
+                yield run
                 return
             location = self._location or store_location()
-            if not (self._own_run and self._own_run.store == location):
-                config, stack = configured(location), contextlib.ExitStack()
-                weakref.finalize(self, stack.close)
-                sources = [
-                    files.location for files in stack.enter_context(stores_at(config.sources))
-                ]
-                self._own_run = Run(
-                    location,
-                    strict=config.strict,
-                    sources=sources,
-                    reuse_across=config.reuse_across,
-                )
-            run = self._own_run
+            if not (self._own and self._own[1].store == location and self._own[1].is_owned_here):
+                self._own = self._open_own_run(location)
+            owner, run = self._own
             try:
-                yield Cache.of(run)
+                yield run
             finally:  # With no run around it, nothing comes later to try a failed write again.
-                run.flush(at_end=True)
+                owner.flush()
+
+    def _open_own_run(self, location: str) -> tuple["Owner", Run]:
+        from evalcache.owner.owner import Owner
+        from evalcache.sharing.packs import stores_at
+
+        config, stack, owner = configured(location), contextlib.ExitStack(), Owner()
+        weakref.finalize(self, stack.close)
+        asked = Run(
+            location,
+            strict=config.strict,
+            sources=[files.location for files in stack.enter_context(stores_at(config.sources))],
+            reuse_across=config.reuse_across,
+            repeat=repeat_in_environment(),
+        )
+        return owner, owner.open(asked, is_reported=False)
+
+
+def _named_entries(
+    model: Model, requests: list[Request], draw: int, run: Run
+) -> tuple[ModelIdentity, list[Entry]]:
+    run.note_versions()
+    identity = _identify(model, run)
+    pairs = zip(
+        _entries(identity, requests, draw), _which_are_sampled(model, requests), strict=True
+    )
+    return identity, [
+        as_sample(identity.id, e, run.repeat) if sampled else e for e, sampled in pairs
+    ]
 
 
 def _entries(
@@ -230,14 +261,9 @@ def _is_sampled(settings: Any) -> bool:
     )
 
 
-def _warn_of_copies(run: Run, keys: set[bytes]) -> None:
-    seen = run.held(_Asked).sampled
-    if not seen.isdisjoint(keys):
-        run.warn(
-            "A sampled request was asked for again, and got the same response. For a new sample, "
-            "give each call its own `draw=`, or put all the repeats in one call."
-        )
-    seen |= keys
+def _which_are_sampled(model: Model, requests: list[Request]) -> list[bool]:
+    samples = _is_sampled(model.config)
+    return [samples or _is_sampled(request.params) for request in requests]
 
 
 def _as_list(responses: Iterable[Any]) -> list[Any]:
@@ -255,7 +281,7 @@ def _identify(model: Model, run: Run) -> ModelIdentity:
         fields = model.weights is None and encode_key([model.name, model.version, model.config], "")
     except EncodingError:  # A setting that is dropped needs no encoding.
         fields = b""
-    known = run.held(_Asked).models
+    known = _identities.setdefault(run, {})
     if not fields:
         return _look_at(model, run)
     return known.get(fields) or known.setdefault(fields, _look_at(model, run))

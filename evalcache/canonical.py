@@ -63,6 +63,11 @@ def encode_key(value: object, name: str) -> bytes:
     return _encode(value, name, describe)[0]
 
 
+def as_stored(value: Any, name: str) -> Any:
+    """Return a value as a store would give it back. That has the same key, and needs no class."""
+    return value if type(value) is str else decode(encode_key(value, name))
+
+
 def encoded_once(value: object, name: str) -> object:
     """A stand-in for a value that many keys share. It encodes to the same bytes, faster."""
     return msgspec.Raw(encode_key(value, name))

@@ -49,5 +49,9 @@ class AttachError(EvalcacheError):
     """evalcache could not take over a harness's cache."""
 
 
+class NoOwnerError(EvalcacheError):
+    """A process can neither reach the owner of its run, nor open the store by itself."""
+
+
 class InputError(EvalcacheError):
     """A file of the user's cannot be read as what it should be."""

@@ -1,7 +1,9 @@
 """What names a response: the model, the request and the draw."""
 
 import itertools
-from collections import Counter
+import struct
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, lru_cache
@@ -10,7 +12,15 @@ from typing import Any
 from blake3 import blake3
 from msgspec import Struct, structs
 
-from evalcache.canonical import decode, digest, encode_key, hasher
+from evalcache.canonical import (
+    as_name,
+    as_stored,
+    decode,
+    digest,
+    encode_key,
+    hasher,
+    store_and_load,
+)
 from evalcache.errors import EncodingError
 
 # The most bytes in one encoded request, and in one response.
@@ -18,6 +28,7 @@ LARGEST_VALUE = 256 << 20
 TOO_LARGE = f"is larger than {LARGEST_VALUE >> 20} MiB, the most that a store takes"
 
 _new_sample_hash = hasher("sample").copy
+_pack_clues = struct.Struct("<II").pack
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,18 @@ class ModelIdentity:
     @cached_property
     def in_brief(self) -> dict[str, Any]:
         how = self.how or ("by its weights" if self.verified else "by its name and settings")
-        return {"name": self.name, "id": self.id, "verified": self.verified, "identified": how}
+        name = as_name(as_stored(self.name, "The model's name"))
+        return {"name": name, "id": self.id, "verified": self.verified, "identified": how}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._portable
+
+    @cached_property
+    def _portable(self) -> dict[str, Any]:
+        """The run's owner may lack the classes of a setting, such as torch's dtypes."""
+        names = ("name", "keyed", "execution")
+        plain = {name: as_stored(getattr(self, name), "model") for name in names}
+        return vars(self) | plain | {"id": self.id}
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -78,10 +100,25 @@ class Entry(Struct, frozen=True, gc=False):
     split: str
     request: bytes
     draw: int
-    # Not keyed. They help to find this entry when a similar request misses. One that comes on its
-    # own has no place.
-    query: Any
-    place: Any
+    # Four bytes for the query and four for its place in the data. They are not keyed, and help to
+    # find this entry when a similar request misses.
+    clues: bytes
+    # False if it has no place in a data set.
+    has_place: bool
+    # Whether it is one of many that come one at a time, as an HTTP call does.
+    is_lone: bool = False
+    is_sampled: bool = False
+    # Whether its draw is from the run's counter, which gives no draw twice.
+    is_counted: bool = False
+
+    @property
+    def query(self) -> Any:
+        return decode(self.request)["query"]
+
+    @property
+    def is_own_sample(self) -> bool:
+        """Whether its answer must be independent of every other that this run or job gets."""
+        return self.is_sampled and self.is_counted
 
 
 def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str:
@@ -118,7 +155,12 @@ def make_entry(
     if len(encoded) > LARGEST_VALUE:
         raise EncodingError(f"A request {TOO_LARGE}. Name its large parts by their digests.")
     key = entry_key(model_id, encoded, draw)
-    return Entry(key, request.task, request.split, encoded, draw, request.query, place)
+    task, split = as_stored(request.task, "task"), as_stored(request.split, "split")
+    query = request.query
+    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
+    where = f"{task}\0{split}\0{place}".encode(errors="replace")
+    clues = _pack_clues(zlib.crc32(text), zlib.crc32(where))
+    return Entry(key, task, split, encoded, draw, clues, place is not None)
 
 
 def make_entries(
@@ -139,6 +181,34 @@ def make_entries(
 
 def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
     return structs.replace(entry, key=entry_key(model_id, entry.request, draw), draw=draw)
+
+
+def first_key(model_id: str, entry: Entry) -> bytes:
+    """Return the key of the entry's draw 0, which names all of that request's draws."""
+    return entry_key(model_id, entry.request, 0) if entry.draw else entry.key
+
+
+def as_sample(model_id: str, entry: Entry, repeat: int | None) -> Entry:
+    """Mark a request as sampled. Each --repeat after the first gives it another key."""
+    if (repeat or 1) == 1:
+        return structs.replace(entry, is_sampled=True)
+    request = encode_key(decode(entry.request) | {"repeat": repeat}, "request")
+    return redrawn(model_id, structs.replace(entry, request=request, is_sampled=True), entry.draw)
+
+
+def by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    tasks = defaultdict(list)
+    for entry in entries:
+        tasks[entry.task].append(entry)
+    return tasks
+
+
+def payload_of(response: Any) -> tuple[bytes, Any]:
+    """Return a response's bytes, and the response as it would be read back from them."""
+    payload, loaded = store_and_load(response)
+    if len(payload) > LARGEST_VALUE:
+        raise EncodingError(f"A response {TOO_LARGE}. Keep its large parts in files.")
+    return payload, loaded
 
 
 def describe_request(encoded: bytes) -> str:

@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from evalcache.adapters.hooks import patch_on_import, wrap
-from evalcache.engine.fingerprints import last_seen, note_name, remember
+from evalcache.hooks.messages import TemplateDate
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
 from evalcache.identity.secrets import command_without_secrets
-from evalcache.run.agreements import Agreement
-from evalcache.run.state import Run, current
 
 _SEAM = "transformers.utils.chat_template_utils"
 _CALL = re.compile(r"""strftime_now\((?:\s*(["'])(.*?)\1\s*\))?""")
@@ -43,20 +43,10 @@ def _compile(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return compiled
 
 
+@functools.lru_cache(maxsize=64)
 def _now(run: Run, template: str) -> datetime.datetime:
-    return run.held(_time_for, template)
-
-
-def _time_for(run: Run, template: str) -> datetime.datetime:
-    # Many models share a template, so a note for this very command counts before a general one.
-    command = command_without_secrets(sys.argv[1:])
-    names = [note_name("date", [template, command]), note_name("date", [template])]
-    stored = [last_seen(run, name, str) for name in names] if run.replay else []
-    now = next(filter(None, stored), None)
-    now = now or Agreement(run, "now").decide(lambda: _clock().isoformat())
-    for name in names:
-        remember(run, name, now)
-    return datetime.datetime.fromisoformat(str(now))
+    asked = TemplateDate(f"{template}", command_without_secrets(sys.argv[1:]), _clock().isoformat())
+    return datetime.datetime.fromisoformat(run.ask(asked))
 
 
 def _clock() -> datetime.datetime:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from evalcache.run.state import current
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
 
 T = TypeVar("T")
 
@@ -40,12 +41,13 @@ def endings(reply: Any) -> list[Any]:
     return reasons or endings(reply.get("meta_info"))
 
 
-def is_good(reason: Any) -> bool:
+def is_good(reason: Any, run: Run | None) -> bool:
+    """Return whether an answer may end for this reason. If not, warn the run."""
     name = reason.get("type") if isinstance(reason, Mapping) else reason
-    if str(name).lower() not in _GOOD and (run := current()) and not run.off:
+    if str(name).lower() not in _GOOD and run and not run.off:
         run.warn(f"A reply ended for the reason {name!r:.40}, so it is not stored as an answer.")
     return str(name).lower() in _GOOD
 
 
 def ended_badly(reply: Any) -> bool:
-    return not all(map(is_good, endings(reply)))
+    return not all(is_good(reason, current()) for reason in endings(reply))

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from evalcache.identity.files import image_or_file
@@ -45,11 +46,12 @@ class Links:
     has_unseen: bool
 
 
-def links_in(body: Mapping[str, Any]) -> Links:
-    """Look through the body of a call, in the formats of the common APIs."""
+def links_in(body: Mapping[str, Any], folder: str = "") -> Links:
+    """Look through the body of a call, in the common APIs' formats. Paths start from `folder`."""
     members = list(_members(body))
     texts = [(name, value) for name, value in members if isinstance(value, str)]
-    found = _read([value for name, value in texts if _URL.match(value) or _is_path(name, value)])
+    addresses = [value for name, value in texts if _URL.match(value) or _is_path(name, value)]
+    found = _read([each if _URL.match(each) else str(Path(folder, each)) for each in addresses])
     has_unseen = (
         found.has_unseen
         or any(name in _KEPT_BY_PROVIDER or _SEARCH_OPTION.fullmatch(name) for name, _ in members)

@@ -18,6 +18,7 @@ from typing import Any
 from evalcache.canonical import digest, encode_key
 from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
+from evalcache.hooks.run import Run
 from evalcache.identity import memory
 from evalcache.identity.attributes import Attributes, brief
 from evalcache.identity.config import config_fields
@@ -27,7 +28,6 @@ from evalcache.identity.secrets import without_credentials, without_secrets
 from evalcache.identity.source import class_sources, edited_source, harness_sources, package_of
 from evalcache.identity.values import is_setting, settings_among
 from evalcache.keys import ModelIdentity
-from evalcache.run.state import Run
 
 OWN_CLASS = "it is a model of your own"
 

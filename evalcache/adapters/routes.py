@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from evalcache.hooks.fetch import Connection
 from evalcache.identity.hosted import provider_url
-from evalcache.identity.servers import Connection, Server
+from evalcache.identity.servers import Server
 
 # The call that resolves an alias. OpenAI's Responses API takes no smaller limit.
 SMALL_PROMPT, SMALL_TOKENS = "Hi", 16

@@ -130,7 +130,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
-    from evalcache.run.report import narrowed
+    from evalcache.owner.report import narrowed
     from evalcache.run.terminal import counting, plural, say
     from evalcache.sharing.rows import placed_rows
     from evalcache.store import catalog, layout, records

@@ -28,7 +28,7 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show why the requests of a run missed. The default is the last run with misses."""
-    from evalcache.run.report import narrowed
+    from evalcache.owner.report import narrowed
     from evalcache.run.terminal import plural
     from evalcache.store import runs
 

@@ -38,6 +38,12 @@ def run(
     off: Annotated[
         bool, typer.Option("--off", help="Use no cache at all, not even the harness's.")
     ] = False,
+    repeat: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Make the N-th independent repeat, with samples of its own."
+        ),
+    ] = None,
     strict: Annotated[
         bool | None,
         typer.Option(
@@ -82,45 +88,54 @@ def run(
 
     Example: evalcache run -- lighteval accelerate model_name=gpt2 gsm8k
     """
-    from evalcache._session import running, settle
+    from evalcache._session import running, settle, start_serving, stop_serving
     from evalcache.cli.process import exit_like, run_command
-    from evalcache.run.state import Run
+    from evalcache.hooks.messages import Events
+    from evalcache.hooks.run import Run
+    from evalcache.hooks.sessions import enclosing
     from evalcache.run.terminal import say
 
     options.warn_of_several_stores(len(store or ()))
     config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)
+    server = None
+    if proxy:
+        from evalcache.owner.http.proxy import environment, open_proxy, serving
+
+        server = open_proxy(proxy)
     asked = Run(
         "",
         replay=replay,
         off=off,
         tag=tag,
         dry_run=dry_run,
+        max_misses=max_misses,
+        repeat=repeat,
         model_version=model_version,
         checkpoint_every=checkpoint_every,
         recheck=recheck,
         http=not no_http,
+        proxies=server.upstreams if server else {},
         command_line=True,
     )
-    with contextlib.ExitStack() as stack:
-        variables = None
-        if proxy:
-            from evalcache.adapters.http.proxy import environment, open_proxy, serving
-
-            asked.proxies = (server := open_proxy(proxy)).upstreams
-        opened = stack.enter_context(running(asked, config, report, max_misses, command))
-        if proxy:
-            stack.enter_context(serving(server, opened._run))
-            variables = environment(server)
+    is_outermost = not enclosing()
+    with running(asked, config, report, command) as opened, contextlib.ExitStack() as stack:
+        begun = opened._run
+        if is_outermost:
+            stack.callback(stop_serving, begun)
+        if server:
+            stack.enter_context(serving(server, begun))
+        variables = environment(server) if server else None
         try:
-            status = run_command(command, environment=variables, meanwhile=opened._load_engine)
+            # The command starts first, so that it and the owner load at the same time.
+            status = run_command(command, None, variables, lambda: start_serving(begun))
         except OSError as error:
             message = f"Cannot run {command[0]}: {error.strerror}. Check the command after --."
-            opened._run.note({"error": message})
+            begun.note({"error": message})
             status = 2
-        opened._failed = bool(status)
-        if status >= 0 and any(opened._run.events("refused")):
+        opened._has_failed = bool(status)
+        if status >= 0 and begun.ask(Events("refused")):
             status = 2
-        elif (status > 0 or status == -signal.SIGTERM) and any(opened._run.events("stopped")):
+        elif (status > 0 or status == -signal.SIGTERM) and begun.ask(Events("stopped")):
             status = 0  # The dry run itself ended it.
     if status < 0:
         say("The command was killed. Run it again, and it resumes from what is stored.")

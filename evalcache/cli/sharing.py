@@ -77,6 +77,8 @@ def pack(
         flags += (
             ["--model-version", version] if (version := record["options"]["model_version"]) else []
         )
+        if (repeat := record["options"].get("repeat", 1)) > 1:
+            flags += ["--repeat", str(repeat)]
         for kind in record["options"].get("reuse_across", ()):
             flags += ["--reuse-across", kind]
         command = [

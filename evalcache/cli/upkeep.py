@@ -168,7 +168,7 @@ def merge(
     as_json: options.Json = False,
 ) -> None:
     """Bring another store's rows into yours. Where both have a key, yours stays."""
-    from evalcache.run.state import store_location
+    from evalcache.run.config import store_location
     from evalcache.run.terminal import counting, plural
     from evalcache.sharing.packs import stores_at
     from evalcache.store import catalog, layout, upkeep

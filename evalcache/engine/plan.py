@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 import operator
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from evalcache.canonical import decode, hasher
-from evalcache.engine import recheck, served
+from evalcache.engine import recheck
 from evalcache.engine.allocation import gc_paused
-from evalcache.engine.cache import Cache
-from evalcache.engine.computing import computing
-from evalcache.engine.draws import Draws
 from evalcache.engine.ranks import ALONE, Ranks
-from evalcache.engine.savings import tokens_in
+from evalcache.engine.responses import count_tokens, encoded, with_draw
 from evalcache.errors import CopiesError, EvalcacheError, ResponseError
-from evalcache.keys import Entry, ModelIdentity, describe_request, entry_key, redrawn
-from evalcache.run.state import Run
+from evalcache.hooks import messages
+from evalcache.hooks.computing import computing
+from evalcache.hooks.run import Run
+from evalcache.identity.served import with_links
+from evalcache.keys import Entry, ModelIdentity, as_sample, describe_request, redrawn
 from evalcache.run.terminal import plural, say
 
 T = TypeVar("T")
@@ -41,9 +42,9 @@ class Rules:
 
 
 class Plan:
-    """Looks requests up when made. Then: `start`, `commit` each chunk of `pending`, `results`.
+    """Looks a list of requests up when it is made. Then `commit` each chunk of `pending`.
 
-    With several ranks, all of them must make the same calls. Only the leader opens the store.
+    With several ranks, all of them must make the same calls. Only the leader speaks to the owner.
     """
 
     def __init__(
@@ -56,32 +57,38 @@ class Plan:
         ranks: Ranks = ALONE,
         store: str | None = None,
         linked: Collection[int] = (),
+        purpose: Literal["answer", "peek"] = "answer",
+        has_named_draws: bool = False,
     ) -> None:
         """`linked` holds the index of each request that only points at some of its content."""
         self.run, self.model, self.ranks = run, model, ranks
-        self._linked = linked
         self.entries: list[Entry] = []
-        self._rules, self._store = rules, store
+        self._rules, self._store, self._linked = rules, store, linked
+        # The identities that answers are stored under, by whether their requests are linked.
+        self._stored_as = {False: model, True: with_links(run, model) if linked else model}
         self._computed: dict[int, Any] = {}
-        self._found: dict[bytes, bytes] = {}
         self._first_samples: dict[bytes, list[bytes | None]] = {}
-        self._seconds = 0.0
+        self._clock_started = 0.0
+        self._settling = threading.Lock()
 
-        def key_requests() -> bytes:
-            with gc_paused():
-                self.entries = make_entries()
-            keys = [entry.key for entry in self.entries] if ranks.size > 1 else []
-            return hasher("plan").update(b"".join(keys)).digest() if keys else b""
-
-        if len(set(ranks.each(key_requests))) > 1:
+        if len(set(ranks.each(lambda: self._key_requests(make_entries)))) > 1:
             raise EvalcacheError(
                 "The ranks of this run hold different requests, so their answers would be mixed "
                 "up. Give every rank the same data, order and seeds."
             )
-        if not run.off and (linked or served.lacks_evidence(model)):
-            self._key_again(ranks.lead(self._unused_draws))
-        self._payloads, self.rechecks = ranks.lead(self._look_up)
+        if not ranks.is_leader:
+            run.note({"follower": True})
+        found = ranks.lead(lambda: self._look_up(purpose, has_named_draws))
+        self._payloads, self.rechecks = found.payloads, found.rechecks
         self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]
+        self._was_asked_before = any(self.entries[i].draw != n for i, n in found.draws.items())
+        self._asked_as = dict(self._stored_as)
+        for index, draw in found.draws.items():
+            model = self._asked_as[index in linked]
+            self.entries[index] = with_draw(model, self.entries[index], draw)
+        reused = len(self.entries) - len(self.misses)
+        if self.misses and reused and ranks.is_leader and purpose == "answer" and not run.dry_run:
+            say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
 
     @property
     def pending(self) -> list[int]:
@@ -89,26 +96,31 @@ class Plan:
         return self.rechecks + self.misses
 
     @property
-    def salt(self) -> bytes | None:
-        """For the new seeds that a partly cached run needs, or None if nothing hit."""
-        is_partial = 0 < len(self.misses) < len(self.entries)
-        return (
-            b"".join(self.entries[index].key for index in self.misses[:64]) if is_partial else None
-        )
+    def needs_new_seeds(self) -> bool:
+        """Whether a seeded model, left to itself, would repeat samples that it has given before."""
+        is_partial = len(self.misses) < len(self.entries)
+        return is_partial or self._was_asked_before or self.run.is_later_repeat
 
-    def start(self) -> None:
-        """Count the requests, and raise now whatever would stop the misses from being stored."""
-        if not self.ranks.is_leader:
-            self.run.note({"follower": True})
-        self.ranks.lead(self._start)
+    @property
+    def salt(self) -> bytes | None:
+        """What to derive such new seeds from, or None if there is no need."""
+        if not (self.misses and self.needs_new_seeds):
+            return None
+        return b"".join(self.entries[index].key for index in self.misses[:64])
 
     @contextlib.contextmanager
     def lending(self, requests: list[T]) -> Iterator[list[T]]:
-        """Yields a copy of a chunk for the model. If it reorders that, no answer has an owner."""
-        start = time.monotonic()
-        with computing():
-            yield (copy := requests.copy())
-        self._seconds = time.monotonic() - start
+        """Yield a copy of a chunk for the model. If it reorders that, no answer can be matched."""
+        self._clock_started = time.monotonic()
+        try:
+            with computing():
+                yield (copy := requests.copy())
+        except Exception:
+            # No answer of this plan will reach its caller, so a retry may have the stored ones.
+            for is_linked, indices in self._by_links(range(len(self.entries))):
+                if counted := [self.entries[i] for i in indices if self.entries[i].is_counted]:
+                    self.run.ask(messages.GiveBack(self._asked_as[is_linked], counted))
+            raise
         if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
             raise ResponseError(
                 "The model changed the list of requests that it was given, so its responses cannot "
@@ -118,133 +130,125 @@ class Plan:
     def commit(self, indices: Sequence[int], reply: Callable[[], Sequence[Any]]) -> None:
         """Take the values that `reply` gives for one chunk, and store all but failures."""
         with gc_paused():
-            self._computed |= self.ranks.lead(lambda: self._settle(indices, reply()))
+            self._computed |= self.ranks.lead(lambda: self._settle(indices, reply(), waits=True))
+
+    def commit_one(self, index: int, value: Any) -> None:
+        """Hand an API's reply to the owner as it arrives, from any thread of a lone process."""
+        with self._settling:
+            self._computed |= self._settle([index], [value], waits=False)
 
     def results(self, build: Callable[[Any], Any] = lambda value: value) -> list[Any]:
-        """One response for each request, in order. A fresh one is as it would be read back."""
+        """Return one response for each request, in order. A new one is as it would be read back."""
         with gc_paused():
             hits = {i: decode(payload) for i, payload in enumerate(self._payloads) if payload}
-            if self.ranks.is_leader and (tokens := tokens_in(hits.values())):
-                self.run.note({"saved": tokens})
+            tasks = defaultdict(list)
+            for index, hit in hits.items():
+                tasks[self.entries[index].task].append(hit)
+            if self.ranks.is_leader:
+                for task, members in tasks.items():
+                    count_tokens(self.run, self.model, task, members)
             hits |= self._computed
-            if self.ranks.is_leader and any(entry.draw for entry in self.entries):
-                good = (
-                    i for i in hits if self._rules.is_sampled(i) and not self._rules.failed(hits[i])
-                )
-                self._cache.note_samples(self.model, ((self.entries[i], hits[i]) for i in good))
             return [build(hits[index]) for index in range(len(self._payloads))]
 
-    @property
-    def _cache(self) -> Cache:
-        return Cache.of(self.run, self._store)
-
-    def _by_model(self, indices: Iterable[int]) -> list[tuple[ModelIdentity, list[int]]]:
-        """Split requests by the identity that they are stored under."""
-        plain: list[int] = []
-        linked: list[int] = []
-        for index in indices:
-            (linked if index in self._linked else plain).append(index)
-        groups = [(self.model, plain)] if plain or not linked else []
-        return [*groups, (served.with_links(self.run, self.model), linked)] if linked else groups
-
-    def _unused_draws(self) -> list[int]:
-        """Without evidence, not even an earlier evaluation of this run may answer a later one."""
-        draws = [entry.draw for entry in self.entries]
-        for model, indices in self._by_model(range(len(draws))):
-            if served.lacks_evidence(model):
-                for index in indices:
-                    first = entry_key(model.id, self.entries[index].request, 0)
-                    draws[index] = self.run.held(Draws).take(first)
-        return draws
-
-    def _key_again(self, draws: Sequence[int]) -> None:
-        for model, indices in self._by_model(range(len(draws))):
-            for index in indices:
-                self.entries[index] = redrawn(model.id, self.entries[index], draws[index])
-
-    def _look_up(self) -> tuple[list[bytes | None], list[int]]:
+    def _key_requests(self, make_entries: Callable[[], list[Entry]]) -> bytes:
+        """Return a digest of the keys, by which ranks can tell that they hold the same."""
         with gc_paused():
-            for model, indices in self._by_model(range(len(self.entries))):
-                self._found |= self._cache.lookup(model, [self.entries[i] for i in indices])
-        payloads = [self._found.get(entry.key) for entry in self.entries]
-        if not self.run.recheck or self.run.dry_run:
-            return payloads, []
-        hits = {
-            i: e
-            for i, e in enumerate(self.entries)
-            if payloads[i] and self._rules.is_deterministic(i)
-        }
-        return payloads, recheck.choose(self._cache, self.model, self._rules.kind, hits)
+            self.entries = entries = make_entries()
+        keys = [entry.key for entry in entries] if self.ranks.size > 1 else []
+        for index in self._linked:
+            entries[index] = redrawn(self._stored_as[True].id, entries[index], entries[index].draw)
+        for index in filter(self._rules.is_sampled, range(len(entries))):
+            model = self._stored_as[index in self._linked]
+            entries[index] = as_sample(model.id, entries[index], self.run.repeat)
+        return hasher("plan").update(b"".join(keys)).digest() if keys else b""
 
-    def _start(self) -> None:
-        cache = self._cache
-        cache.rechecked[self.model.id, self._rules.kind] += len(self.rechecks)
-        for model, indices in self._by_model(range(len(self.entries))):
-            cache.admit(model, [self.entries[index] for index in indices], self._found)
-        if (
-            self.misses
-            and not self.run.dry_run
-            and (reused := len(self.entries) - len(self.misses))
-        ):
-            say(f"reusing {plural(reused, 'response')}, computing {len(self.misses):,}")
+    def _by_links(self, indices: Iterable[int]) -> list[tuple[bool, list[int]]]:
+        """Split requests by whether they are linked, which decides their model's identity."""
+        if not self._linked:
+            return [(False, list(indices))]
+        groups = defaultdict(list)
+        for index in indices:
+            groups[index in self._linked].append(index)
+        return sorted(groups.items())
 
-    def _settle(self, indices: Sequence[int], values: Sequence[Any]) -> dict[int, Any]:
+    def _look_up(self, purpose: Literal["answer", "peek"], has_named_draws: bool) -> messages.Found:
+        run, rules = self.run, self._rules
+        everything = messages.Found({}, [None] * len(self.entries), [])
+        run.note_versions()
+        for is_linked, indices in self._by_links(range(len(self.entries))):
+            places = enumerate(indices if run.recheck else [])
+            asked = messages.LookUp(
+                self._stored_as[is_linked],
+                [self.entries[index] for index in indices],
+                purpose,
+                numbering="none" if has_named_draws else "samples",
+                recheckable=[at for at, index in places if rules.is_deterministic(index)],
+                kind=rules.kind,
+                store=self._store,
+            )
+            with gc_paused():
+                found = run.ask(asked)
+            everything.draws.update({indices[at]: draw for at, draw in found.draws.items()})
+            everything.rechecks.extend(indices[at] for at in found.rechecks)
+            for index, payload in zip(indices, found.payloads, strict=True):
+                everything.payloads[index] = payload
+        return everything
+
+    def _settle(
+        self, indices: Sequence[int], values: Sequence[Any], *, waits: bool
+    ) -> dict[int, Any]:
         if len(values) != len(indices):
             raise ResponseError(
                 f"{self.model.name} returned {plural(len(values), 'response')} for "
                 f"{plural(len(indices), 'request')}. They cannot be matched up, so none was "
                 "stored. Make it return one for each request, in order."
             )
-        if not all(map(self._rules.failed, values)):
-            self._complete_identity()
-        cache, entries = self._cache, self.entries
+        started, self._clock_started = self._clock_started, time.monotonic()
+        seconds_each = (self._clock_started - started) / len(indices)
         settled = dict(zip(indices, values, strict=True))
         failed: set[int] = set()
-        answers: dict[bytes, bytes] = {}
+        payloads: dict[int, bytes] = {}
         for index, value in settled.items():
-            payload, settled[index] = cache.encode(self.model, value)
+            payload, settled[index] = encoded(self.run, self.model, value)
             if self._rules.failed(settled[index]):
                 failed.add(index)
             elif payload:
-                answers[entries[index].key] = payload
+                payloads[index] = payload
         if self._payloads[indices[0]] is not None:
             self._compare({i: settled[i] for i in indices if i not in failed}, bool(failed))
             return {}
-        self._refuse_copies([entries[index] for index in indices], answers)
-        for model, members in self._by_model(indices):
-            unanswered = [index for index in members if index in failed]
-            lost = [i for i in unanswered if not self._file_elsewhere(model, i, settled[i])]
-            cache.fail(model, [entries[index] for index in lost])
-            good = [entries[index] for index in members if entries[index].key in answers]
-            earlier = cache.commit(model, answers, good, seconds=self._seconds / len(indices))
-            for index in members:
-                if entries[index].key in earlier:
-                    settled[index] = decode(earlier[entries[index].key])
+        self._refuse_copies(indices, payloads)
+        for is_linked, members in self._by_links(indices):
+            if good := [index for index in members if index in payloads]:
+                answers = [(self.entries[index], payloads[index]) for index in good]
+                model, store = self._stored_as[is_linked], self._store
+                done = self.run.ask(
+                    messages.Commit(model, answers, seconds_each, waits, store=store)
+                )
+                self._stored_as[is_linked] = done.model
+                settled |= {good[at]: decode(payload) for at, payload in done.adopted.items()}
+            self._fail(is_linked, {index: settled[index] for index in members if index in failed})
         return settled
 
-    def _file_elsewhere(self, model: ModelIdentity, index: int, failure: Any) -> bool:
-        """If a failure is the answer of another model, store it under that one."""
-        if not (found := self._rules.of_other_model(failure)):
-            return False
-        other = served.other_model(self.run, model, found[0])
-        entry = redrawn(other.id, self.entries[index], self.entries[index].draw)
-        if payload := self._cache.encode(other, found[1])[0]:
-            self._cache.commit(other, {entry.key: payload}, [entry], wait=False)
-        return True
+    def _fail(self, is_linked: bool, failures: dict[int, Any]) -> None:
+        """Count failed calls. One that is the answer of another model is stored under that one."""
+        model, lost = self._asked_as[is_linked], []
+        for index, failure in failures.items():
+            if not (other := self._rules.of_other_model(failure)):
+                lost.append(self.entries[index])
+            elif payload := encoded(self.run, model, other[1])[0]:
+                answers = [(self.entries[index], payload)]
+                self.run.ask(messages.Commit(model, answers, 0, False, other[0], self._store))
+        if lost:
+            self.run.ask(messages.Fail(model, lost, self._store))
 
-    def _complete_identity(self) -> None:
-        """The first reply to a name that is new to the store says which model it stands for."""
-        if (complete := served.after_reply(self.run, self.model)) is not self.model:
-            if self._linked:  # The report must learn their identity too.
-                served.after_reply(self.run, served.with_links(self.run, self.model))
-            self.model = complete
-            self._key_again([entry.draw for entry in self.entries])
-
-    def _refuse_copies(self, entries: list[Entry], answers: dict[bytes, bytes]) -> None:
+    def _refuse_copies(self, indices: Sequence[int], payloads: dict[int, bytes]) -> None:
         """Many repeats of one request take several calls, and a model may seed each alike."""
+        if all(self.entries[index].draw < _FEWEST_COPIES - 1 for index in indices):
+            return
         samples = defaultdict(list)
-        for entry in entries if any(entry.draw >= _FEWEST_COPIES - 1 for entry in entries) else ():
-            samples[entry.request].append(answers.get(entry.key))
+        for index in indices:
+            samples[self.entries[index].request].append(payloads.get(index))
         for request, new in samples.items():
             old = self._first_samples.setdefault(request, new)
             shared = new[: len(old)]
@@ -264,4 +268,4 @@ class Plan:
             (self.entries[i], essence(decode(self._payloads[i] or b"")), essence(value))
             for i, value in fresh.items()
         ]
-        recheck.conclude(self._cache, self.model, compared, failures=failures)
+        recheck.conclude(self.run, self.model, compared, failures=failures, store=self._store)

@@ -1,40 +1,33 @@
-"""Computes a few hits again, to catch a model that was swapped behind its name."""
+"""Compares hits with new answers, to catch a model that was swapped behind its name."""
 
 import math
-import random
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from evalcache.engine.cache import Cache
 from evalcache.errors import RecheckError
+from evalcache.hooks.messages import Count
+from evalcache.hooks.run import Run
 from evalcache.keys import Entry, ModelIdentity, describe_request
 
 ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.01, 0.001
 _EXAMPLES = 3
 
 
-def choose(cache: Cache, model: ModelIdentity, kind: str, hits: Mapping[int, Entry]) -> list[int]:
-    """Other hits in each run, up to the run's allowance for this model and kind of request."""
-    left = cache.run.recheck - cache.rechecked[model.id, kind]
-    # Not the global stream: a harness has seeded that, and tasks draw from it.
-    shuffled = random.SystemRandom().sample(list(hits), len(hits)) if left > 0 else []
-    return sorted(sorted(shuffled, key=lambda at: hits[at].key not in cache.borrowed)[:left])
-
-
 def conclude(
-    cache: Cache,
+    run: Run,
     model: ModelIdentity,
     compared: Sequence[tuple[Entry, Any, Any]],
     *,
     failures: bool,
+    store: str | None = None,
 ) -> None:
     """Takes each entry with its stored and its fresh response, and raises if any two differ."""
     if failures:
-        cache.run.warn("Some hits were not rechecked, as their calls failed.")
+        run.warn("Some hits were not rechecked, as their calls failed.")
     for task, number in Counter(entry.task for entry, _, _ in compared).items():
-        cache.run.count(model.in_brief, task, {"rechecked": number})
+        run.ask(Count(model, task, {"rechecked": number}))
     differing = [each for each in compared if not agree(each[1], each[2])]
     if differing:
         examples = " ".join(
@@ -45,7 +38,7 @@ def conclude(
             f"{model.name} no longer gives {len(differing)} of {len(compared)} stored responses. "
             f"{examples} Nothing was overwritten. If the model has changed, run again with "
             "--model-version NAME, or drop the old responses with: "
-            f"evalcache rm --model {model.id[:12]} --store {shlex.quote(cache.location)}"
+            f"evalcache rm --model {model.id[:12]} --store {shlex.quote(store or run.store)}"
         )
 
 

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import structs
 
 from evalcache.canonical import decode
-from evalcache.engine import recheck, served
-from evalcache.engine.cache import Cache
-from evalcache.engine.savings import tokens_in
-from evalcache.keys import Entry, ModelIdentity, redrawn
+from evalcache.engine import recheck
+from evalcache.engine.responses import count_tokens, encoded, with_draw
+from evalcache.hooks import messages
+from evalcache.hooks.run import Run
+from evalcache.keys import Entry, ModelIdentity
 
 
 class Single:
@@ -20,53 +23,43 @@ class Single:
 
     def __init__(
         self,
-        cache: Cache,
+        run: Run,
         model: ModelIdentity,
         entry: Entry,
         *,
-        is_deterministic: bool,
-        found: dict[bytes, bytes] | None = None,
+        numbering: Literal["all", "none"],
+        may_hit: bool = True,
     ) -> None:
-        self.cache, self.model, self.entry = cache, model, entry
-        found = found or cache.lookup(model, [entry], alone=True)
-        payload = found.get(entry.key)
-        self.stored: Any = decode(payload) if payload else None
-        cache.admit(model, [entry], found, tokens=tokens_in([self.stored]))
-        self._is_sampled = not is_deterministic
-        self._note_sample(self.stored)
-        self._sent = time.monotonic()
-        # Nobody knows what comes later, so borrowed hits have an allowance of their own.
-        kind = "borrowed" * (entry.key in cache.borrowed)
-        self.is_recheck = bool(
-            payload
-            and is_deterministic
-            and cache.run.recheck
-            and not cache.run.dry_run
-            and recheck.choose(cache, model, kind, {0: entry})
+        self.run, self.model = run, model
+        recheckable = [0] if run.recheck and not entry.is_sampled else []
+        entry = structs.replace(entry, is_lone=True)
+        found = run.ask(
+            messages.LookUp(
+                model, [entry], numbering=numbering, recheckable=recheckable, may_hit=may_hit
+            )
         )
-        cache.rechecked[model.id, kind] += self.is_recheck
+        self.entry = with_draw(model, entry, found.draws[0]) if found.draws else entry
+        [payload] = found.payloads
+        self.stored: Any = decode(payload) if payload else None
+        count_tokens(run, model, entry.task, [self.stored])
+        self.is_recheck = bool(found.rechecks)
+        self._sent = time.monotonic()
 
     def answer(self, response: Any, snapshot: str = "") -> None:
         """Store the answer, under the model that its reply names as `snapshot`, if it names one."""
-        run, seconds = self.cache.run, time.monotonic() - self._sent
-        if served.accepts(run, self.model, snapshot):
-            self.model = served.after_reply(run, self.model)
-        else:
-            self.model = served.other_model(run, self.model, snapshot)
-        self.entry = redrawn(self.model.id, self.entry, self.entry.draw)
-        self._note_sample(response)
-        if payload := self.cache.encode(self.model, response)[0]:
-            answers = {self.entry.key: payload}
-            self.cache.commit(self.model, answers, [self.entry], wait=False, seconds=seconds)
+        seconds = time.monotonic() - self._sent
+        if payload := encoded(self.run, self.model, response)[0]:
+            answers = [(self.entry, payload)]
+            self.run.ask(messages.Commit(self.model, answers, seconds, False, snapshot))
 
     def fail(self) -> None:
-        self.cache.fail(self.model, [self.entry])
+        self.run.ask(messages.Fail(self.model, [self.entry]))
+
+    def give_back(self) -> None:
+        """Free the request's draw for whoever asks the same next."""
+        self.run.ask(messages.GiveBack(self.model, [self.entry]))
 
     def compare(self, fresh: Any, essence: Callable[[Any], Any]) -> None:
         """Finish a recheck. `fresh` is None if its call failed."""
         pairs = [] if fresh is None else [(self.entry, essence(self.stored), essence(fresh))]
-        recheck.conclude(self.cache, self.model, pairs, failures=fresh is None)
-
-    def _note_sample(self, response: Any) -> None:
-        if self._is_sampled and response and "delegated" not in response:
-            self.cache.note_samples(self.model, [(self.entry, response)])
+        recheck.conclude(self.run, self.model, pairs, failures=fresh is None)

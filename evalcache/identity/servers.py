@@ -2,27 +2,20 @@
 
 import dataclasses
 import functools
-import http.client
 import json
 import re
-import socket
-import ssl
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalcache.hooks.fetch import Connection, Fetched, Question, fetch
 from evalcache.identity.hosted import is_provider_host
 from evalcache.identity.secrets import without_secrets
 
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 0.5
-_LARGEST_REPLY = 16 << 20
 _API_PATH = re.compile(r"(/v1|/api)?(/chat/completions|/completions|/generate|/chat|/messages)?/?$")
-_LOOPBACK = re.compile(r"https?://(127\.|localhost\b|\[::1])")
 # These headers describe the run's own call, and would be wrong on a request of ours.
 _NOT_FORWARDED = re.compile(
     r"accept.*|connection|content-.*|expect|idempotency-key|transfer-encoding|x-evalcache-.*", re.I
@@ -42,21 +35,8 @@ class LookFailed(Exception):
         return self.status in (None, 502, 503, 504)
 
 
-@dataclasses.dataclass(frozen=True)
-class Connection:
-    """How the run's own call reaches a server."""
-
-    headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
-    # The proxy's URL, "" for none, or None to go by the environment.
-    proxy: str | None = dataclasses.field(default=None, repr=False)
-    # Whether to check the certificate, or the authorities or the context to check it with.
-    verify: bool | str | ssl.SSLContext = True
-    unix_socket: str | None = None
-
-    @staticmethod
-    def with_key(api_key: str | None) -> "Connection":
-        headers = {"Authorization": f"Bearer {api_key}", "x-api-key": str(api_key)}
-        return Connection(headers if api_key else {})
+# By the id of its process, each function that has a child send a question. See `hooks.courier`.
+couriers: dict[int, Callable[[Question], Fetched]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,70 +97,10 @@ class Server:
         data = None if body is None else json.dumps(body).encode()
         url = re.sub(r"(?<=://)[^/]*@", "", url, count=1)  # Its password is among the headers.
         url = url.replace(f"+unix://{self.connection.unix_socket}/", "://", 1)
-        try:
-            request = urllib.request.Request(
-                url, data, headers | {"Content-Type": "application/json"}
-            )
-            with _opener(self.connection, url).open(request, None, timeout) as reply:
-                return str(reply.read(_LARGEST_REPLY).decode(errors="replace"))
-        except urllib.error.HTTPError as error:
-            error.close()
-            is_refused = error.code in (401, 403) and self.has_disclosed
-            is_transient = error.code in (407, 408, 425, 429) or 500 <= error.code != 501
-            if is_refused or is_transient:
-                raise LookFailed(error.code) from error
-            return ""
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise LookFailed from error
-
-
-def _opener(connection: Connection, url: str) -> urllib.request.OpenerDirector:
-    """Build one that follows no redirect, since that would take the credentials elsewhere."""
-    proxies = None
-    if connection.proxy:
-        proxies = dict.fromkeys(("http", "https"), connection.proxy)
-    elif connection.proxy == "" or connection.unix_socket or _LOOPBACK.match(url):
-        proxies = {}
-    handlers: list[urllib.request.BaseHandler] = [
-        urllib.request.ProxyHandler(proxies),
-        urllib.request.UnknownHandler(),
-        urllib.request.HTTPErrorProcessor(),
-        urllib.request.HTTPDefaultErrorHandler(),
-        _UnixHandler(connection.unix_socket)
-        if connection.unix_socket
-        else urllib.request.HTTPHandler(),
-    ]
-    if url.startswith("https") or proxies != {}:
-        handlers.append(urllib.request.HTTPSHandler(context=_tls_context(connection.verify)))
-    opener = urllib.request.OpenerDirector()
-    for handler in handlers:
-        opener.add_handler(handler)
-    return opener
-
-
-@functools.lru_cache(maxsize=8)
-def _tls_context(verify: bool | str | ssl.SSLContext) -> ssl.SSLContext:
-    if isinstance(verify, ssl.SSLContext):
-        return verify
-    context = ssl.create_default_context()
-    if isinstance(verify, str):
-        context.load_verify_locations(*([None, verify] if Path(verify).is_dir() else [verify]))
-    elif not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
-
-
-class _UnixHandler(urllib.request.HTTPHandler):
-    def __init__(self, path: str) -> None:
-        super().__init__()
-        self._path = path
-
-    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        def connect(host: str, **options: Any) -> http.client.HTTPConnection:
-            connection = http.client.HTTPConnection(host, **options)
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(options["timeout"])
-            connection.sock.connect(self._path)
-            return connection
-
-        return self.do_open(connect, request)
+        question = Question(url, data, headers | {"Content-Type": "application/json"}, timeout)
+        courier = couriers.get(self.connection.courier or 0)
+        status, text = courier(question) if courier else fetch(self.connection, question)
+        is_refused = status in (401, 403) and self.has_disclosed
+        if status is None or is_refused or status in (407, 408, 425, 429) or 500 <= status != 501:
+            raise LookFailed(status)
+        return text

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
-from evalcache.engine.cache import Cache
+from evalcache.hooks.run import Run
 from evalcache.legacy import audit, details, migrate, repair, stock
 from evalcache.legacy.stock import CacheFile
-from evalcache.run.state import Run
 from evalcache.run.terminal import tracked
 
 
@@ -50,7 +49,7 @@ def do_job(pipeline: Any, max_samples: int | None, run: Run, job: dict[str, Any]
             return audit.report(file, reading, task)
         if action == "repair":
             return repair.plan(file, reading, task, stamp)
-        return migrate.migrate_file(file, reading, task, evaluator, Cache.of(run), job["trust"])
+        return migrate.migrate_file(file, reading, task, evaluator, run, job["trust"])
 
     # The first file to answer a doc wins, so the likeliest to be current goes first.
     files.sort(key=lambda file: repair.stamp_of(file.path)[1:], reverse=True)

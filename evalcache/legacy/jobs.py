@@ -8,10 +8,14 @@ from typing import Any
 
 from evalcache.adapters.lighteval.evidence import prompter_from_config
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.messages import Events
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import entered
 from evalcache.legacy import audit as auditing
 from evalcache.legacy import details, repair, stock
 from evalcache.legacy.migrate import outcome
-from evalcache.run.state import Run, entered, store_location
+from evalcache.owner.owner import of_this_process
+from evalcache.run.config import store_location
 from evalcache.run.terminal import tracked
 from evalcache.store.layout import open_store
 from evalcache.store.segment import UNPARSED
@@ -127,16 +131,17 @@ def _ask(
         "trust": trust,
     }
     with tempfile.TemporaryDirectory(prefix="evalcache-") as folder:
-        run = Run(
-            store or folder,
-            model_version=model_version,
-            journals=[folder],
-            command_line=True,
-            instead=job,
-        )
-        with entered(run):
-            status = command()
-        events = list(run.events())
+        owner = of_this_process()
+        asked = Run(store or folder, model_version=model_version, command_line=True, instead=job)
+        run = owner.open(asked)
+        owner.start_serving()
+        try:
+            with entered(run):
+                status = command()
+        finally:
+            owner.state(run.id).flush(probes_again=True, is_last=True)
+            events = run.ask(Events(""))
+            owner.forget(run.id)
     if status or not any("surveyed" in event for event in events):
         how = f"failed with status {status}" if status else "built no lighteval Pipeline"
         raise EvalcacheError(f"The command after -- {how}, so its docs are not known.")

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from evalcache.adapters.lighteval.evaluator import Evaluator
 from evalcache.canonical import decode, store_and_load
-from evalcache.engine.cache import Cache
 from evalcache.engine.recheck import agree
+from evalcache.hooks.messages import LookUp, Put
+from evalcache.hooks.run import Run
 from evalcache.keys import Entry
 from evalcache.legacy import stock
 from evalcache.legacy.audit import Reading, Task, assign
@@ -25,7 +26,7 @@ class _Candidate(NamedTuple):
 
 
 def migrate_file(
-    file: CacheFile, reading: Reading, task: Task, evaluator: Evaluator, cache: Cache, trust: bool
+    file: CacheFile, reading: Reading, task: Task, evaluator: Evaluator, run: Run, trust: bool
 ) -> dict[str, Any]:
     assigned = assign(reading, task)
     left = Counter(
@@ -34,7 +35,9 @@ def migrate_file(
 
     cuts = {doc: match.cut for row, doc in assigned.items() if (match := reading.matches[row])}
     entries = evaluator.entries(task.docs, file.method, cuts) if assigned else []
-    stored = cache.lookup(evaluator.identity, [entries[doc] for doc in assigned.values()])
+    wanted = [entries[doc] for doc in assigned.values()]
+    payloads = run.ask(LookUp(evaluator.identity, wanted, "peek", numbering="none")).payloads
+    stored = {entry.key: payload for entry, payload in zip(wanted, payloads, strict=True)}
     proved = {
         row: _Candidate(row, task.docs[doc], cuts[doc], entries[doc])
         for row, doc in sorted(assigned.items())
@@ -66,11 +69,7 @@ def migrate_file(
     for count, (candidate, response) in enumerate(_responses(file, candidates), 1):
         batch.append((candidate.entry, store_and_load(evaluator.completed(response))[0]))
         if len(batch) == SEGMENT_ROWS or count == len(candidates):
-            model, answers = evaluator.identity, {entry.key: payload for entry, payload in batch}
-            cache.require_writable(model, [candidate.entry.task])
-            lost = len(
-                cache.commit(model, answers, [e for e, _ in batch], migrated_from=str(file.path))
-            )
+            lost = len(run.ask(Put(evaluator.identity, batch, migrated_from=str(file.path))))
             imported, already, batch = imported + len(batch) - lost, already + lost, []
     return outcome(file, reading, left, imported, already, refusal)
 

@@ -1,1 +1,1 @@
-"""One run: its options and state, its journal and its report."""
+"""What every process of a run may need: its settings, its checkpoints and the terminal."""

@@ -1,12 +1,14 @@
 """The checkpoints that a run names: noted for a pack, or in a replay taken from one."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
 
+from evalcache.hooks.run import Run
 from evalcache.identity import weights
+from evalcache.identity.files import FileDigests
 from evalcache.identity.secrets import without_credentials
-from evalcache.run.state import Run
 
 # Configs, vocabularies and chat templates. Nothing that holds weights, or that Python could run.
 SMALL_FILE = re.compile(
@@ -22,7 +24,7 @@ def checkpoint_id(run: Run, name: str, **options: Any) -> str:
     if (packed := stand_in(run, name)) and part in packed["ids"]:
         run.note({"vouched": name})
         return str(packed["ids"][part])
-    found, folder = weights.locate(name, run.digests, **options)
+    found, folder = weights.locate(name, digests_of(run), **options)
     note_use(run, name, folder / (options.get("subfolder") or ""), {part: found})
     return found
 
@@ -43,19 +45,21 @@ def stand_in(run: Run, name: str) -> dict[str, Any] | None:
 
 
 def note_use(run: Run, name: str, folder: Path, ids: dict[str, str]) -> None:
-    if not run.journals or without_credentials(name) != name:
+    if without_credentials(name) != name:
         return
     # A Hub model's folder fills up as its parts are first loaded, so it is listed each time.
     listed = sorted(folder.iterdir()) if folder.is_dir() else []
     paths = [path for path in listed if SMALL_FILE.fullmatch(path.name)]
-    if (mark := (name, *ids.items(), *paths)) not in (noted := run.held(_Noted)):
-        noted.add(mark)
-        small = (p for p in paths if p.is_file() and p.stat().st_size <= LARGEST_SMALL_FILE)
-        files = {path.name: run.digests.of_path(path) for path in small}
-        use = {"name": name, "ids": ids, "folder": str(folder.absolute()), "files": files}
-        run.note({"checkpoint": use})
+    small = (path for path in paths if path.is_file() and path.stat().st_size <= LARGEST_SMALL_FILE)
+    files = {path.name: digests_of(run).of_path(path) for path in small}
+    use = {"name": name, "ids": ids, "folder": str(folder.absolute()), "files": files}
+    run.note({"checkpoint": use})
 
 
-class _Noted(set[tuple[Any, ...]]):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
+def digests_of(run: Run) -> FileDigests:
+    return _digests_in(run.digests_folder, run.writes)
+
+
+@functools.lru_cache(maxsize=16)
+def _digests_in(folder: str, is_writable: bool) -> FileDigests:
+    return FileDigests(Path(folder), writable=is_writable)

@@ -10,6 +10,7 @@ from typing import Any
 from platformdirs import user_cache_dir
 
 from evalcache.errors import InputError
+from evalcache.hooks.sessions import current
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -61,6 +62,21 @@ def configured(
         str(file) if table.keys() - given.keys() else None,
         kinds_of_change(chosen.get("reuse-across", ())),
     )
+
+
+def store_location(given: PathLike | None = None) -> str:
+    """Return the store that was named, else that of the enclosing run, else the configured one."""
+    if given:
+        return location(given)
+    return run.store if (run := current()) else configured().store
+
+
+def repeat_in_environment() -> int | None:
+    if not (word := os.environ.get("EVALCACHE_REPEAT", "").strip()):
+        return None
+    if not (word.isascii() and word.isdigit() and len(word) < 10 and int(word) > 0):
+        raise InputError(f"EVALCACHE_REPEAT is {word!r}. Make it a number from 1 up.")
+    return int(word)
 
 
 def kinds_of_change(given: Sequence[str], where: str = "--reuse-across") -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalcache.errors import EvalcacheError
-from evalcache.run.state import current
+from evalcache.hooks.messages import IsFirstToTell
+from evalcache.hooks.sessions import current
 from evalcache.run.terminal import say
 
 
@@ -31,7 +32,7 @@ def _explain_if_uncaught(expected: EvalcacheError) -> None:
             fallback(kind, error, traceback)
             return
         run.note({"error": str(error)})
-        if run.is_first_to_tell(str(error)):
+        if run.ask(IsFirstToTell(str(error))):
             say(f"ERROR: {error}")
         raise SystemExit(2)
 

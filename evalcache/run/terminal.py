@@ -1,26 +1,17 @@
 """Messages and progress bars, on stderr."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
+
+from evalcache.hooks.stderr import printable as printable
+from evalcache.hooks.stderr import say as say
 
 T = TypeVar("T")
 
 # How often progress is shown on a terminal, and in a log.
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 10
-
-
-def say(message: str) -> None:
-    with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
-        # In one write, or the lines of several ranks run into each other.
-        print(f"evalcache: {printable(message)}\n", end="", file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name or a prompt cannot drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def plural(number: int, noun: str) -> str:

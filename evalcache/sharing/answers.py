@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from evalcache.canonical import as_name, decode, encode_key
-from evalcache.engine.differences import between, request_fields
-from evalcache.engine.questions import Questions
+from evalcache.owner.differences import between, request_fields
+from evalcache.owner.questions import Questions
 from evalcache.sharing.rows import rows_of
 from evalcache.store import runs
 from evalcache.store.files import Files

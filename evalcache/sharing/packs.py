@@ -10,14 +10,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from blake3 import blake3
 
 from evalcache.errors import InputError, StoreError
+from evalcache.owner.receipt import receipt_of
 from evalcache.run.checkpoints import SMALL_FILE
-from evalcache.run.receipt import receipt_of
 from evalcache.sharing.rows import rows_of
 from evalcache.store import layout, runs
 from evalcache.store.export import whole_or_nothing
@@ -42,12 +42,22 @@ class _Checkpoint(msgspec.Struct):
     ids: dict[str, str]
 
 
+_Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+_Draw = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+
+
+class _Options(msgspec.Struct, frozen=True):
+    repeat: Annotated[int, msgspec.Meta(ge=1, lt=10**9)] = 1
+
+
 class _Record(msgspec.Struct):
     """What a replay relies on."""
 
     receipt: str
     checkpoints: list[_Checkpoint]
     key_variables: list[str]
+    moved_draws: dict[_Key, _Draw] = {}
+    options: _Options = _Options()
 
 
 class _Manifest(msgspec.Struct):

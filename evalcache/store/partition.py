@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from evalcache.store import layout, notes
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection, read_footer
 from evalcache.store.kept import Kept
-from evalcache.store.rows import Row, distinct, is_intact, key_prefixes
+from evalcache.store.rows import Row, distinct, is_intact, key_prefixes, time_in
 from evalcache.store.segment import ROW_GROUP_SIZE, Footer, Segment, build_segment, segmentfuls
 
 T = TypeVar("T")
@@ -85,9 +85,10 @@ class Partition:
         listings = [] if listed is None else [listed]  # For the first attempt alone.
 
         def attempt() -> dict[bytes, bytes]:
-            if not listings:
-                return self.glance(wanted, max_age)
-            self._see(listings.pop())
+            if listings:
+                self._see(listings.pop())
+            else:
+                self._list(max_age)
             return self._search(wanted)
 
         found = self._persistently(attempt)
@@ -100,15 +101,20 @@ class Partition:
             )
         return found
 
-    def glance(self, wanted: Mapping[bytes, bytes], max_age: float) -> dict[bytes, bytes]:
-        """One attempt at `read`, which never sleeps."""
-        self._list(max_age)
-        return self._search(wanted)
+    def stored_since(self, keys: Collection[bytes], since: float) -> dict[bytes, float]:
+        """Return the time of each of these keys' rows that is not older than `since`."""
 
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether a key that is not found may be here all the same."""
-        return bool(self.damaged or self._forbidden)
+        def attempt() -> dict[bytes, float]:
+            self._list(max_age=math.inf)  # The caller has just read or written these keys.
+            times: dict[bytes, float] = {}
+            for group in self._candidates(set(key_prefixes(keys))):
+                footer = self.footers[group.segment]
+                if not (footer and footer.summary and footer.summary.newest < since):
+                    origins = self._origins(group)
+                    times |= {key: time_in(origins[key]) for key in origins.keys() & keys}
+            return {key: time for key, time in times.items() if time >= since}
+
+        return self._persistently(attempt)
 
     def refresh(self, max_age: float) -> None:
         self._persistently(lambda: self._list(max_age))
@@ -264,6 +270,14 @@ class Partition:
             return [dict([pair]) for pair in intact]
         self._kept.put(group, payloads, sum(map(len, payloads.values())) + 128 * len(payloads))
         return [payloads]
+
+    def _origins(self, group: _Group) -> dict[bytes, bytes]:
+        if (origins := self._kept.get((group, "origins"))) is None:
+            name = group.segment
+            with self._files.open(f"{self.folder}/{name}", self.versions[name]) as file:
+                origins = dict(Segment(file).read(group.number, ("key", "origin")))
+            self._kept.put((group, "origins"), origins, 512 * len(origins))
+        return origins
 
     def _publish(self, rows: list[Row], about: bytes, *, all_of_them: bool) -> dict[bytes, bytes]:
         earlier: dict[bytes, bytes] = {}

@@ -1,18 +1,17 @@
 """One stored response, with its checksum and what explains it."""
 
-import struct
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from evalcache.canonical import encode_key, hasher
+import msgspec
+
+from evalcache.canonical import decode, encode_key, hasher
 from evalcache.identity.secrets import fit_to_store
 from evalcache.keys import Entry, ModelIdentity
 
 PREFIX_SIZE = 8
 
-_pack_clues = struct.Struct("<II").pack
 _new_row_hash = hasher("row").copy
 
 
@@ -48,12 +47,12 @@ def key_prefixes(keys: Iterable[bytes]) -> memoryview:
     return memoryview(b"".join([key[:PREFIX_SIZE] for key in keys])).cast("Q")
 
 
-def clues_of(entry: Entry) -> bytes:
-    """Four bytes for the query and four for its place in the data. A collision costs only time."""
-    query = entry.query
-    text = query.encode(errors="replace") if isinstance(query, str) else encode_key(query, "query")
-    place = f"{entry.task}\0{entry.split}\0{entry.place}".encode(errors="replace")
-    return _pack_clues(zlib.crc32(text), zlib.crc32(place))
+def time_in(origin: Any) -> float:
+    """Return when a row was stored. No checksum covers that, so a damaged time counts as 0."""
+    try:
+        return float(decode(origin)["time"])
+    except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+        return 0
 
 
 def about_of(model: ModelIdentity, task: str) -> bytes:
@@ -77,7 +76,7 @@ def make_rows(
     for e, payload in answers:
         split = splits.get(e.split) or splits.setdefault(e.split, encode_key(e.split, "split"))
         answer = e.key, checksum(e.key, payload), payload
-        rows.append(Row(*answer, e.request, e.draw, split, origin, clues_of(e)))
+        rows.append(Row(*answer, e.request, e.draw, split, origin, e.clues))
     return rows
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from evalcache.run.state import current
+from evalcache.hooks.sessions import current
 from tests.benchmarks.measuring import in_new_process, prompts, timed_in_session
 from tests.support.commands import EVALCACHE, environment
 from tests.support.model_server import chat

@@ -20,7 +20,7 @@ print(min(start(None) for _ in range(30)) - min(start(plain) for _ in range(30))
 IMPORTS = """
 import openai, time
 start = time.perf_counter()
-import evalcache.adapters.http.with_httpx
+import evalcache.hooks.with_httpx
 print(time.perf_counter() - start)
 """
 

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-import venv
 from pathlib import Path
 
 import pytest
@@ -100,12 +99,7 @@ def test_a_python_that_uses_no_harness_loads_almost_nothing():
     code = "import sys; print(*sys.modules)"
     plain = set(execute(sys.executable, "-c", code).stdout.split())
     added = set(python(code).stdout.split()) - plain
-    assert added == {
-        "evalcache",
-        "evalcache._boot",
-        "evalcache._boot.evalcache_watch",
-        "evalcache_watch",
-    }
+    assert added == {"evalcache", "evalcache.hooks", "evalcache.hooks.start"}
 
 
 BEFORE_THE_COMMAND = (
@@ -128,15 +122,6 @@ def unknown_lighteval():
     Path("lighteval").mkdir()
     Path("lighteval/__init__.py").touch()
     Path("lighteval/pipeline.py").write_text("print('inference')")
-
-
-def test_a_python_without_evalcache_is_stopped_before_inference(unknown_lighteval):
-    venv.create("bare")
-    command = ["run", "--", "bare/bin/python", "-c"]
-    stopped = evalcache(*command, "import lighteval.pipeline", env={"PYTHONPATH": ""})
-    assert (stopped.returncode, stopped.stdout) == (2, "")
-    assert "cannot import evalcache" in stopped.stderr
-    assert evalcache(*command, "import json", env={"PYTHONPATH": ""}).returncode == 0
 
 
 @pytest.mark.parametrize("prefix", ["", "PYTHONPATH=."])

@@ -167,7 +167,7 @@ def test_a_compute_that_reorders_its_list_is_refused(edit, lazily):
         (Model("m", config={"generation_kwargs": {"temperature": 0.7}}), {}),
     ],
 )
-def test_asking_for_a_sample_again_warns_unless_it_is_another_draw(model, params):
+def test_asking_for_a_sample_again_by_its_draw_warns(model, params):
     counter = itertools.count()
 
     def ask(draws):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import evalcache
 from evalcache import Request, Store, keys
-from evalcache.engine import cache
 from evalcache.store import segment
 from tests.benchmarks.measuring import measure_process
 from tests.support.commands import EVALCACHE
@@ -68,8 +67,7 @@ def test_a_large_response_shares_its_segment_with_few_others(monkeypatch):
 
 
 def test_a_value_past_the_limit_is_refused(monkeypatch):
-    for module in (keys, cache):
-        monkeypatch.setattr(module, "LARGEST_VALUE", 1000)
+    monkeypatch.setattr(keys, "LARGEST_VALUE", 1000)
     large = "x" * 2000
     with pytest.raises(evalcache.EvalcacheError, match="request is larger than 256 MiB"):
         Store().get_or_compute(MODEL, [Request(large)], pytest.fail)

@@ -8,7 +8,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine.reasons import Explainer
+from evalcache.owner.reasons import Explainer
 from evalcache.store.rows import Row
 from evalcache.store.segment import Segment, build_segment
 from tests.support.commands import tree

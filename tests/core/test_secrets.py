@@ -8,12 +8,12 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine.cache import Cache
+from evalcache.hooks.messages import Put
 from evalcache.identity.secrets import command_without_secrets
 from evalcache.keys import make_entry
-from evalcache.run.state import Run
 from evalcache.store.segment import Segment
 from tests.support.commands import tree
+from tests.support.stores import another_job
 
 FIRST, SECOND = "sk-first-value", "sk-second-value"
 
@@ -117,9 +117,9 @@ def test_a_name_alone_does_not_drop_a_nested_field(place, holding):
 
 def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys):
     model, request = in_params({"api_key": FIRST})
-    identity = evalcache._api._identify(model, run := Run("store"))
+    identity = evalcache._api._identify(model, run := another_job())
     entry = make_entry(identity.id, request)
-    Cache.of(run).commit(identity, {entry.key: b"\xa3old"}, [entry])
+    run.ask(Put(identity, [(entry, b"\xa3old")]))
     assert not hits_after(in_params, {"api_key": SECOND}, {"api_key": SECOND, "top_p": 1})
     assert FIRST not in capsys.readouterr().err + Path("report.json").read_text()
 

@@ -55,7 +55,7 @@ def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
 
 
 def test_every_unkeyed_header_is_listed():
-    from evalcache.adapters.http.requests import UNKEYED_HEADERS
+    from evalcache.owner.http.requests import UNKEYED_HEADERS
 
     listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs/reference/http.md").read_text())
     assert set(listed) >= set(UNKEYED_HEADERS)

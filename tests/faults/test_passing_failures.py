@@ -18,7 +18,7 @@ from filelock import FileLock
 
 import evalcache
 from evalcache import Request, Store
-from evalcache.run.state import current
+from evalcache.hooks.sessions import current
 from evalcache.store import files, layout
 from evalcache.store.files import LocalFiles
 from tests.core.test_single import ask

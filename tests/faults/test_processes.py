@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import evalcache
-from evalcache.run.state import current
 from evalcache.store.layout import open_store
 from evalcache.store.verify import verify
 from tests.support.processes import check_race, start
@@ -73,8 +72,6 @@ def turn_read_only(store):
     for path in [Path(store), *Path(store).rglob("*")]:
         path.chmod(0o555)
     if os.geteuid() == 0:  # Permissions do not bind root.
-        for path in [notes := Path(current().journals[0]), *notes.iterdir()]:
-            path.chmod(0o777)
         os.seteuid(65534)
 
 

@@ -9,11 +9,11 @@ from botocore.exceptions import ResponseStreamingError
 
 import evalcache
 from evalcache import Store
-from evalcache.run.state import Run, entered
+from evalcache.hooks.sessions import entered
 from evalcache.store import layout, s3
 from evalcache.store.verify import verify
 from tests.support.processes import check_race
-from tests.support.stores import MODEL, answer, as_json, fill, recomputed, requests
+from tests.support.stores import MODEL, another_job, answer, as_json, fill, recomputed, requests
 
 pytestmark = pytest.mark.slow
 
@@ -141,7 +141,7 @@ def test_rm_and_a_rerun_beside_a_running_job_leave_no_key_ambiguous(s3_store):
     def compute(asked):
         if next(chunks) == 1:
             as_json("rm", "--task", "t", "--store", s3_store)
-            with entered(Run(s3_store)):  # As another job, with a view of its own.
+            with entered(another_job(s3_store)):
                 Store().put(MODEL, requests(range(9)), ["rerun"] * 9)
         return answer(asked)
 

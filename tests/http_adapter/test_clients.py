@@ -168,7 +168,7 @@ def test_tasks_get_their_draws_in_order_and_a_slow_store_does_not_stall_them(ser
     assert threads and threading.main_thread() not in threads
 
 
-def test_a_quick_hit_outlasts_a_failed_read(server, monkeypatch):
+def test_a_hit_outlasts_a_failed_read(server, monkeypatch):
     def ask_each():
         return [ask(CLIENTS[0], server.root, False) for _ in range(3)]
 
@@ -176,18 +176,18 @@ def test_a_quick_hit_outlasts_a_failed_read(server, monkeypatch):
         attempts.append(args)
         if len(attempts) % 2 == 0:
             raise OSError(errno.EIO, "Input/output error")
-        return glance(*args)
+        return search(*args)
 
     with evalcache.session():
         stored = ask_each()
-    attempts, glance = [], Partition.glance
-    monkeypatch.setattr(Partition, "glance", fail_every_other_time)
+    attempts, search = [], Partition._search
+    monkeypatch.setattr(Partition, "_search", fail_every_other_time)
     with evalcache.session() as session:
         assert ask_each() == stored
     assert (session.report["hits"], len(attempts)) == (3, 5)
 
 
-def test_a_quick_hit_in_a_source_does_not_hide_damage_in_the_store(server):
+def test_a_hit_in_a_source_does_not_hide_damage_in_the_store(server):
     for store, draws in (("own", 1), ("source", 2)):
         with evalcache.session(store=store):
             answers = [ask(CLIENTS[0], server.root, False) for _ in range(draws)]
@@ -197,15 +197,13 @@ def test_a_quick_hit_in_a_source_does_not_hide_damage_in_the_store(server):
     assert "Damage in 1 file" in session.report["warnings"][0]
 
 
-def test_a_removed_row_stops_being_a_quick_hit(server, monkeypatch):
+def test_a_removed_row_stops_being_a_hit(server):
     def ask_each():
         return [ask(CLIENTS[0], server.root, False) for _ in range(2)]
 
     with evalcache.session():
         stored = ask_each()
-    monkeypatch.setattr("evalcache.engine.cache._HIT_SECONDS", 0.2)
     with evalcache.session():
         assert ask(CLIENTS[0], server.root, False) == stored[0]
         assert command("rm", "--all")[0] == 0
-        time.sleep(0.2)
         assert ask(CLIENTS[0], server.root, False) not in stored

@@ -3,17 +3,16 @@
 import json
 import shutil
 import sys
-import venv
 from pathlib import Path
 
 import pytest
 import requests
 
 import evalcache as api
-from evalcache.adapters.http import proxy
-from evalcache.run.state import Run, entered
+from evalcache.owner.http import proxy
 from tests.http_adapter import clients
 from tests.support.commands import counts, evalcache, tree
+from tests.support.stores import another_job
 
 HERE = Path(__file__).parent
 BODY = {"model": "m", "messages": clients.ASKED}
@@ -78,16 +77,6 @@ def test_the_summary_says_if_the_command_failed_first():
     assert "failed first" in run("false", status=1)[1]["warnings"][0]
 
 
-def test_a_tool_without_evalcache_runs_with_a_warning_but_not_in_a_replay():
-    venv.create("bare")
-    Path("requests").mkdir()
-    for name in ("__init__", "adapters"):
-        Path(f"requests/{name}.py").touch()
-    command, bare = ["bare/bin/python", "-c", "import requests.adapters"], {"PYTHONPATH": ""}
-    assert "cannot import evalcache" in run(*command, env=bare)[1]["warnings"][0]
-    run(*command, flags=["--replay"], status=2, env=bare)
-
-
 @needs_node
 def test_a_node_client_gets_distinct_repeats_and_the_same_again(server):
     """evalite#309"""
@@ -132,20 +121,19 @@ def test_a_bad_proxy_option_stops_it_at_once(option, message):
 def through_proxy(server, scratch):
     """Yields the proxy's URL for the server's root, and its run."""
     opened = proxy.open_proxy([f"ROOT={server.root}"])
-    run = Run(str(scratch / "store"), http=False, journals=[str(scratch)])
-    with entered(run), proxy.serving(opened, run):
+    with proxy.serving(opened, run := another_job()):
         yield opened.variables["ROOT"], run
-    run.flush(at_end=True)
+    run.flush()
 
 
 @pytest.mark.parametrize("client", clients.CLIENTS[:-3])
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_the_proxy_stores_hits_in_python(server, scratch, client, stream):
     opened = proxy.open_proxy([f"ROOT={server.root}"])
-    run = Run(str(scratch / "store"), journals=[str(scratch)])
+    run = another_job()
     with proxy.serving(opened, run):
         first = "".join(clients.ask(client, opened.variables["ROOT"], stream))
-    run.flush(at_end=True)
+    run.flush()
     with api.session(replay=True):
         assert "".join(clients.ask(client, server.root, stream)) == first
 

@@ -8,7 +8,8 @@ import requests
 
 import evalcache
 from evalcache import Store
-from evalcache.adapters.http import exchange, replies, routes
+from evalcache.hooks import exchange
+from evalcache.owner.http import replies, routes
 from tests.support.commands import counts
 from tests.support.stores import as_json, command
 

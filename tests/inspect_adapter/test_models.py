@@ -9,7 +9,7 @@ from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model, model
 from inspect_ai.solver import solver
 
 from evalcache import Store
-from evalcache.engine.writer import COMMIT_SECONDS
+from evalcache.owner.writer import COMMIT_SECONDS
 from evalcache.store.files import LocalFiles
 from tests.support.inspect_runs import chat_api, evaluate, task
 from tests.support.openai_server import serving

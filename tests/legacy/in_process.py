@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from evalcache._boot import evalcache_watch
 from evalcache.cli import process
+from evalcache.hooks import start
 from tests.support.harness import make_pipeline
 from tests.support.stores import command
 
@@ -16,7 +16,7 @@ class Commands:
         """Returns the words to append to a command."""
 
         def run(words, stdout):
-            evalcache_watch.install()
+            start.install()
             with pytest.raises(SystemExit) as ended:
                 make_pipeline(model.model_copy(deep=True), *tasks, **selection)
             return ended.value.code

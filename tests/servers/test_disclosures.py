@@ -13,8 +13,9 @@ import pytest
 import requests
 
 import evalcache
+from evalcache.hooks.fetch import Connection
 from evalcache.identity.probe import agree
-from evalcache.identity.servers import Connection, Server
+from evalcache.identity.servers import Server
 from tests.contract.job import CLIENTS, Job
 from tests.contract.job import run as run_with
 from tests.support.commands import counts
@@ -143,7 +144,7 @@ def test_a_token_at_the_edge_of_the_top_may_come_and_go():
 def test_after_the_run_posts_to_another_route_the_server_is_looked_at_again(
     api_server, client, monkeypatch
 ):
-    monkeypatch.setattr("evalcache.engine.served.LOOK_SECONDS", 1000)
+    monkeypatch.setattr("evalcache.owner.http.requests.LOOK_SECONDS", 1000)
     api_server.odds, api_server.on_post = {"a": -1.0}, lambda body: api_server.odds.update(body)
     url, weights = api_server.url.replace("v1", "update_weights"), {"a": -1.01}
 

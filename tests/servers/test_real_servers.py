@@ -135,7 +135,7 @@ def test_a_server_is_asked_with_the_key_in_whichever_header_the_run_uses(first):
 
 
 def test_a_swap_during_a_run_files_each_answer_under_its_own_weights(first, second, monkeypatch):
-    monkeypatch.setattr("evalcache.engine.served.LOOK_SECONDS", 1000)
+    monkeypatch.setattr("evalcache.owner.http.requests.LOOK_SECONDS", 1000)
     [port] = free_ports(1)
     with evalcache.session() as session:
         for weights in (first, second):

@@ -6,16 +6,17 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.engine.borrowing import compatible_models
-from evalcache.engine.cache import Cache
 from evalcache.errors import RecheckError
+from evalcache.hooks.messages import Put
 from evalcache.keys import ModelIdentity, make_entry
-from evalcache.run.state import Run
+from evalcache.owner.borrowing import compatible_models
+from evalcache.store.layout import open_store
+from evalcache.store.partition import Partitions
 from tests.contract.job import CLIENTS, Job
 from tests.contract.job import run as run_with
 from tests.support.commands import counts
 from tests.support.openai_server import serving
-from tests.support.stores import as_json, command
+from tests.support.stores import another_job, as_json, command
 
 BUILT_IN = {"harness": "lm-eval 1", "source": ["h1"], "weights": "w", "config.strict": 1}
 CUSTOM = BUILT_IN | {"source": ["h1", "own"]}
@@ -46,10 +47,11 @@ def ask(url, questions, **options):
     ],
 )
 def test_each_change_needs_its_own_word_and_all_else_must_be_equal(own, change, across):
-    cache, stored = Cache.of(Run("store")), ModelIdentity("m", own | change, {}, True)
-    cache.commit(stored, {(entry := make_entry(stored.id, Request("q"))).key: b"\xa1a"}, [entry])
+    stored = ModelIdentity("m", own | change, {}, True)
+    another_job().ask(Put(stored, [(make_entry(stored.id, Request("q")), b"\xa1a")]))
+    stores = [Partitions(open_store("store"))]
     model = ModelIdentity("m", own, {}, True, harness_code=frozenset({"h1"}))
-    found = [lender.across for lender in compatible_models(cache._stores, model, "", ())]
+    found = [lender.across for lender in compatible_models(stores, model, "", ())]
     assert found == [across] * bool(across)
 
 

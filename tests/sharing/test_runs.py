@@ -10,12 +10,21 @@ import pytest
 
 import evalcache
 from evalcache import Request, Store
-from evalcache.run.state import Run, entered
+from evalcache.hooks.sessions import entered
 from evalcache.store import runs
 from evalcache.store.files import LocalFiles
 from tests.support.commands import counts, run_ok, tree
 from tests.support.commands import evalcache as cli
-from tests.support.stores import MODEL, answer, as_json, command, fill, recomputed, requests
+from tests.support.stores import (
+    MODEL,
+    another_job,
+    answer,
+    as_json,
+    command,
+    fill,
+    recomputed,
+    requests,
+)
 
 ASK = "from tests.support.stores import recomputed; recomputed(None, range(3))"
 
@@ -33,7 +42,7 @@ def test_a_receipt_does_not_depend_on_order_or_on_what_was_stored():
 
 def test_a_receipt_names_the_answer_that_another_job_stored_first():
     def compute(asked):
-        with entered(Run("store", journals=["none"])):
+        with entered(another_job()):
             Store("store").put(MODEL, asked, ["theirs"])
         return ["ours"]
 

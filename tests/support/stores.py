@@ -11,8 +11,12 @@ import pytest
 
 from evalcache import Model, Request, Store
 from evalcache.cli.app import main
+from evalcache.hooks.run import Run
+from evalcache.owner.owner import Owner
+from evalcache.run.config import location
 
 MODEL = Model("m")
+_owners = []
 
 
 def requests(numbers, task="t"):
@@ -38,6 +42,12 @@ def recomputed(path, numbers):
     asked = requests(numbers)
     assert Store(path).get_or_compute(MODEL, asked, compute) == answer(asked)
     return len(computed)
+
+
+def another_job(store="store", **options):
+    """A run with an owner of its own, and so with its own view of the store."""
+    _owners.append(owner := Owner())
+    return owner.open(Run(location(store), **options))
 
 
 def segments(path):

@@ -17,16 +17,18 @@ from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
 from evalcache.adapters.models import let_pass_through, runs_own_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
-from evalcache.engine import served
-from evalcache.engine.cache import Cache
-from evalcache.engine.computing import computing
 from evalcache.engine.randomness import reseed
+from evalcache.engine.served import as_served
 from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.computing import computing
+from evalcache.hooks.messages import HasResponses
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
+from evalcache.identity import served
 from evalcache.identity.values import changes
-from evalcache.keys import ModelIdentity, make_entry
+from evalcache.keys import ModelIdentity, as_sample, make_entry
 from evalcache.run.exits import explained
-from evalcache.run.state import Run, current
 
 _calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
 # The call whose provider is at work, and the last request of this branch of a sample's work.
@@ -126,11 +128,11 @@ class _Call:
             raise scopes.not_stored(self._run)
         if request.stored is None:
             is_local = request.model.execution.get("hardware")
-            is_resumed = request.cache.has_responses(request.model, request.entry.task)
+            config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
+            is_resumed = (is_local or is_vllm) and await self._needs_new_seed(request)
             if is_local and is_resumed and not known.has_answered:
                 reseed(request.entry.key)
             known.has_answered = True
-            config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
             if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
                 arguments["config"] = config.model_copy(
                     update={"seed": seed_from(request.entry.key)}
@@ -171,9 +173,15 @@ class _Call:
             self._open, self._sample.had_failure = None, True
             self._sample.asked[ticket.first, self._branch] -= 1
             _branch.set(self._branch)
-            ticket.give_back()
             if failed:
                 ticket.request.fail()
+            if not (failed and ticket.request.entry.is_counted):  # A failure has freed that draw.
+                ticket.give_back()
+
+    async def _needs_new_seed(self, request: Single) -> bool:
+        """Whether a seeded model, left to itself, would repeat samples that it has given before."""
+        question = HasResponses(request.model, request.entry.task)
+        return self._run.is_later_repeat or await _in_thread(self._run.ask, question)
 
     async def _send(self, send: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, Any] | None]:
         with computing(processes=False):
@@ -206,9 +214,7 @@ class _Call:
             small_call = functools.partial(anyio.from_thread.run, self._small_call)
             options = {"is_named": "config.declared" in model.keyed, "max_age": served.LOOK_SECONDS}
             async with known.lock:
-                model = await _in_thread(
-                    served.as_served, run, model, server, small_call, **options
-                )
+                model = await _in_thread(as_served, run, model, server, small_call, **options)
         return served.with_links(run, model) if requests.has_links(arguments) else model
 
     async def _known(self) -> Known:
@@ -231,6 +237,8 @@ class _Call:
         if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
             request = dataclasses.replace(request, params={**request.params, "evaluation": number})
         first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
+        if not requests.is_deterministic(arguments["config"]):
+            first = as_sample(model.id, first, self._run.repeat)
         if self._open and self._open.first == first.key:
             return self._open
         self.end(failed=True)  # A hook has edited the request since the last attempt.
@@ -238,17 +246,14 @@ class _Call:
         asker = Asker(sample.id, sample.content, repeat, self._branch)
         sample.asked[first.key, self._branch] += 1
         _branch.set(first.key.hex()[:16])
-        is_deterministic = requests.is_deterministic(arguments["config"])
 
         def ask() -> Single:
-            cache = Cache.of(self._run)
-            entry = draws.take(cache, model, first, asker, sample.task.holds)
-            return Single(cache, model, entry, is_deterministic=is_deterministic)
+            self._run.note_versions()
+            entry = draws.take(self._run, model, first, asker, sample.task.holds)
+            return Single(self._run, model, entry, numbering="none")
 
         single = await _in_thread(ask)
-        ticket = _Ticket(
-            single, first.key, asker, lambda: draws.give_back(first.key, single.entry.draw)
-        )
+        ticket = _Ticket(single, first.key, asker, lambda: draws.give_back(first.key, single))
         self._open = ticket if single.stored is None else None
         return ticket
 

@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from evalcache.canonical import decode, digest
-from evalcache.engine.cache import Cache
-from evalcache.engine.draws import Draws as RunDraws
+from evalcache.engine.responses import with_draw
+from evalcache.engine.single import Single
+from evalcache.hooks.messages import LookUp, TakeDraw
+from evalcache.hooks.run import Run
 from evalcache.keys import Entry, ModelIdentity, Request, redrawn
-from evalcache.run.state import Run
 
 ASKER = "asked_by"
 # Failed calls and `rm` leave gaps between a request's stored draws.
@@ -35,11 +38,14 @@ class _Pile:
     by_sample: dict[tuple[Any, ...], list[int]]
     # Draws whose askers are no longer in the data.
     spare: list[int]
+    # The draws that this evaluation has, if the request is greedy. The owner counts samples.
     taken: set[int] = dataclasses.field(default_factory=set)
 
 
 class Draws:
     """One evaluation's draws. An asker gets back its own, else a spare one, else a new one.
+
+    A sample is never handed out twice in a run, so a later evaluation gets other ones.
 
     By arrival alone, two samples with one prompt would swap answers from run to run, and a
     sample that is retried on its own would get the answer of its twin.
@@ -57,12 +63,12 @@ class Draws:
         """
         if (subject := (model.id, request.task)) not in self._evaluations:
             key = bytes.fromhex(digest("evaluation", list(subject)))
-            self._evaluations[subject] = run.held(RunDraws).take(key)
+            self._evaluations[subject] = run.ask(TakeDraw(key))
         return self._evaluations[subject]
 
     def take(
         self,
-        cache: Cache,
+        run: Run,
         model: ModelIdentity,
         first: Entry,
         asker: Asker,
@@ -71,32 +77,43 @@ class Draws:
         """`first` is the request as draw 0."""
         with self._lock:
             if first.key not in self._piles:
-                stored, by_sample = _stored_askers(cache, model, first), defaultdict(list)
+                stored, by_sample = _stored_askers(run, model, first), defaultdict(list)
                 for draw, owner in stored.items():
                     by_sample[owner[:3]].append(draw)
                 spare = [draw for draw, owner in stored.items() if not is_in_data(owner)]
                 self._piles[first.key] = _Pile(stored, by_sample, spare)
-            return redrawn(model.id, first, self._next(self._piles[first.key], asker))
+            pile = self._piles[first.key]
+            preferred = _preferred(pile, asker)
+            if first.is_sampled:
+                draw = run.ask(TakeDraw(first.key, preferred, list(pile.stored)))
+                return with_draw(model, first, draw)
+            new = itertools.filterfalse(pile.stored.__contains__, itertools.count())
+            draw = next(n for n in itertools.chain(preferred, new) if n not in pile.taken)
+            pile.taken.add(draw)
+            return redrawn(model.id, first, draw)
 
-    @staticmethod
-    def _next(pile: _Pile, asker: Asker) -> int:
-        own = sorted(pile.by_sample.get(asker[:3], ()), key=lambda n: pile.stored[n] != asker)
-        moved = (draw for draw in pile.spare if pile.stored[draw].content == asker.content)
-        new = itertools.filterfalse(pile.stored.__contains__, itertools.count())
-        wanted = itertools.chain(own, moved, pile.spare, new)
-        draw = next(itertools.filterfalse(pile.taken.__contains__, wanted))
-        pile.taken.add(draw)
-        return draw
-
-    def give_back(self, request: bytes, draw: int) -> None:
-        self._piles[request].taken.discard(draw)
+    def give_back(self, first_key: bytes, request: Single) -> None:
+        """Free a request's draw for whoever asks the same next."""
+        self._piles[first_key].taken.discard(request.entry.draw)
+        if request.entry.is_counted:
+            request.give_back()
 
 
-def _stored_askers(cache: Cache, model: ModelIdentity, first: Entry) -> dict[int, Asker]:
+def _preferred(pile: _Pile, asker: Asker) -> list[int]:
+    own = sorted(pile.by_sample.get(asker[:3], ()), key=lambda draw: pile.stored[draw] != asker)
+    moved = [draw for draw in pile.spare if pile.stored[draw].content == asker.content]
+    return [*own, *moved, *pile.spare]
+
+
+def _stored_askers(run: Run, model: ModelIdentity, first: Entry) -> dict[int, Asker]:
     askers: dict[int, Asker] = {}
+    first = structs.replace(first, is_lone=True, is_counted=first.is_sampled)
     for start in itertools.count(0, _WIDEST_GAP):
         entries = [redrawn(model.id, first, start + n) for n in range(_WIDEST_GAP)]
-        if not (found := cache.lookup(model, entries, alone=True)):
+        payloads = run.ask(LookUp(model, entries, "peek", numbering="none")).payloads
+        if not any(payloads):
             break
-        askers |= {e.draw: Asker(**decode(found[e.key])[ASKER]) for e in entries if e.key in found}
+        askers |= {
+            start + n: Asker(**decode(data)[ASKER]) for n, data in enumerate(payloads) if data
+        }
     return askers

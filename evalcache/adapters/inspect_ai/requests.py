@@ -9,6 +9,7 @@ from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.inspect_ai.scopes import Sample
 from evalcache.adapters.links import links_among, links_in
 from evalcache.canonical import digest
+from evalcache.hooks.sessions import current
 from evalcache.identity.files import image_or_file
 from evalcache.identity.hosted import snapshot_in
 from evalcache.identity.secrets import without_credentials, without_secrets
@@ -163,7 +164,8 @@ def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
     if raw := endings(getattr(call, "response", None)):
         reasons = [reason for reason in reasons if reason != "unknown"] + raw
     if not all(
-        (reason == "unknown" and not names_endings) or is_good(reason) for reason in reasons
+        (reason == "unknown" and not names_endings) or is_good(reason, current())
+        for reason in reasons
     ):
         return None
     # Providers turn a refused request into an output that says so, and that cost nothing.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -11,12 +12,13 @@ from typing import Any
 
 from evalcache.adapters.inspect_ai.draws import Asker, Draws
 from evalcache.canonical import digest
-from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.messages import Stamp
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
+from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.keys import ModelIdentity
 from evalcache.run.exits import explained
-from evalcache.run.receipt import stamp
-from evalcache.run.state import Run, current
 
 
 @dataclasses.dataclass
@@ -83,10 +85,13 @@ _rescored: ContextVar[Sample | None] = ContextVar("evalcache_rescored", default=
 class _Lasting:
     """What outlives an evaluation: unfinished tasks, the scoring of each log, a script's calls."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
         self.tasks: dict[str, Task] = {}
         self.scorings: dict[str, tuple[Evaluation, Task]] = {}
         self.draws, self.sample = Draws(), Sample(Task(data={None: ""}))
+
+
+_lasting_in: weakref.WeakKeyDictionary[Run, _Lasting] = weakref.WeakKeyDictionary()
 
 
 def locate(run: Run) -> tuple[Evaluation, Sample]:
@@ -96,7 +101,7 @@ def locate(run: Run) -> tuple[Evaluation, Sample]:
     if evaluation and (sample := _rescored.get()):
         return evaluation, sample
     if not (evaluation and task and active):
-        lasting = run.held(_Lasting)
+        lasting = _lasting(run)
         return evaluation or Evaluation(lasting.draws), lasting.sample
     sample = _sample(task, active.sample, active.epoch)
     if sample.attempt != active.id:
@@ -116,10 +121,9 @@ def _content(row: Any) -> str:
     return digest("row", texts)[:16]
 
 
-def _lasting() -> _Lasting:
-    run = current()
+def _lasting(run: Run | None) -> _Lasting:
     assert run
-    return run.held(_Lasting)
+    return _lasting_in.get(run) or _lasting_in.setdefault(run, _Lasting())
 
 
 def not_stored(run: Run) -> BaseException:
@@ -135,6 +139,7 @@ def fatal(error: EvalcacheError) -> EvalcacheError:
 
 
 async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
+    import anyio
     from inspect_ai.log import write_eval_log_async
 
     run = current()
@@ -144,7 +149,7 @@ async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
             await _within(Evaluation(), None, real, commit=True)
         raise end_of_dry_run(run)
     logs = await _within(Evaluation(), None, real, commit=True)
-    stamped = {"evalcache": stamp(run)}
+    stamped = {"evalcache": await anyio.to_thread.run_sync(run.ask, Stamp())}
     for log in (log for log in logs if log.location and stamped["evalcache"]["receipt"]):
         log.eval.metadata = (log.eval.metadata or {}) | stamped
         await write_eval_log_async(log, header_only=True)
@@ -169,7 +174,7 @@ def _leaving_nothing(given: dict[str, Any]) -> Iterator[None]:
 async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
     options = given["options"]
     spec = options.logger.eval
-    task = _lasting().tasks.setdefault(spec.task_id, Task(spec.task))
+    task = _lasting(current()).tasks.setdefault(spec.task_id, Task(spec.task))
     task.data |= {row.id: _content(row) for row in options.task.dataset}
     token = _task.set(task)
     try:
@@ -177,14 +182,14 @@ async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     finally:
         _task.reset(token)
     if log.status == "success":
-        _lasting().tasks.pop(spec.task_id, None)
+        _lasting(current()).tasks.pop(spec.task_id, None)
     return log
 
 
 async def rescore(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
     """Inspect scores a log sample by sample, and a sample that comes again starts a new pass."""
     spec, row = given["log_header"].eval, given["sample"]
-    name, scorings = spec.eval_id, _lasting().scorings
+    name, scorings = spec.eval_id, _lasting(current()).scorings
     if name not in scorings or (row.id, row.epoch) in scorings[name][1].samples:
         scorings[name] = Evaluation(), Task(spec.task)
     evaluation, task = scorings[name]

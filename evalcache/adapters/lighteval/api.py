@@ -13,9 +13,11 @@ from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
-from evalcache.engine.computing import computing
+from evalcache.hooks.computing import computing
+from evalcache.hooks.fetch import Connection
+from evalcache.hooks.sessions import current
 from evalcache.identity.hosted import provider_url
-from evalcache.identity.servers import Connection, Server
+from evalcache.identity.servers import Server
 
 # The methods that make one call and return its whole reply. The other backends show us no reply.
 _SINGLE_CALLS = ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api")
@@ -56,6 +58,16 @@ def small_call(model: Any) -> str | None:
     return next(iter(named), None)
 
 
+def twin_of(model: Any) -> Any:
+    """Return a copy of an API backend for one call, so that calls can run in several threads."""
+    twin, members = object.__new__(type(model)), own(model)
+    own(twin).update(members)
+    # Each call runs its own event loop, to which an async client is tied, and edits these settings.
+    for name in members.keys() & {"async_client", "generation_config"}:
+        own(twin)[name] = copy.copy(members[name])
+    return twin
+
+
 def without_litellm_cache() -> contextlib.AbstractContextManager[None]:
     """LiteLLM's own cache would answer with old data."""
     if getattr(sys.modules.get("litellm"), "cache", None) is None:
@@ -74,7 +86,7 @@ def marking_failures(model: Any, accepts: Callable[[str], bool]) -> Iterator[Non
         snapshot = getattr(reply, "model", None) or ""
         is_expected_model = bool(written or snapshot) and accepts(snapshot)
         for choice in written:
-            if not is_good(choice.finish_reason):
+            if not is_good(choice.finish_reason, current()):
                 choice.message.content = Failed(choice.message.content)
             elif not is_expected_model:
                 choice.message.content = from_other_model(Failed(choice.message.content), snapshot)

@@ -14,13 +14,13 @@ import wrapt
 
 from evalcache.adapters import pretrained
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
-from evalcache.adapters.lighteval import construction, evaluation, models
+from evalcache.adapters.lighteval import construction, evaluation, models, seeds
 from evalcache.adapters.lighteval.requests import METHODS, RowId
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside
+from evalcache.hooks.messages import Stamp
+from evalcache.hooks.sessions import current
 from evalcache.identity.secrets import is_secret, without_secrets
 from evalcache.run.exits import explained
-from evalcache.run.receipt import stamp
-from evalcache.run.state import current
 
 _TRANSFORMERS = "lighteval.models.transformers.transformers_model"
 _LIGHTEVAL = Harness(
@@ -58,6 +58,7 @@ def attach() -> None:
     seams["lighteval.main_inspect"] = _patch_eval_command
     patch_on_import(seams | {"litellm.caching.caching": _patch_litellm_cache})
     pretrained.attach()
+    seeds.attach()
 
 
 def _patch_models(module: Any) -> None:
@@ -161,7 +162,7 @@ def _patch_pipeline(module: Any) -> None:
 def _patch_tracker(module: Any) -> None:
     def save_results(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if run := current():
-            (args[1] if args[1:] else kwargs["results_dict"])["evalcache"] = stamp(run)
+            (args[1] if args[1:] else kwargs["results_dict"])["evalcache"] = run.ask(Stamp())
         return real(*args, **kwargs)
 
     tracker = _LIGHTEVAL.require(module, "EvaluationTracker", "save_results")

@@ -87,9 +87,14 @@ def chunk_size(backend: Backend, config: Any) -> int:
     if backend in (CUSTOM, NANOTRON) and seeded and is_sampled(config):
         return 0  # It may seed each call, and every chunk would then draw the same numbers.
     if backend.is_remote:
-        names = ("concurrent_requests", "parallel_calls_count", "batch_size")
-        return api_chunk(max(getattr(config, name, 0) for name in names))
+        return api_chunk(concurrency(config))
     return local_chunk(getattr(config, "batch_size", None), backend.chunk)
+
+
+def concurrency(config: Any) -> int:
+    """Return how many calls an API backend makes at once."""
+    names = ("concurrent_requests", "parallel_calls_count", "batch_size")
+    return max(getattr(config, name, None) or 1 for name in names)
 
 
 def _generation_setting(config: Any, name: str) -> Any:

@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
+from typing import Any, Literal
 
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
-from evalcache.adapters.lighteval import api, backends, live, requests, transformers
+from evalcache.adapters.lighteval import api, backends, live, requests, seeds, transformers
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import Advance, one_bar
@@ -18,11 +21,11 @@ from evalcache.engine.allocation import gc_paused
 from evalcache.engine.chunks import make_chunks
 from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.randomness import fresh_stream
-from evalcache.engine.ranks import Ranks
+from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.errors import IdentityError
+from evalcache.hooks.run import Run
 from evalcache.identity.mapped import OVERWRITTEN
 from evalcache.keys import ModelIdentity, make_entries
-from evalcache.run.state import Run
 from evalcache.run.terminal import plural
 
 # The ids of the docs that backends are working on.
@@ -40,7 +43,8 @@ class Call:
         run: Run,
         identity: ModelIdentity,
         ranks: Ranks,
-        drawn: Counter[bytes],
+        *,
+        purpose: Literal["answer", "peek"] = "answer",
     ) -> None:
         self.method = method
         self.docs = docs
@@ -66,29 +70,42 @@ class Call:
                     "with or without a cache.",
                 )
         custom = runs_own_code(identity, is_built_in=backends.is_built_in(type(model)))
+        # A built-in API backend is asked for one doc at a time, to store each reply at once.
+        self._asks_singly = self._backend.is_remote and not custom and ranks is ALONE
+        samples = method == "greedy_until" and backends.is_sampled(backends.config_of(model))
+        self._is_sampled = [
+            samples or (method == "greedy_until" and doc.num_samples > 1) for doc in docs
+        ]
+        if any(self._is_sampled) and (seeded := self._seeds(ranks, runs_own_code=custom)):
+            for index in itertools.compress(range(len(docs)), self._is_sampled):
+                extras[index] = extras[index] | {"random_seeds": seeded}
         asked = requests.to_requests(docs, method, extras, custom=custom)
-        is_greedy = not backends.is_sampled(backends.config_of(model))
 
         def is_deterministic(index: int) -> bool:
             if method != "greedy_until":
                 return True
             # With no size, how far an answer may run depends on its batch.
             is_open_ended = self._limits is not None and docs[index].generation_size is None
-            return is_greedy and docs[index].num_samples == 1 and not is_open_ended
+            return not (self._is_sampled[index] or is_open_ended)
 
         rules = Rules(
             method,
             functools.partial(requests.is_failure, empty_is_failure=self._backend.empty_is_failure),
             is_deterministic,
             lambda value: {name: value[name] for name in ("text", "logprobs") if value[name]},
-            lambda index: method == "greedy_until" and not is_greedy,
+            self._is_sampled.__getitem__,
             requests.of_other_model,
         )
         places = (doc.id or index for index, doc in enumerate(docs))
-        self.drawn = Counter(drawn)
-        entries = functools.partial(make_entries, identity.id, asked, self.drawn, places)
+        entries = functools.partial(make_entries, identity.id, asked, Counter(), places)
         linked = {index for index, doc in enumerate(docs) if requests.has_links(doc)}
-        self.plan = Plan(run, identity, entries, rules, ranks=ranks, linked=linked)
+        self.plan = Plan(run, identity, entries, rules, ranks=ranks, linked=linked, purpose=purpose)
+
+    def _seeds(self, ranks: Ranks, *, runs_own_code: bool) -> Any:
+        """Return the script's seeds. If the ranks have different ones, all of them count."""
+        of_torch = runs_own_code or self._backend.runs_on_torch
+        used = ranks.each(lambda: seeds.in_use(of_torch=of_torch, of_others=runs_own_code))
+        return used[0] if all(each == used[0] for each in used) else used
 
     def cut_prompts_at(self, tokens: int) -> None:
         """To repeat an old call. The keys stay as they are, so this is for uncached calls only."""
@@ -98,17 +115,20 @@ class Call:
     def run(self) -> list[Any]:
         with self._progress() as advance:
             for chunk in self.chunks:
-                with self._backend_ready(chunk) as docs:
-                    reply = self._ask(docs)
-                self._commit(chunk, reply)
+                if self._asks_singly and chunk[0] not in self.plan.rechecks:
+                    self._ask_singly(chunk)
+                else:
+                    with self._backend_ready(chunk) as docs, self._marking_failures(self._model):
+                        reply = self._ask(self._model, docs)
+                    self._commit(chunk, reply)
                 advance(len(chunk))
         return self.plan.results(requests.response_builder())
 
     async def run_async(self) -> list[Any]:
         with self._progress() as advance:
             for chunk in self.chunks:
-                with self._backend_ready(chunk) as docs:
-                    reply = self._ask(docs)
+                with self._backend_ready(chunk) as docs, self._marking_failures(self._model):
+                    reply = self._ask(self._model, docs)
                     if inspect.isawaitable(reply):
                         reply = await reply
                 self._commit(chunk, reply)
@@ -122,14 +142,40 @@ class Call:
             self.plan, size, self._group, lambda i: requests.length(self.docs[i], self.method)
         )
 
+    @property
+    def backend_calls(self) -> int:
+        return len(self.plan.pending) if self._asks_singly else len(self.chunks)
+
     def _progress(self) -> contextlib.AbstractContextManager[Advance]:
         if self.advance:
             return contextlib.nullcontext(self.advance)
-        return one_bar([self.plan], len(self.chunks), type(self._model), *LOUD_MODULES)
+        return one_bar([self.plan], self.backend_calls, type(self._model), *LOUD_MODULES)
 
-    def _ask(self, docs: list[Any]) -> Any:
-        method = getattr(self._model, self.method)
+    def _ask(self, model: Any, docs: list[Any]) -> Any:
+        method = getattr(model, self.method)
         return method(docs, *self._options.get("args", ()), **self._options.get("kwargs", {}))
+
+    def _marking_failures(self, model: Any) -> contextlib.AbstractContextManager[None]:
+        accepts = functools.partial(served.accepts, self.plan.run, self.plan.model)
+        return api.marking_failures(model, accepts)
+
+    def _ask_singly(self, chunk: list[int]) -> None:
+        def answer(index: int, doc: Any) -> None:
+            with self._marking_failures(twin := api.twin_of(self._model)):
+                [value] = requests.to_values(self._ask(twin, [doc]))
+            self.plan.commit_one(index, value)
+
+        workers = backends.concurrency(backends.config_of(self._model))
+        with self._backend_ready(chunk) as docs:
+            pool = ThreadPoolExecutor(workers)
+            try:
+                jobs = zip(chunk, docs, strict=True)
+                for done in as_completed(
+                    [pool.submit(copy_context().run, answer, *j) for j in jobs]
+                ):
+                    done.result()
+            finally:  # The calls under way are paid for, so they may end. No new one starts.
+                pool.shutdown(cancel_futures=True)
 
     def _commit(self, chunk: list[int], reply: Any) -> None:
         def values() -> list[dict[str, Any]]:
@@ -165,16 +211,10 @@ class Call:
                 # It would keep the temperature of 0 that it sets for log-likelihoods.
                 stack.enter_context(replaced(model, "sampling_params", dict(model.sampling_params)))
             entry = self.plan.entries[chunk[0]]
-            is_resumed = entry.draw or len(self.plan.misses) < len(self.docs)
-            if (
-                is_resumed
-                and self.method == "greedy_until"
-                and backends.is_sampled(backends.config_of(model))
-            ):
-                if self._backend.runs_on_torch:
-                    stack.enter_context(fresh_stream(entry.key))
-                elif self._backend.name == "vllm":
+            is_sampled = any(self._is_sampled[index] for index in chunk)
+            if is_sampled and (entry.draw or self.plan.needs_new_seeds):
+                if self._backend.name == "vllm":
                     stack.enter_context(seeding_vllm(model, own(model), entry.key))
-            accepts = functools.partial(served.accepts, self.plan.run, self.plan.model)
-            stack.enter_context(api.marking_failures(model, accepts))
+                elif not self._backend.is_remote:
+                    stack.enter_context(fresh_stream(entry.key))
             yield stack.enter_context(self.plan.lending(docs))

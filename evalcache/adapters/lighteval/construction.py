@@ -20,9 +20,10 @@ from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import has_cache_key, own_arguments
 from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
 from evalcache.run.exits import explained
-from evalcache.run.state import Run, current
 
 _pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", default=None)
 

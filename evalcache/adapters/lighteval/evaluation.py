@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from evalcache.adapters.engines import seeding_sglang
 from evalcache.adapters.lighteval import api, live
-from evalcache.adapters.lighteval.backends import CUSTOM, backend_of, config_of, is_sampled
+from evalcache.adapters.lighteval.backends import CUSTOM, backend_of
 from evalcache.adapters.lighteval.call import LOUD_MODULES, Call, at_backends
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS, has_links
@@ -19,14 +17,11 @@ from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import let_pass_through
 from evalcache.adapters.quiet import one_bar
 from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
-from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.run import Run
+from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.keys import ModelIdentity
 from evalcache.run.exits import explained
-from evalcache.run.state import Run
-
-# Threads that ask a sampling model the same question must get different draws.
-_drawing = threading.Lock()
 
 
 def load_if_needed(pipeline: Any, run: Run) -> None:
@@ -45,7 +40,7 @@ def load_if_needed(pipeline: Any, run: Run) -> None:
             ranks.each(state.load)
             return
         calls = [
-            Call(model, method, docs, {}, run, identity, ranks, Counter())
+            Call(model, method, docs, {}, run, identity, ranks, purpose="peek")
             for method, docs in wanted.items()
         ]
         _load_for(calls, model, ranks)
@@ -70,11 +65,11 @@ def preflight(pipeline: Any, run: Run) -> Iterator[None]:
         let_pass_through(run, identity)
         yield
         return
-    calls = _prepare(model, run, identity, _wanted(pipeline), {}, Counter(), ranks)
+    calls = _prepare(model, run, identity, _wanted(pipeline), {}, ranks)
     if run.dry_run:
         raise end_of_dry_run(run)
     state.prepared = {call.method: call for call in calls}
-    plans, chunks = [call.plan for call in calls], sum(len(call.chunks) for call in calls)
+    plans, chunks = [call.plan for call in calls], sum(call.backend_calls for call in calls)
     try:
         with one_bar(plans, chunks, type(model), *LOUD_MODULES) as advance:
             for call in calls:
@@ -137,12 +132,7 @@ def _begin(
     docs: Sequence[Any] = [given] if dataclasses.is_dataclass(given) else list(given)
     wanted = {method: docs}
     options = {"args": list(args[1:]), "kwargs": named} if args[1:] or named else {}
-    if not is_sampled(config_of(model)):
-        return _prepare(model, run, identity, wanted, options, Counter(), ranks)[0]
-    with _drawing:  # Asking a sampling model again means asking for another sample.
-        [call] = _prepare(model, run, identity, wanted, options, state.drawn, ranks)
-        state.drawn = call.drawn
-    return call
+    return _prepare(model, run, identity, wanted, options, ranks)[0]
 
 
 @contextlib.contextmanager
@@ -178,15 +168,11 @@ def _prepare(
     identity: ModelIdentity,
     wanted: dict[str, Sequence[Any]],
     options: dict[str, Any],
-    drawn: Counter[bytes],
     ranks: Ranks,
 ) -> list[Call]:
     calls = [
-        Call(model, method, docs, options, run, identity, ranks, drawn)
-        for method, docs in wanted.items()
+        Call(model, method, docs, options, run, identity, ranks) for method, docs in wanted.items()
     ]
-    for call in calls:
-        call.plan.start()
     if run.dry_run and any(call.plan.misses for call in calls):
         raise end_of_dry_run(run)
     _load_for(calls, model, ranks)

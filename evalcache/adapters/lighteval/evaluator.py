@@ -1,7 +1,6 @@
 """A Pipeline that is asked about its docs and model, and never evaluated."""
 
 import asyncio
-import dataclasses
 import functools
 import hashlib
 import inspect
@@ -22,8 +21,9 @@ from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import runs_own_code
 from evalcache.engine.ranks import ALONE
 from evalcache.errors import IdentityError
+from evalcache.hooks.messages import WithoutCache
+from evalcache.hooks.run import Run
 from evalcache.keys import Entry, ModelIdentity, make_entries
-from evalcache.run.state import Run
 
 _OTHER_SETTINGS = "other generation settings"
 _METHOD_NAMES = {kind: method for method, kind in requests.METHODS.items()}
@@ -141,12 +141,12 @@ class Evaluator:
 
     def compute(self, doc: Any, kind: str, cut: int | None) -> dict[str, Any] | None:
         """A fresh response to the prompt as it was cut, or None if the call failed."""
-        off = dataclasses.replace(self._run, off=True, replay=False, journals=())
+        off = self._run.ask(WithoutCache())
         identity, state = self.identity, State.of(self._model)
         if state.load:
             state.load()
         method = _METHOD_NAMES[kind]
-        call = Call(self._model, method, [doc], {}, off, identity, ALONE, Counter())
+        call = Call(self._model, method, [doc], {}, off, identity, ALONE)
         call.cut_prompts_at(cut or self.prompter.max_length or 0)
         is_async = self._model.is_async or inspect.iscoroutinefunction(
             getattr(type(self._model), method)

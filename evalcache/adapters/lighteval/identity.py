@@ -23,13 +23,13 @@ from evalcache.adapters.models import (
 from evalcache.adapters.routes import litellm_route
 from evalcache.engine.ranks import world_size
 from evalcache.engine.served import as_served
+from evalcache.hooks.run import Run
 from evalcache.identity import memory
 from evalcache.identity.config import COMMON, build_identity, config_fields
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.values import changes, detached
 from evalcache.keys import ModelIdentity
 from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
-from evalcache.run.state import Run
 
 CODE = HarnessCode(
     "lighteval",

@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.lighteval import seeds
 from evalcache.identity.attributes import Attributes
 from evalcache.identity.mapped import MappedFiles
 
@@ -51,7 +51,6 @@ class State:
 
     busy: int = 0
     joining_pipeline: bool = False
-    drawn: Counter[bytes] = dataclasses.field(default_factory=Counter)
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
@@ -79,7 +78,7 @@ class State:
         """As `occupied`, and any request made from this block is part of the model's work."""
         token = inside.set(True)
         try:
-            with self.occupied():
+            with self.occupied(), seeds.unrecorded():
                 yield
         finally:
             inside.reset(token)

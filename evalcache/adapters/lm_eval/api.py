@@ -1,9 +1,9 @@
-"""Tells an API's failures from its answers, and keeps what was paid for before an error."""
+"""Tells an API's failures from its answers, and sees each answer as it arrives."""
 
 import contextlib
 import copy
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,23 +12,43 @@ from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.requests import FailedScore, new_instance
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
-from evalcache.engine.computing import computing
+from evalcache.hooks.computing import computing
 from evalcache.identity.hosted import snapshot_in
 
 
-class Receipts:
+class Arrivals:
     """Stands in for lm-eval's cache hook, which a backend tells of each answer as it arrives."""
 
-    def __init__(self, instances: Sequence[Any]) -> None:
-        self.answers: dict[int, Any] = {}
+    def __init__(self, instances: Sequence[Any], on_answer: Callable[[int, Any], None]) -> None:
+        """`on_answer` gets an answer with the place of its request. Twins fill up in order."""
+        self._on_answer = on_answer
+        # With images, the backend reports another prompt. Such a request is named by its place.
+        self._names = [
+            _name(instance.request_type, instance.args) if len(instance.args) <= 2 else place
+            for place, instance in enumerate(instances)
+        ]
         self._waiting: dict[Any, list[int]] = defaultdict(list)
-        for position, instance in enumerate(instances):
-            if len(instance.args) <= 2:  # With images, the backend reports another prompt.
-                self._waiting[_name(instance.request_type, instance.args)].append(position)
+        # How often each answer has been reported, by its request's name and its id.
+        self._reported = Counter[tuple[Any, int]]()
+        self._kept_alive: list[Any] = []
+        for place, name in enumerate(self._names):
+            self._waiting[name].append(place)
 
     def add_partial(self, method: str, arguments: Any, response: Any) -> None:
-        if arguments and (positions := self._waiting.get(_name(method, arguments))):
-            self.answers[positions.pop(0)] = response
+        if arguments and (places := self._waiting.get(name := _name(method, arguments))):
+            self._reported[name, id(response)] += 1
+            self._kept_alive.append(response)
+            self._on_answer(places.pop(0), response)
+
+    def unreported(self, reply: Sequence[Any]) -> dict[int, Any]:
+        """Return the answers in the call's whole reply that did not arrive here, by place."""
+        rest = {}
+        for name, response in zip(self._names, reply, strict=True):
+            if self._reported[name, id(response)]:
+                self._reported[name, id(response)] -= 1
+            elif self._waiting[name]:
+                rest[self._waiting[name].pop(0)] = response
+        return dict(sorted(rest.items()))
 
 
 def _name(method: str, arguments: Any) -> Any:
@@ -90,7 +110,7 @@ def small_call(lm: Any) -> str | None:
     with (
         contextlib.suppress(Exception),  # If it matters, the run's own calls will raise it too.
         computing(),
-        replaced(lm, "cache_hook", Receipts([])),
+        replaced(lm, "cache_hook", Arrivals([], lambda place, response: None)),
         marking_failures(lm, note),
     ):
         lm.generate_until([instance])

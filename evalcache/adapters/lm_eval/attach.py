@@ -13,9 +13,10 @@ from evalcache.adapters.lm_eval.inner_calls import caching_inner_models
 from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.models import let_pass_through
+from evalcache.hooks.messages import Stamp
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import current
 from evalcache.run.exits import explained
-from evalcache.run.receipt import stamp
-from evalcache.run.state import Run, current
 from evalcache.run.terminal import say
 
 _LM_EVAL = Harness(
@@ -83,7 +84,7 @@ def _patch_evaluator(module: Any) -> None:
         else:
             results = real(**given | {"lm": CachedLM(lm, model, _each_task(module, tasks), run)})
         if results:
-            results["evalcache"] = stamp(run)
+            results["evalcache"] = run.ask(Stamp())
         return results
 
     _wrap(module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS)

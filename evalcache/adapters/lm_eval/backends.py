@@ -46,6 +46,8 @@ def chunk_size(lm: Any) -> int:
     if engines(type(lm)):
         rebuilds_for_each_call = attributes.get("data_parallel_size", 1) > 1
         return 0 if rebuilds_for_each_call else ENGINE_CHUNK
+    if is_remote(type(lm)) and is_built_in(type(lm)) and not extends(type(lm), "TemplateAPI"):
+        return 1  # The older clients call one at a time, and each reply is stored as it arrives.
     if is_remote(type(lm)):
         return api_chunk(attributes.get("_concurrent", 1) * attributes.get("_batch_size", 1))
     return local_chunk(attributes.get("batch_size_per_gpu"))

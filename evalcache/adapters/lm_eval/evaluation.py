@@ -24,11 +24,11 @@ from evalcache.engine.plan import Plan, Rules
 from evalcache.engine.randomness import fresh_stream
 from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
 from evalcache.engine.shards import Shards
-from evalcache.engine.stopping import end_of_dry_run
 from evalcache.errors import AttachError, IdentityError
+from evalcache.hooks.run import Run
+from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.identity.mapped import OVERWRITTEN
 from evalcache.keys import ModelIdentity, make_entries
-from evalcache.run.state import Run
 
 # What simple_evaluate has seeded the random streams with.
 seeds: ContextVar[list[int | None] | None] = ContextVar("evalcache_seeds", default=None)
@@ -84,8 +84,6 @@ class Evaluation:
             lambda: with_server(self._lm, self._described, settings, self._run)
         )
         plans = [self._plan(model, asked) for asked in by_method]
-        for plan in plans:
-            plan.start()
         if self._run.dry_run:
             raise end_of_dry_run(self._run)
         if any(plan.pending for plan in plans):
@@ -178,33 +176,35 @@ class Evaluation:
     def _send(self, plan: Plan, instances: list[Any], chunk: list[int]) -> None:
         lm, share = self._lm, self._shards.share(chunk)
         sent = [requests.for_backend(instances[index]) for index in share]
-        receipts = api.Receipts(sent)
-        # Ranks have the same seed, as does a run that resumes.
-        is_resumed = len(plan.misses) < len(instances) or plan.entries[0].draw > 0
-        is_replayed = is_resumed or self._shards.count > 1
-        is_random = any(map(self._may_be_random, sent))
-        salt = self._shards.salted(plan.entries[share[0]].key)
-        try:
-            with (
-                replaced(lm, "cache_hook", receipts),
-                fresh_stream(salt) if is_replayed and is_random else contextlib.nullcontext(),
-                seeding_vllm(lm, vars(lm), salt)
-                if is_replayed and is_random and backends.extends(type(lm), "VLLM")
-                else contextlib.nullcontext(),
-                plan.lending(sent) as given,
-            ):
-                reply = getattr(lm, sent[0].request_type)(given)
-        except BaseException:
-            if receipts.answers and self._ranks is ALONE and self._keeps_receipts():
-                paid = api.marked(lm, list(receipts.answers.values()))
-                plan.commit([share[at] for at in receipts.answers], lambda: self._values(paid))
-            raise
-        values = self._shards.join(chunk, lambda: self._values(api.marked(lm, reply)))
-        plan.commit(chunk, lambda: values)
+        is_stored_early = self._stores_each_reply(plan, chunk)
 
-    def _keeps_receipts(self) -> bool:
-        # Others report prompts that they have rewritten, or answers that they go on to edit.
-        return not self._custom and backends.extends(type(self._lm), "TemplateAPI")
+        def store_now(at: int, response: Any) -> None:
+            if is_stored_early:
+                plan.commit_one(share[at], self._values([response])[0])
+
+        arrivals = api.Arrivals(sent, store_now)
+        # Ranks have the same seed, as does a run that resumes.
+        is_replayed = plan.needs_new_seeds or plan.entries[0].draw > 0 or self._shards.count > 1
+        needs_seed = is_replayed and any(map(self._may_be_random, sent))
+        salt = self._shards.salted(plan.entries[share[0]].key)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(lm, "cache_hook", arrivals))
+            if needs_seed:
+                stack.enter_context(fresh_stream(salt))
+            if needs_seed and backends.extends(type(lm), "VLLM"):
+                stack.enter_context(seeding_vllm(lm, vars(lm), salt))
+            reply = getattr(lm, sent[0].request_type)(stack.enter_context(plan.lending(sent)))
+        if is_stored_early and len(reply) == len(sent):
+            rest = arrivals.unreported(reply)
+            chunk, reply = [share[at] for at in rest], list(rest.values())
+        if chunk:
+            values = self._shards.join(chunk, lambda: self._values(api.marked(lm, reply)))
+            plan.commit(chunk, lambda: values)
+
+    def _stores_each_reply(self, plan: Plan, chunk: list[int]) -> bool:
+        # Other backends report prompts that they have rewritten, or answers that they then edit.
+        is_faithful = not self._custom and backends.extends(type(self._lm), "TemplateAPI")
+        return is_faithful and self._ranks is ALONE and chunk[0] not in plan.rechecks
 
     def _values(self, reply: Any) -> list[Any]:
         mapped, network = self._state.mapped_files, vars(self._lm).get("_model")

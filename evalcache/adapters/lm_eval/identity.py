@@ -19,14 +19,15 @@ from evalcache.adapters.models import (
 )
 from evalcache.adapters.routes import adapters_in, litellm_route, litellm_server
 from evalcache.engine.served import as_served
+from evalcache.hooks.fetch import Connection
+from evalcache.hooks.run import Run
 from evalcache.identity.attributes import Attributes
 from evalcache.identity.config import build_identity
 from evalcache.identity.hosted import provider_url
 from evalcache.identity.runtime import version_of
-from evalcache.identity.servers import Connection, Server
+from evalcache.identity.servers import Server
 from evalcache.identity.values import changes
 from evalcache.keys import ModelIdentity
-from evalcache.run.state import Run
 
 # These only say where to find weights, which are keyed by their content.
 _WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")

@@ -12,8 +12,8 @@ from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.evaluation import Evaluation
 from evalcache.adapters.lm_eval.identity import describe
 from evalcache.adapters.lm_eval.requests import METHODS, new_instance
-from evalcache.engine.computing import is_computing
-from evalcache.run.state import Run
+from evalcache.hooks.computing import Caller, caller
+from evalcache.hooks.run import Run
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def caching_inner_models(outer: Any, run: Run) -> Iterator[None]:
         return Evaluation(lm, model, run, drawn).answer_call(instances)
 
     def __getattribute__(lm: Any, name: str) -> Any:
-        if name in METHODS and lm is not outer and not is_computing():
+        if name in METHODS and lm is not outer and caller() is Caller.PROGRAM:
             return functools.partial(answer, lm, name)
         return object.__getattribute__(lm, name)
 

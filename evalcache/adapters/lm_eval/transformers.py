@@ -7,8 +7,8 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.engine.ranks import Ranks
+from evalcache.hooks.run import Run
 from evalcache.run.checkpoints import stand_in
-from evalcache.run.state import Run
 
 # With any other, only the real model can say what the results file will hold.
 _HOLLOW_ARGUMENTS = frozenset({

@@ -1,1 +1,0 @@
-"""Loaded at the start of every Python process under `evalcache run`."""

@@ -1,1 +1,0 @@
-"""Calls of a model's API, from any Python client or through the proxy."""

@@ -1,0 +1,148 @@
+"""The Unix socket between a process and an owner in another process.
+
+Each side first sends its version on one line. After that come frames, each of which is a length and
+a pickle. Only the user can open the socket, so both sides trust what they read.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from evalcache import __version__
+from evalcache.errors import EvalcacheError
+
+GREETING = f"evalcache {__version__}\n".encode()
+_IDLE_CONNECTIONS = 8
+
+# A function that the owner may call in the asking process, before it replies.
+Callback = Callable[..., Any]
+
+
+class Result(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    error: BaseException
+
+
+class CallBack(NamedTuple):
+    arguments: tuple[Any, ...]
+
+
+class NotDelivered(Exception):
+    """No owner has got the message."""
+
+
+class NoReply(Exception):
+    """The owner went away after it may have got the message."""
+
+
+class Channel:
+    """One end of a connection, which sends and receives whole frames."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)  # The program may have set a default for all sockets.
+        self.socket = connection
+        self._reader = connection.makefile("rb")
+
+    def greet(self) -> bytes:
+        """Send our version, and return the other side's."""
+        self.socket.sendall(GREETING)
+        return self._reader.readline(100)
+
+    def send(self, value: Any) -> None:
+        data = pickle.dumps(value, protocol=5)
+        self.socket.sendall(len(data).to_bytes(8, "big") + data)
+
+    def receive(self) -> Any:
+        return pickle.loads(self.receive_bytes())
+
+    def receive_bytes(self) -> bytes:
+        header = self._reader.read(8)
+        data = self._reader.read(size := int.from_bytes(header, "big"))
+        if len(header) < 8 or len(data) < size:
+            raise ConnectionResetError
+        return data
+
+    def close_in_fork(self) -> None:
+        """Drop the descriptor without the reader's lock, which a thread of the parent may hold."""
+        if (descriptor := self.socket.detach()) >= 0:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        self._reader.close()
+        self.socket.close()
+
+
+class Link:
+    """The connections to one owner. Each carries one question at a time."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._idle: list[Channel] = []
+
+    def ask(self, question: Any, callback: Callback | None) -> Any:
+        channel = self._take()
+        try:
+            outcome = _converse(channel, question, callback)
+        except BaseException:  # After Ctrl-C, the next question would get this one's reply.
+            channel.close()
+            raise
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(channel)
+        else:
+            channel.close()
+        if isinstance(outcome, Raised):
+            raise outcome.error
+        return outcome.value
+
+    def forget_connections(self) -> None:
+        """Let go of those that a fork has copied, as the parent still uses them."""
+        while self._idle:
+            self._idle.pop().close()
+
+    def _take(self) -> Channel:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            channel = Channel(socket.socket(socket.AF_UNIX))
+        try:
+            channel.socket.connect(self._address)
+            greeting = channel.greet()
+        except OSError as error:
+            channel.close()
+            raise NotDelivered from error
+        if greeting == GREETING:
+            return channel
+        channel.close()
+        if not greeting:
+            raise NotDelivered
+        raise EvalcacheError(
+            f"This process has loaded evalcache {__version__}, but its run belongs to "
+            f"{greeting.decode(errors='replace').strip()}. Leave PYTHONPATH as the run sets it, "
+            "or install the same version in both places."
+        )
+
+
+def _converse(channel: Channel, question: Any, callback: Callback | None) -> Result | Raised:
+    try:
+        channel.send(question)
+    except OSError as error:
+        raise NotDelivered from error
+    while True:
+        try:
+            frame: Result | Raised | CallBack = channel.receive()
+        except ConnectionError as error:
+            raise NoReply from error
+        if not isinstance(frame, CallBack):
+            return frame
+        value = callback(*frame.arguments) if callback else None
+        try:
+            channel.send(value)
+        except OSError as error:
+            raise NoReply from error

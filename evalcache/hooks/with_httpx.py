@@ -1,0 +1,146 @@
+"""The stub for httpx and httpx2, which differ only in name."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from evalcache.hooks.exchange import (
+    Exchange,
+    Outgoing,
+    begin,
+    begin_async,
+    may_call_a_model,
+    other_post,
+    other_post_async,
+)
+from evalcache.hooks.fetch import Connection
+from evalcache.hooks.messages import Reply
+from evalcache.hooks.sessions import current
+
+
+def send(real: Any, transport: Any, request: Any) -> Any:
+    run, (url, connection) = current(), _destination(transport, request)
+    if not (run and may_call_a_model(run, url)):
+        with other_post(run, url, vars(request).get("_content")):
+            return real(request)
+    exchange = begin(run, Outgoing(url, request.headers, request.read(), connection))
+    if exchange.reply:
+        return _response(request, exchange.reply)
+    with exchange:
+        return _watched(request, real(request), exchange)
+
+
+async def send_async(real: Any, transport: Any, request: Any) -> Any:
+    import anyio  # httpx needs it too.
+
+    run, (url, connection) = current(), _destination(transport, request)
+    in_thread = anyio.to_thread.run_sync
+    if not (run and may_call_a_model(run, url)):
+        async with other_post_async(run, url, vars(request).get("_content"), in_thread):
+            return await real(request)
+    call = Outgoing(url, request.headers, await request.aread(), connection)
+    exchange = await begin_async(run, call, in_thread)
+    if exchange.reply:
+        return _response(request, exchange.reply)
+    with exchange:
+        return _watched(request, await real(request), exchange)
+
+
+def _destination(transport: Any, request: Any) -> tuple[str, Connection]:
+    url, pool = str(request.url), vars(transport._pool)
+    proxy, socket = pool.get("_proxy_url"), pool.get("_uds")
+    if socket:  # Then the URL names no server.
+        socket = os.path.abspath(socket)
+        url = url.replace("://", f"+unix://{socket}/", 1)
+    return url, Connection(
+        {name.decode(): value.decode() for name, value in pool.get("_proxy_headers") or ()},
+        bytes(proxy).decode() if proxy else "",
+        pool.get("_ssl_context") or True,
+        socket,
+    )
+
+
+def _library(request: Any) -> Any:
+    return sys.modules[type(request).__module__.partition(".")[0]]
+
+
+def _response(request: Any, reply: Reply) -> Any:
+    library = _library(request)
+    if len(reply.pieces) == 1:
+        stream = library.ByteStream(reply.pieces[0])
+    else:
+        stream = _stream_class(library)(reply.pieces, Exchange())
+    return library.Response(reply.status, headers=reply.headers, stream=stream)
+
+
+def _watched(request: Any, response: Any, exchange: Exchange) -> Any:
+    exchange.head(response.status_code, response.headers)
+    if exchange.is_open:
+        response.stream = _stream_class(_library(request))(response.stream, exchange)
+    return response
+
+
+@functools.cache
+def _stream_class(library: Any) -> Any:
+    return type("Stream", (_Stream, library.SyncByteStream, library.AsyncByteStream), {})
+
+
+async def _next_or_none(parts: Any) -> Any:
+    try:
+        return await parts.__anext__()
+    except StopAsyncIteration:
+        return None
+
+
+class _Stream:
+    """Passes on each part as it arrives, from a server's stream or from a list."""
+
+    def __init__(self, source: Any, exchange: Exchange) -> None:
+        self._source, self._exchange = source, exchange
+        self._parts: Any = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._parts = self._parts or iter(self._source)
+        # Not a generator, whose closing by the client would close the source before `close`.
+        return iter(self._next, None)
+
+    def _next(self) -> Any:
+        with self._exchange:
+            return self._exchange.passing(next(self._parts, None))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if isinstance(self._source, list):
+            for part in self._source:
+                yield part
+            return
+        self._parts = self._parts or self._source.__aiter__()
+        while True:
+            with self._exchange:
+                part = self._exchange.passing(await _next_or_none(self._parts))
+            if part is None:
+                return
+            yield part
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            for _ in self if self._exchange.is_worth_draining else ():
+                pass
+        self._exchange.end()
+        if not isinstance(self._source, list):
+            self._source.close()
+
+    async def aclose(self) -> None:
+        try:
+            with contextlib.suppress(Exception):
+                if self._exchange.is_worth_draining:
+                    async for _ in self:
+                        pass
+        finally:
+            self._exchange.end()
+            if not isinstance(self._source, list):
+                await self._source.aclose()

@@ -1,0 +1,14 @@
+"""The owner of a run: the one process that holds its store, draws, budget and report.
+
+- `owner` knows the open runs, and `server` lets other processes reach it. `dispatch` sends each
+  message to the function that answers it.
+- `state` is all that one run keeps. Its `ledger` holds the counts, and `draws` numbers samples.
+- `lookup` is the one path between requests and stores. It reads through `cache`, which may be
+  `borrowing` from another model, and writes through `writer`. `reasons` explains the misses.
+- `served` adds the evidence about a server to its model's identity, with a `watch` on each.
+- `http/` keys the calls of every HTTP client, and holds the proxy.
+- `ending` makes the `report`, the `receipt` and the `record`.
+
+`evalcache run` starts its command before it loads pyarrow, so `owner`, `server` and `state` import
+the rest late.
+"""

@@ -1,0 +1,110 @@
+"""Sums a run up: its report and receipt, and at its end its record and summary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from evalcache.engine.allocation import gc_paused
+from evalcache.errors import EvalcacheError
+from evalcache.hooks.messages import Close, Ending, Event
+from evalcache.owner.receipt import receipt_of
+from evalcache.owner.record import record_of
+from evalcache.owner.report import build_report, summary
+from evalcache.owner.state import RunState
+from evalcache.store import runs
+
+_FAILED_FIRST = "The command failed first, so no request reached the cache."
+_COPIES = (
+    "The repeats of each sampled request are all copies of one another, so they count as one "
+    "sample. Check for a fixed seed that is sent with every request."
+)
+_UNUSED = (
+    "The command ended and no request reached the cache. If it did call a model, it did so in a "
+    "way that evalcache does not cover. For a program that is not Python, add --proxy."
+)
+
+
+def flush(state: RunState, **how: bool) -> None:
+    """Store what is pending in a run, and in the sessions inside it."""
+    for member in list(state.shared.members):
+        if state in member.chain:
+            member.flush(**how)
+
+
+def stamp(state: RunState) -> dict[str, Any]:
+    flush(state)  # An answer that loses a race gets another key.
+    is_partial = state.run.off or state.ledger.events("uncached_model")
+    receipt = None if is_partial else receipt_of(state.ledger.used())
+    state.note({"stamped": receipt})
+    return {"receipt": receipt}
+
+
+def report_so_far(state: RunState) -> dict[str, Any]:
+    flush(state)
+    return _report(state, state.ledger.events(), state.ledger.used())
+
+
+def close(state: RunState, message: Close) -> Ending:
+    flush(state, probes_again=True, is_last=True)
+    with gc_paused():
+        events, used = state.ledger.events(), state.ledger.used()
+        report = _report(state, events, used)
+    is_used = report["requests"] or report["stored"]
+    if is_used and state.run.writes:
+        _record(state, report, used, message)
+    elif is_used and state.run.tag:
+        report["warnings"].append(f"The run was not recorded, so it has no tag {state.run.tag}.")
+    if not is_used and any("follower" in event for event in events):
+        return Ending(report, [])  # Rank 0 counts for all, so this rank has nothing to sum up.
+    if not (is_used or report["errors"] or report["uncached_models"]):
+        report["warnings"].append(_FAILED_FIRST if message.has_failed else _UNUSED)
+    told = {event["warning"] for event in events if event.get("in_summary") is False}
+    untold = [warning for warning in report["warnings"] if warning not in told]
+    errors = [error for error in report["errors"] if error != message.raised]
+    lines = list(summary(report | {"warnings": untold}, state.run))
+    return Ending(report, lines + [f"ERROR: {e}" for e in errors if state.is_first_to_tell(e)])
+
+
+def _record(state: RunState, report: dict[str, Any], used: runs.Used, message: Close) -> None:
+    """A receipt with no record behind it could be neither found nor packed, so it is dropped."""
+    try:
+        runs.save(state.stores()[0], record_of(state, report, message), used)
+    except (OSError, EvalcacheError) as error:
+        report["receipt"] = None
+        tag = f" and no tag {state.run.tag}" if state.run.tag else ""
+        report["warnings"].append(
+            f"The run has no receipt{tag}, because what it used cannot be recorded in "
+            f"{state.run.store}: {getattr(error, 'strerror', None) or error}. To use a store that "
+            "you cannot write, give it as --from, or add --replay."
+        )
+
+
+def _report(state: RunState, events: Sequence[Event], used: runs.Used) -> dict[str, Any]:
+    run = state.run
+    report = build_report(run.id, events)
+    receipt = None if run.off or report["uncached_models"] else receipt_of(used)
+    for name in sorted({event["vouched"] for event in events if "vouched" in event}):
+        report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
+        for model in report["models"]:
+            model.update(verified=False, identified="on the pack's word")
+    if _are_all_copies(events):
+        report["warnings"].append(_COPIES)
+    if run.replay and report["misses"]:
+        receipt = None  # Its hits alone could pass for the whole of another run.
+    return report | {
+        "repeat": run.repeat,
+        "receipt": receipt,
+        "packs": [
+            {"file": pack.file, "receipt": pack.receipt, "matches": pack.receipt == receipt}
+            for pack in state.packs
+        ],
+        "config": run.config_file,
+        "lower_bound": bool(report["misses"]) and any("stopped" in event for event in events),
+    }
+
+
+def _are_all_copies(events: Sequence[Event]) -> bool:
+    samples: dict[str, dict[str, str]] = {}
+    for question, key, answer in (each for event in events for each in event.get("samples", ())):
+        samples.setdefault(question, {})[key] = answer
+    kinds = [len(set(answers.values())) for answers in samples.values() if len(answers) > 1]
+    return set(kinds) == {1}

@@ -1,0 +1,66 @@
+"""What a run has done so far: its counts, its events and the responses that it has used."""
+
+import copy
+import json
+import math
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evalcache.canonical import as_name
+from evalcache.hooks.messages import Event
+from evalcache.keys import ModelIdentity
+from evalcache.store.runs import Used
+
+# A loop notes these again and again, and one of each is enough.
+_NOTED_ONCE = frozenset({"checkpoint", "completed", "versions", "vouched"})
+
+
+class Ledger:
+    """Keeps it all in memory, where a full disk cannot cut it short."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        # One event for each model and task, to which all their counts are added.
+        self._tallies: dict[tuple[str, Any, Any], Event] = {}
+        self._noted_once: set[str] = set()
+        self._used: Used = {}
+        self._lock = threading.RLock()
+
+    def note(self, event: Event) -> None:
+        with self._lock:
+            if not _NOTED_ONCE.isdisjoint(event):
+                if (text := json.dumps(event)) in self._noted_once:
+                    return
+                self._noted_once.add(text)
+            self._events.append(event)
+
+    def count(
+        self, model: ModelIdentity, task: Any, counts: Mapping[str, int], saved: Mapping[str, float]
+    ) -> None:
+        with self._lock:
+            if not (tally := self._tallies.get(subject := (model.id, model.name, task))):
+                tally = {"model": model.in_brief, "task": as_name(task), "counts": {}, "saved": {}}
+                self._events.append(self._tallies.setdefault(subject, tally))
+            for totals, numbers in ((tally["counts"], counts), (tally["saved"], saved)):
+                for name, number in numbers.items():
+                    # A stranger's store may say that an answer took for ever.
+                    is_finite = isinstance(number, int) or math.isfinite(number)
+                    totals[name] = totals.get(name, 0) + (number if is_finite else 0)
+
+    def use(self, folder: str, uses: Iterable[bytes], instead_of: Iterable[bytes] = ()) -> None:
+        """Add responses to the receipt. Each is given as its key, followed by its checksum."""
+        with self._lock:
+            used = self._used.setdefault(folder, set())
+            used.difference_update(instead_of)
+            used.update(uses)
+
+    def events(self, having: str = "") -> list[Event]:
+        """Return all the events, or those that have a field."""
+        with self._lock:
+            found = [event for event in self._events if not having or having in event]
+            return [copy.deepcopy(event) if "saved" in event else event for event in found]
+
+    def used(self) -> Used:
+        with self._lock:
+            return {folder: set(uses) for folder, uses in self._used.items() if uses}

@@ -1,0 +1,244 @@
+"""The one path between requests and stores: `look_up`, and then `commit` or `fail` the misses."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import structs
+
+from evalcache.canonical import decode, digest
+from evalcache.errors import EncodingError, ReplayMissError, StoreError
+from evalcache.hooks.messages import Commit, Committed, Fail, Found, LookUp, Put
+from evalcache.identity.served import lacks_evidence
+from evalcache.keys import (
+    Entry,
+    ModelIdentity,
+    by_task,
+    describe_request,
+    entry_key,
+    first_key,
+    redrawn,
+)
+from evalcache.owner import served
+from evalcache.owner.cache import Cache, Hit
+from evalcache.owner.state import RunState
+from evalcache.owner.writer import Batch
+from evalcache.run.terminal import plural
+from evalcache.store import layout
+from evalcache.store.records import said
+from evalcache.store.rows import checksum
+
+_ASKED_AGAIN = (
+    "A sampled request was asked for again with the same `draw=`, and got the same response. For a "
+    "new sample each time, leave `draw=` out."
+)
+
+
+def look_up(state: RunState, asked: LookUp) -> Found:
+    cache, model = state.cache(asked.store), asked.model
+    entries = _numbered(state, cache, asked)
+    try:
+        hits = cache.read(model, entries) if asked.may_hit else {}
+        if asked.purpose != "peek":
+            _count(state, cache, model, entries, hits)
+            _admit(state, cache, asked, entries, hits)
+    except BaseException:
+        give_back(state, model, entries)
+        raise
+    draws = {at: entry.draw for at, entry in enumerate(entries) if entry is not asked.entries[at]}
+    if asked.purpose == "peek":
+        give_back(state, model, [entries[at] for at in draws])
+    payloads = [hit.payload if (hit := hits.get(entry.key)) else None for entry in entries]
+    return Found(draws, payloads, _choose_rechecks(state, asked, entries, hits))
+
+
+def commit(state: RunState, given: Commit) -> Committed:
+    if given.snapshot is None or served.accepts(state, given.model, given.snapshot):
+        model = served.after_reply(state, given.model)
+    else:
+        model = served.other_model(state, given.model, given.snapshot)
+    answers = [(_under(state, model, entry), payload) for entry, payload in given.answers]
+    _note_samples(state, model, answers)
+    history = {"seconds": given.seconds_each}
+    return Committed(model, _write(state, given.store, model, answers, history, waits=given.waits))
+
+
+def put(state: RunState, given: Put) -> dict[int, bytes]:
+    if state.run.replay:
+        raise StoreError("A replay writes nothing. To store responses, run without --replay.")
+    tasks = {entry.task for entry, _ in given.answers}
+    state.cache(given.store).require_writable(given.model, tasks)
+    history = {"migrated_from": given.migrated_from} if given.migrated_from else {}
+    return _write(state, given.store, given.model, given.answers, history, waits=True)
+
+
+def fail(state: RunState, given: Fail) -> None:
+    cache, model = state.cache(given.store), given.model
+    give_back(state, model, given.entries)
+    if state.run.dry_run:
+        return
+    for task, members in by_task(given.entries).items():
+        state.count(model, task, {"failed": len(members)})
+        if cache.is_written(model):
+            keys = [entry_key(model.id, entry.request, entry.draw) for entry in members]
+            cache.writer.note_failures(layout.partition_folder(model.id, task), keys)
+
+
+def give_back(state: RunState, model: ModelIdentity, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if entry.is_counted:
+            state.draws.give_back(first_key(model.id, entry), entry.draw)
+
+
+def _numbered(state: RunState, cache: Cache, asked: LookUp) -> list[Entry]:
+    """Give requests their draws from the run's counter, under their model's whole identity."""
+    model, entries = asked.model, list(asked.entries)
+    if asked.numbering == "none" or not cache.is_on(model):
+        return entries
+    # Without evidence, not even an earlier evaluation of this run may answer a later one.
+    numbers_all = asked.numbering == "all" or lacks_evidence(model)
+    for at, entry in enumerate(entries):
+        if entry.is_sampled or numbers_all:
+            first = first_key(model.id, entry)
+            draw = state.draws.take(first)
+            key = entry_key(model.id, entry.request, draw) if draw else first
+            entries[at] = structs.replace(entry, key=key, draw=draw, is_counted=True)
+    return entries
+
+
+def _under(state: RunState, model: ModelIdentity, entry: Entry) -> Entry:
+    """Key an answer by the model that gave it, which only the reply may have shown."""
+    if entry_key(model.id, entry.request, entry.draw) == entry.key:
+        return entry
+    draw = entry.draw
+    if entry.is_counted:
+        draw = state.draws.take(entry_key(model.id, entry.request, 0), preferred=[draw])
+    return redrawn(model.id, entry, draw)
+
+
+def _count(
+    state: RunState,
+    cache: Cache,
+    model: ModelIdentity,
+    entries: list[Entry],
+    hits: dict[bytes, Hit],
+) -> None:
+    if not state.is_reported:
+        return
+    for task, members in by_task(entries).items():
+        found = [hit for entry in members if (hit := hits.get(entry.key))]
+        counts = {"requests": len(members), "hits": len(found), "misses": len(members) - len(found)}
+        saved = {"seconds": len(found) * cache.seconds_for_a_row(model, task)} if found else {}
+        state.count(model, task, counts, saved)
+        # A borrowed answer is used under its lender's key, where a pack or a tag will find it.
+        for lender in {hit.lender for hit in found}:
+            lent = [hit for hit in found if hit.lender is lender]
+            uses = [hit.key + checksum(hit.key, hit.payload) for hit in lent]
+            state.use(layout.partition_folder((lender or model).id, task), uses)
+            if lender:
+                borrowed = {"id": lender.id, "name": lender.name, "across": lender.across}
+                state.note({"borrowed": borrowed | {"hits": len(lent)}})
+    samples = [(e, hits[e.key].payload) for e in entries if e.is_sampled and e.key in hits]
+    _note_samples(state, model, samples)
+    if reused := sum(entry.key not in state.draws.answered for entry, _ in samples):
+        state.note({"reused_samples": reused})
+
+
+def _admit(
+    state: RunState, cache: Cache, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
+) -> None:
+    """Raise now whatever would stop the misses from being computed or stored."""
+    run, model, computes = state.run, asked.model, asked.purpose == "answer"
+    if model.doubt and not run.off:
+        state.warn(
+            f"Not caching {model.name}: {model.doubt}. "
+            "To vouch for it, name its state with: --model-version NAME"
+        )
+    if computes and cache.is_on(model):
+        for entry in entries:
+            is_named = entry.is_sampled and not entry.is_counted
+            was_free = not is_named or state.draws.mark(first_key(model.id, entry), entry.draw)
+            if not was_free and entry.key in hits:
+                state.warn(_ASKED_AGAIN)
+    if not (misses := [entry for entry in entries if entry.key not in hits]):
+        return
+    if computes and cache.is_on(model):
+        cache.offer_reuse(model, misses)
+    if computes and run.replay and not run.dry_run:
+        reason = cache.explainer.explain_now(model, entries, misses)
+        share = f"{len(misses):,} of {plural(len(entries), 'request')}"
+        raise ReplayMissError(
+            f"{share if entries[1:] else 'Some requests'} for {model.name} are not in "
+            f"{cache.location}{' or the stores of --from' if run.sources else ''}. The first is "
+            f"{describe_request(misses[0].request)}: {reason}. "
+            "To compute them, run without --replay."
+        )
+    cache.explainer.explain_soon(model, entries, misses)
+    if computes and not run.dry_run:
+        state.spend(len(misses))
+        cache.require_writable(model, by_task(misses))
+
+
+def _choose_rechecks(
+    state: RunState, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
+) -> list[int]:
+    """Pick other hits in each run, up to its allowance for this model and kind of request."""
+    lenders = {at: hit.lender for at in asked.recheckable if (hit := hits.get(entries[at].key))}
+    if not lenders or state.run.dry_run:
+        return []
+    # Nobody knows what comes after a lone request, so borrowed ones have an allowance of their own.
+    is_lone_and_borrowed = entries[0].is_lone and lenders[0]
+    allowance = asked.model.id, "borrowed" if is_lone_and_borrowed else asked.kind
+    left = max(0, state.run.recheck - state.rechecked[allowance])
+    # The global stream is not ours to use: a harness has seeded it, and tasks draw from it.
+    shuffled = random.SystemRandom().sample(list(lenders), len(lenders)) if left else []
+    chosen = sorted(sorted(shuffled, key=lambda at: lenders[at] is None)[:left])
+    if asked.purpose == "answer":
+        state.rechecked[allowance] += len(chosen)
+    return chosen
+
+
+def _write(
+    state: RunState,
+    store: str | None,
+    model: ModelIdentity,
+    answers: Sequence[tuple[Entry, bytes]],
+    history: Mapping[str, object],
+    *,
+    waits: bool,
+) -> dict[int, bytes]:
+    """Return the payloads to use instead of these, by place, as another job stored them first."""
+    cache, adopted = state.cache(store), dict[bytes, bytes]()
+    payloads = {entry.key: payload for entry, payload in answers}
+    for task, members in by_task(entry for entry, _ in answers).items():
+        own = [(entry, payloads[entry.key]) for entry in members]
+        batch = Batch(model, task, own, history, served.to_check(state, model))
+        if state.is_reported:
+            state.use(batch.folder, [entry.key + checksum(entry.key, data) for entry, data in own])
+        if not cache.is_written(model):
+            continue
+        if waits:
+            adopted |= cache.writer.write(batch)
+        else:
+            cache.writer.write_soon(batch)
+    state.draws.answered.update(entry.key for entry, _ in answers if entry.is_sampled)
+    return {at: adopted[entry.key] for at, (entry, _) in enumerate(answers) if entry.key in adopted}
+
+
+def _note_samples(
+    state: RunState, model: ModelIdentity, answers: Sequence[tuple[Entry, bytes]]
+) -> None:
+    """Note what was said, so that the run can tell whether its repeats are all copies."""
+    may_repeat = any(entry.draw or entry.is_lone for entry, _ in answers)
+    if not (state.is_reported and may_repeat):
+        return
+    samples = []
+    for entry, payload in answers:
+        response = decode(payload) if entry.is_sampled else None
+        # Inspect stores this mark for an answer that a provider got from other models.
+        if response and not (type(response) is dict and "delegated" in response):
+            with contextlib.suppress(EncodingError):
+                question = f"{model.id[:16]} {entry.task} {entry.clues[:4].hex()}"
+                samples.append((question, entry.key[:8].hex(), digest("", said(response))[:16]))
+    if samples:
+        state.note({"samples": samples})

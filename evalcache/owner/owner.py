@@ -1,0 +1,241 @@
+"""The owner: the runs and sessions that are open, and which of them each process belongs to."""
+
+import atexit
+import dataclasses
+import functools
+import importlib.util
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_dir
+
+from evalcache.errors import EvalcacheError
+from evalcache.hooks import messages, start
+from evalcache.hooks.link import Callback
+from evalcache.hooks.run import Run, owners_here
+from evalcache.hooks.sessions import latest_of
+from evalcache.owner.draws import Draws
+from evalcache.owner.server import Server
+from evalcache.owner.state import RunState
+from evalcache.store.layout import DIGESTS
+
+
+class Owner:
+    """Answers the messages of runs. With a `server`, it answers other processes too."""
+
+    def __init__(self, server: Server | None = None) -> None:
+        self.server = server
+        self._address = server.address if server else f"none-{secrets.token_hex(8)}"
+        self._states: dict[str, RunState] = {}
+        # The runs that are open, oldest first, and the options of all that ever were.
+        self._open: list[Run] = []
+        self._known: dict[str, Run] = {}
+        owners_here[self._address] = self
+
+    def open(
+        self,
+        asked: Run,
+        packs: Sequence[messages.PackClaim] = (),
+        parent: RunState | None = None,
+        **kind: bool,
+    ) -> Run:
+        """Begin a run. `kind` holds options of its `RunState`."""
+        if parent:
+            parent.flush()
+        state = self._new_state(asked, packs, parent, **kind)
+        self._open.append(state.run)
+        return state.run
+
+    def start_serving(self) -> None:
+        """Load all that answers will need first, as the install may be gone when they come."""
+        importlib.import_module("evalcache.owner.dispatch")
+        if self.server:
+            self.server.start(self.answer)
+
+    def stop_serving(self) -> None:
+        """Close the socket for good. A later run of this process gets another owner."""
+        if self.server:
+            self.server.close()
+            _of_process.pop(os.getpid(), None)
+            _stopped.append(self)
+
+    def answer(self, run_id: str, message: Any, callback: Callback | None) -> Any:
+        match message:
+            case messages.WhichRun():
+                return self._which_run(self._known[run_id], message.worker_of)
+            case messages.Open():
+                return self.open(message.run, message.replayed_packs, self.state(run_id))
+            case messages.WithoutCache():
+                return self._without_cache(self.state(run_id))
+        from evalcache.owner import dispatch
+
+        try:
+            return dispatch.answer(self.state(run_id), message, callback)
+        finally:
+            if isinstance(message, messages.Close):
+                self.forget(run_id)
+
+    def state(self, run_id: str) -> RunState:
+        if not (state := self._states.get(run_id)):
+            # A process has outlived its session. What it has paid for must still be stored.
+            late = RunState(_with_no_budget(self._known[run_id]), None, Draws(), (), **_DETACHED)
+            late.shared.members.append(late)
+            state = self._states.setdefault(run_id, late)
+        return state
+
+    def forget(self, run_id: str) -> None:
+        """Free an ended run, and those inside it that a killed process has left open."""
+        for state in list(self._states.values()):
+            if run_id in (state.run.id, *state.run.enclosing):
+                self._states.pop(state.run.id, None)
+                state.shared.members.remove(state)
+                if state.run in self._open:
+                    self._open.remove(state.run)
+
+    def flush(self) -> None:
+        for state in list(self._states.values()):
+            state.flush(is_last=True)
+
+    def _new_state(
+        self,
+        asked: Run,
+        packs: Sequence[messages.PackClaim],
+        parent: RunState | None,
+        **kind: bool,
+    ) -> RunState:
+        run = _within(parent.run, asked) if parent else asked
+        if run.replay and run.off:
+            raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
+        home = user_cache_dir("evalcache") if "://" in run.store else run.store
+        run = dataclasses.replace(
+            run,
+            id=secrets.token_hex(4),
+            repeat=run.repeat or 1,
+            has_budget=run.has_budget or run.max_misses is not None,
+            host=socket.gethostname(),
+            address=self._address,
+            user=os.geteuid(),
+            digests_folder=str(Path(home, DIGESTS)),
+            library_folders=_library_folders() if self.server else (),
+        )
+        state = RunState(run, parent, _draws_for(asked, parent), packs, **kind)
+        for pack in packs:
+            state.draws.moved |= {bytes.fromhex(k): draw for k, draw in pack.moved_draws.items()}
+        state.stores()  # Any trouble with them shows now.
+        state.shared.members.append(state)
+        self._states[run.id], self._known[run.id] = state, run
+        return state
+
+    def _without_cache(self, state: RunState) -> Run:
+        if not state.twin_without_cache:
+            asked = Run(state.run.store, off=True, is_session=True)
+            state.twin_without_cache = self._new_state(asked, (), state).run
+        return state.twin_without_cache
+
+    def _which_run(self, started_in: Run, worker_of: int | None) -> Run | None:
+        """A pool's worker follows the sessions of its parent, as a thread does."""
+        open_runs = self._open[:]
+        if of_parent := [run for run in open_runs if run.opened_by == worker_of]:
+            return latest_of(of_parent)
+        if started_in in open_runs:
+            return started_in
+        candidates = [
+            run
+            for run in open_runs
+            if run.opened_by == started_in.opened_by or run.id in started_in.enclosing
+        ]
+        if not candidates:
+            return None
+        # This process may still work with the model of its own session, or with the new one.
+        latest = latest_of(candidates)
+        if latest.replay or latest.model_version == started_in.model_version:
+            return latest
+        latest.warn(
+            "A process has outlived the session that started it, and the model version has changed "
+            "since, so its calls are not cached. Start it inside the session that it works for."
+        )
+        return latest.ask(messages.WithoutCache())
+
+
+_DETACHED = {"is_reported": False, "is_detached": True}
+
+
+def _within(outer: Run, inner: Run) -> Run:
+    """A script cannot undo the `--replay` or `--off` that it was started with."""
+    every = outer.checkpoint_every if inner.checkpoint_every is None else inner.checkpoint_every
+    versions = [v for v in (outer.model_version, inner.model_version) if v is not None]
+    return dataclasses.replace(
+        inner,
+        replay=outer.replay or inner.replay,
+        off=outer.off or inner.off,
+        strict=outer.strict or inner.strict,
+        model_version="/".join(dict.fromkeys(versions)) if versions else None,
+        checkpoint_every=every,
+        recheck=max(outer.recheck, inner.recheck),
+        http=outer.http and inner.http,
+        proxies={**outer.proxies, **inner.proxies},
+        dry_run=outer.dry_run or inner.dry_run,
+        repeat=inner.repeat or outer.repeat,
+        has_budget=outer.has_budget,
+        sources=[*inner.sources, *outer.sources],
+        stand_ins={**inner.stand_ins, **outer.stand_ins},
+        replayed_packs=[*outer.replayed_packs, *inner.replayed_packs],
+        enclosing=[*outer.enclosing, outer.id],
+        instead=outer.instead,
+        command_line=outer.command_line or inner.command_line,
+    )
+
+
+def _draws_for(asked: Run, parent: RunState | None) -> Draws:
+    """A session shares its run's counter, unless it only looks at what is stored."""
+    if not parent:
+        return Draws()
+    if asked.replay:
+        return Draws(parent.draws.moved)
+    return parent.draws.copy() if asked.dry_run else parent.draws
+
+
+def _with_no_budget(run: Run) -> Run:
+    """Nobody can tell how much of the budget is left, so none may be spent."""
+    return dataclasses.replace(run, max_misses=0) if run.has_budget else run
+
+
+@functools.cache
+def _library_folders() -> list[str]:
+    specs = map(importlib.util.find_spec, start.LENT_LIBRARIES)
+    places = (spec.submodule_search_locations or [str(spec.origin)] for spec in specs if spec)
+    return list(dict.fromkeys(str(Path(paths[0]).parent) for paths in places))
+
+
+_of_process: dict[int, Owner] = {}
+# These still answer their own process, to end their runs.
+_stopped: list[Owner] = []
+_making = threading.Lock()
+
+
+def of_this_process() -> Owner:
+    """Return the owner of this process's runs. It outlasts them, as a pool of workers may."""
+    with _making:
+        if os.getpid() not in _of_process:
+            _of_process[os.getpid()] = Owner(Server())
+            atexit.register(_flush_at_exit)
+        return _of_process[os.getpid()]
+
+
+def open_detached(run: Run) -> Run:
+    """Begin a run here with the options of one whose owner is out of reach."""
+    owner = of_this_process()
+    owner.start_serving()
+    return owner.open(
+        dataclasses.replace(_with_no_budget(run), enclosing=()), (), None, **_DETACHED
+    )
+
+
+def _flush_at_exit() -> None:
+    if owner := _of_process.get(os.getpid()):
+        owner.flush()
