@@ -78,7 +78,7 @@ def test_a_read_only_store_serves_and_says_that_the_tag_was_not_kept(monkeypatch
 
     fill("store", [0])
     monkeypatch.setattr(LocalFiles, "put", refuse)
-    assert run([0])["warnings"] == []
+    assert (run([0])["hits"], run([0])["receipt"]) == (1, None)
     assert "no tag paper" in run([0], tag="paper")["warnings"][0]
 
 
