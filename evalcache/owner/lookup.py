@@ -229,8 +229,7 @@ def _note_samples(
     state: RunState, model: ModelIdentity, answers: Sequence[tuple[Entry, bytes]]
 ) -> None:
     """Note what was said, so that the run can tell whether its repeats are all copies."""
-    may_repeat = any(entry.draw or entry.is_lone for entry, _ in answers)
-    if not (state.is_reported and may_repeat):
+    if not state.is_reported:
         return
     samples = []
     for entry, payload in answers:

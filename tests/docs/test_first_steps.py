@@ -17,6 +17,10 @@ def test_the_tutorial(monkeypatch):
     assert follow(ROOT / "docs/tutorial.md") > 10
 
 
+def test_the_guide_to_samples():
+    assert follow(ROOT / "docs/guides/samples.md") == 4
+
+
 def test_the_demo():
     done = execute(sys.executable, ROOT / "docs/demo/run.py")
     assert done.returncode == 0, done.stderr
