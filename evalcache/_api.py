@@ -119,7 +119,7 @@ class Store:
                     # A script that seeds itself would give each repeat the samples of the first.
                     if run.is_later_repeat and any(sampled[index] for index in chunks[0]):
                         stack.enter_context(fresh_stream(plan.entries[chunks[0][0]].key))
-                    given = stack.enter_context(plan.lending([asked[i] for i in chunks[0]]))
+                    given = stack.enter_context(plan.calling_model([asked[i] for i in chunks[0]]))
                     reply = _as_list(compute(given))
                 try:
                     plan.commit(chunks[0], reply.copy)

@@ -37,7 +37,7 @@ class Rules:
     # The part of a response that a recheck compares.
     essence: Callable[[Any], Any] = lambda response: response
     is_sampled: Callable[[int], bool] = lambda index: False
-    # Given a failure, returns the other model that it is a good answer of, with that answer.
+    # If another snapshot wrote this failed response, this returns its name and the answer.
     of_other_model: Callable[[Any], tuple[str, Any] | None] = lambda response: None
 
 
@@ -60,7 +60,7 @@ class Plan:
         purpose: Literal["answer", "peek"] = "answer",
         has_named_draws: bool = False,
     ) -> None:
-        """`linked` holds the index of each request that only points at some of its content."""
+        """`linked` holds the index of each request with a link, whose target may change unseen."""
         self.run, self.model, self.ranks = run, model, ranks
         self.entries: list[Entry] = []
         self._rules, self._store, self._linked = rules, store, linked
@@ -82,6 +82,8 @@ class Plan:
         self._payloads, self.rechecks = found.payloads, found.rechecks
         self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]
         self._was_asked_before = any(self.entries[i].draw != n for i, n in found.draws.items())
+        # The requests whose draws this plan has taken from the counter, and not given back.
+        self._held_draws = set(found.draws) if ranks.is_leader else set()
         self._asked_as = dict(self._stored_as)
         for index, draw in found.draws.items():
             model = self._asked_as[index in linked]
@@ -109,7 +111,7 @@ class Plan:
         return b"".join(self.entries[index].key for index in self.misses[:64])
 
     @contextlib.contextmanager
-    def lending(self, requests: list[T]) -> Iterator[list[T]]:
+    def calling_model(self, requests: list[T]) -> Iterator[list[T]]:
         """Yield a copy of a chunk for the model. If it reorders that, no answer can be matched."""
         self._clock_started = time.monotonic()
         try:
@@ -117,9 +119,10 @@ class Plan:
                 yield (copy := requests.copy())
         except Exception:
             # No answer of this plan will reach its caller, so a retry may have the stored ones.
-            for is_linked, indices in self._by_links(range(len(self.entries))):
-                if counted := [self.entries[i] for i in indices if self.entries[i].is_counted]:
-                    self.run.ask(messages.GiveBack(self._asked_as[is_linked], counted))
+            for is_linked, indices in self._by_links(self._held_draws):
+                entries = [self.entries[index] for index in indices]
+                self.run.ask(messages.GiveBack(self._asked_as[is_linked], entries))
+            self._held_draws.clear()
             raise
         if len(copy) != len(requests) or not all(map(operator.is_, copy, requests)):
             raise ResponseError(
@@ -165,7 +168,7 @@ class Plan:
     def _by_links(self, indices: Iterable[int]) -> list[tuple[bool, list[int]]]:
         """Split requests by whether they are linked, which decides their model's identity."""
         if not self._linked:
-            return [(False, list(indices))]
+            return [(False, members)] if (members := list(indices)) else []
         groups = defaultdict(list)
         for index in indices:
             groups[index in self._linked].append(index)
@@ -236,6 +239,7 @@ class Plan:
         for index, failure in failures.items():
             if not (other := self._rules.of_other_model(failure)):
                 lost.append(self.entries[index])
+                self._held_draws.discard(index)
             elif payload := encoded(self.run, model, other[1])[0]:
                 answers = [(self.entries[index], payload)]
                 self.run.ask(messages.Commit(model, answers, 0, False, other[0], self._store))

@@ -13,7 +13,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,8 +25,8 @@ class Caller(enum.Enum):
     # The call passes untouched.
     MODEL = enum.auto()
     EVALCACHE = enum.auto()
-    # A model is at work, and this thread may take jobs from it through a queue, or may be a judge.
-    # Its call is counted and stored, but gets no stored sample.
+    # A model is at work, and we cannot tell whether this thread works for it. If so, a stored
+    # sample would be a copy. So its call gets none, though it is counted and stored.
     UNKNOWN_THREAD = enum.auto()
     # A model was at work when this process began. Its call is not cached, but a guard counts it.
     PROCESS_OF_MODEL = enum.auto()
@@ -92,6 +91,10 @@ def _run_marked(mark: Caller | None, work: Callable[..., Any], /, *args: Any, **
 @functools.cache
 def _follow_work_into_threads() -> None:
     """Python copies context variables into tasks, but not into threads."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # Once the main thread has ended, this cannot be imported or used.
+        return
     real_start = threading.Thread.start
     real_submit: Callable[..., Any] = vars(ThreadPoolExecutor)["submit"]
 

@@ -34,7 +34,10 @@ def for_owner(run: Run, url: str, connection: Connection) -> Connection:
     _connections[_host(url)] = connection
     offer = threading.Event()
     if _offers.setdefault(run.address, offer) is offer:
-        threading.Thread(target=_serve, args=(run, offer), name="evalcache", daemon=True).start()
+        try:
+            threading.Thread(target=_serve, args=(run, offer), daemon=True).start()
+        except RuntimeError:  # Python is shutting down.
+            offer.set()
     _offers[run.address].wait()
     # If this process has ended by the time of a question, the owner tries the usual authorities.
     verify = True if is_context else connection.verify
@@ -55,7 +58,8 @@ def _serve(run: Run, offer: threading.Event) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _host(url: str) -> str:
-    return urlsplit(url).hostname or ""
+    """Return the host and port, without any password."""
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
 
 
 os.register_at_fork(after_in_child=_offers.clear)

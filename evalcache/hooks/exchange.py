@@ -93,7 +93,7 @@ class Exchange:
 
     @property
     def is_worth_draining(self) -> bool:
-        """A client may stop at the last word, though the reply is whole only a moment later."""
+        """A client may stop before the closing event, and then the reply would not be stored."""
         question = messages.LacksOnlyItsClosing(self._ticket, bytes(self._received))
         return bool(self._run and self._run.ask(question))
 
@@ -120,7 +120,7 @@ def begin(run: Run, call: Outgoing, *, at_proxy: bool = False) -> Exchange:
     question = _question(run, call, at_proxy)
     outcome = _ask(run, question) if question else messages.Pass()
     if isinstance(outcome, messages.EndOfDryRun):
-        end_process(DryRunEnded(0), kills_threads=run.command_line)
+        end_process(DryRunEnded(0), sends_sigterm=run.command_line)
     return _exchange(run, call, outcome)
 
 
@@ -130,7 +130,10 @@ async def begin_async(
     """Do as `begin`, but let the event loop go on while the store or a server is slow."""
     if not (question := _question(run, call, at_proxy)):
         return Exchange()
-    asking = _askers().ask_in_turn(run, question)
+    try:
+        asking = _askers().ask_in_turn(run, question)
+    except RuntimeError:  # Once the main thread has ended, no executor takes any more work.
+        return begin(run, call, at_proxy=at_proxy)
     try:
         try:
             outcome = asking.result(_MOMENT_SECONDS)
@@ -140,7 +143,7 @@ async def begin_async(
         asking.add_done_callback(functools.partial(_abandon, run))
         raise
     if isinstance(outcome, messages.EndOfDryRun):
-        stop = functools.partial(end_process, DryRunEnded(0), kills_threads=run.command_line)
+        stop = functools.partial(end_process, DryRunEnded(0), sends_sigterm=run.command_line)
         if threading.current_thread() is threading.main_thread():
             stop()
         else:
@@ -224,7 +227,7 @@ def _exchange(run: Run, call: Outgoing, outcome: Any) -> Exchange:
     if isinstance(outcome, messages.Send):
         if "accept-encoding" not in call.headers.get(
             "authorization", ""
-        ):  # AWS may have signed it.
+        ):  # AWS may have signed that header.
             call.headers["accept-encoding"] = "identity"
         return Exchange(run, outcome.ticket)
     if isinstance(outcome, messages.EndOfDryRun):

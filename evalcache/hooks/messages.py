@@ -41,7 +41,7 @@ class PackClaim(NamedTuple):
 
 @dataclass
 class Open(Message["Run"]):
-    """Begin a run inside this one. The reply has the options that the two come to."""
+    """Begin a run inside this one. The reply has the merged options."""
 
     run: Run
     replayed_packs: Sequence[PackClaim] = ()

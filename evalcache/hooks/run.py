@@ -62,7 +62,7 @@ class Run:
     # A session may end while its child processes live on.
     is_session: bool = False
     # A job to do in place of the evaluation. Its "function" is given the harness's Pipeline.
-    instead: dict[str, Any] | None = None
+    replacement_job: dict[str, Any] | None = None
     opened_by: int = dataclasses.field(default_factory=os.getpid)
 
     # The owner fills in the rest.
@@ -92,7 +92,7 @@ class Run:
 
     @property
     def guard(self) -> str | None:
-        """The option, if any, under which no model may answer unseen."""
+        """The option, if any, that forbids a call to reach a model without being counted."""
         if self.replay or self.dry_run:
             return "--dry-run" if self.dry_run else "--replay"
         return "--max-misses" if self.has_budget else None
@@ -182,7 +182,7 @@ def _stop_if_owner_was_killed(run: Run) -> None:
         text = "The process that owns this run was killed, so no answer can be stored. Stopping."
         say(f"ERROR: {text}")
         _answered.clear()
-        end_process(SystemExit(2), kills_threads=True)
+        end_process(SystemExit(2), sends_sigterm=True)
         raise EvalcacheError(text)
 
 

@@ -29,13 +29,13 @@ def end_of_dry_run(run: Run) -> BaseException:
     return EvalcacheError(DRY_RUN) if _is_worker() else DryRunEnded(0)
 
 
-def end_process(ending: SystemExit, *, kills_threads: bool) -> None:
+def end_process(ending: SystemExit, *, sends_sigterm: bool) -> None:
     """End this process from any thread. If this returns, give the caller an error instead."""
     if _is_worker():
         return
     if threading.current_thread() is threading.main_thread():
         raise ending
-    if kills_threads:  # An exception would end this thread alone, and leave its pool waiting.
+    if sends_sigterm:  # An exception would end this thread alone, and leave its pool waiting.
         time.sleep(_GRACE_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)  # From the proxy, it is forwarded to the command.
         time.sleep(_GRACE_SECONDS)

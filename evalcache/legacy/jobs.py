@@ -132,7 +132,9 @@ def _ask(
     }
     with tempfile.TemporaryDirectory(prefix="evalcache-") as folder:
         owner = of_this_process()
-        asked = Run(store or folder, model_version=model_version, command_line=True, instead=job)
+        asked = Run(
+            store or folder, model_version=model_version, command_line=True, replacement_job=job
+        )
         run = owner.open(asked)
         owner.start_serving()
         try:

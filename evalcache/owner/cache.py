@@ -75,7 +75,7 @@ class Cache:
             return {}
         if self._state.is_detached:
             entries = [entry for entry in entries if not entry.is_own_sample]
-        # These come first, as the writer notes where it has moved an answer before it drops it.
+        # We read these before `moved`, or an answer that is moved in between would miss.
         pending = self.writer.unwritten(entry.key for entry in entries)
         hits = {key: Hit(key, payload) for key, payload in pending.items()}
         tasks, moved = by_task(entries), self._state.draws.moved
@@ -161,8 +161,8 @@ class Cache:
     def _earlier_run(self, model: ModelIdentity, entries: list[Entry]) -> list[CompatibleModel]:
         """Return the runs whose answers a replay takes, where there is no evidence to go by.
 
-        A pack's run has used all of its rows. In a store, the replay keeps to the latest run that
-        has the most of a task's first requests, since two runs may have met two models.
+        It takes those of every run in a pack. From a store, it takes only the run with the most
+        hits in the task's first lookup, since two runs may have met two models.
         """
         place = model.id, entries[0].task
         if not (self._run.replay and lacks_evidence(model)):
@@ -180,7 +180,7 @@ class Cache:
         return self._replayed[place]
 
     def _lent(self, lender: CompatibleModel, entries: Sequence[Entry]) -> dict[bytes, Hit]:
-        """Return a lender's answers to one task's entries. Each draw comes from the same draw."""
+        """Return a lender's answers to one task's entries. Draw n gets the lender's draw n."""
         if not entries:
             return {}
         folder = layout.partition_folder(lender.id, entries[0].task)

@@ -90,8 +90,9 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
 
 def _use_courier(process: int, callback: Callback | None) -> None:
     """Send questions to servers through a process, for as long as it lives."""
+    assert callback
+    couriers[process] = lambda question: callback(question) or Fetched(None)
+    callback(None)  # The process waits for this before it names itself as a courier.
     if isinstance(callback, RemoteCallback):
-        couriers[process] = lambda question: callback(question) or Fetched(None)
-        callback(None)  # The process waits for this before it names itself as a courier.
         callback.wait_until_gone()
         couriers.pop(process, None)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping
 
-# The counter never reaches a draw that a caller names past this, so it need not keep track of it.
+# A huge `draw=` would need a huge bit mask. The counter never gets that far, so it is not tracked.
 _LAST_TRACKED = 1 << 20
 
 

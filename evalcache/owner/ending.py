@@ -32,8 +32,7 @@ def flush(state: RunState, **how: bool) -> None:
 
 def stamp(state: RunState) -> dict[str, Any]:
     flush(state)  # An answer that loses a race gets another key.
-    is_partial = state.run.off or state.ledger.events("uncached_model")
-    receipt = None if is_partial else receipt_of(state.ledger.used())
+    receipt = _receipt(state, build_report("", state.ledger.events()), state.ledger.used())
     state.note({"stamped": receipt})
     return {"receipt": receipt}
 
@@ -44,6 +43,7 @@ def report_so_far(state: RunState) -> dict[str, Any]:
 
 
 def close(state: RunState, message: Close) -> Ending:
+    state.has_ended = True
     flush(state, probes_again=True, is_last=True)
     with gc_paused():
         events, used = state.ledger.events(), state.ledger.used()
@@ -81,15 +81,13 @@ def _record(state: RunState, report: dict[str, Any], used: runs.Used, message: C
 def _report(state: RunState, events: Sequence[Event], used: runs.Used) -> dict[str, Any]:
     run = state.run
     report = build_report(run.id, events)
-    receipt = None if run.off or report["uncached_models"] else receipt_of(used)
+    receipt = _receipt(state, report, used)
     for name in sorted({event["vouched"] for event in events if "vouched" in event}):
         report["warnings"].append(f"The identity of {name} is taken on the pack's word.")
         for model in report["models"]:
             model.update(verified=False, identified="on the pack's word")
     if _are_all_copies(events):
         report["warnings"].append(_COPIES)
-    if run.replay and report["misses"]:
-        receipt = None  # Its hits alone could pass for the whole of another run.
     return report | {
         "repeat": run.repeat,
         "receipt": receipt,
@@ -100,6 +98,12 @@ def _report(state: RunState, events: Sequence[Event], used: runs.Used) -> dict[s
         "config": run.config_file,
         "lower_bound": bool(report["misses"]) and any("stopped" in event for event in events),
     }
+
+
+def _receipt(state: RunState, report: dict[str, Any], used: runs.Used) -> str | None:
+    # The hits of a replay that has missed could pass for the whole of another run.
+    is_partial = report["uncached_models"] or (state.run.replay and report["misses"])
+    return None if state.run.off or is_partial else receipt_of(used)
 
 
 def _are_all_copies(events: Sequence[Event]) -> bool:

@@ -182,7 +182,7 @@ def _admit(
 def _choose_rechecks(
     state: RunState, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
 ) -> list[int]:
-    """Pick other hits in each run, up to its allowance for this model and kind of request."""
+    """Pick random hits, borrowed ones first, up to the allowance for their model and kind."""
     lenders = {at: hit.lender for at in asked.recheckable if (hit := hits.get(entries[at].key))}
     if not lenders or state.run.dry_run:
         return []
@@ -221,6 +221,8 @@ def _write(
             adopted |= cache.writer.write(batch)
         else:
             cache.writer.write_soon(batch)
+    if state.has_ended:  # Nothing comes later to flush it.
+        cache.flush(is_last=True)
     state.draws.answered.update(entry.key for entry, _ in answers if entry.is_sampled)
     return {at: adopted[entry.key] for at, (entry, _) in enumerate(answers) if entry.key in adopted}
 

@@ -81,12 +81,19 @@ class Owner:
                 self.forget(run_id)
 
     def state(self, run_id: str) -> RunState:
-        if not (state := self._states.get(run_id)):
-            # A process has outlived its session. What it has paid for must still be stored.
-            late = RunState(_with_no_budget(self._known[run_id]), None, Draws(), (), **_DETACHED)
-            late.shared.members.append(late)
-            state = self._states.setdefault(run_id, late)
-        return state
+        return self._states.get(run_id) or self._states.setdefault(run_id, self._late(run_id))
+
+    def _late(self, run_id: str) -> RunState:
+        """A process has outlived its session. What it has paid for must still be stored."""
+        run = _with_budget_spent(self._known[run_id])
+        around = [state for id_ in run.enclosing if (state := self._states.get(id_))]
+        if around:
+            late = RunState(run, around[-1], around[-1].draws, is_reported=False)
+        else:
+            late = RunState(run, None, Draws(), (), **_DETACHED)
+        late.has_ended = True
+        late.shared.members.append(late)
+        return late
 
     def forget(self, run_id: str) -> None:
         """Free an ended run, and those inside it that a killed process has left open."""
@@ -186,7 +193,7 @@ def _within(outer: Run, inner: Run) -> Run:
         stand_ins={**inner.stand_ins, **outer.stand_ins},
         replayed_packs=[*outer.replayed_packs, *inner.replayed_packs],
         enclosing=[*outer.enclosing, outer.id],
-        instead=outer.instead,
+        replacement_job=outer.replacement_job,
         command_line=outer.command_line or inner.command_line,
     )
 
@@ -200,7 +207,7 @@ def _draws_for(asked: Run, parent: RunState | None) -> Draws:
     return parent.draws.copy() if asked.dry_run else parent.draws
 
 
-def _with_no_budget(run: Run) -> Run:
+def _with_budget_spent(run: Run) -> Run:
     """Nobody can tell how much of the budget is left, so none may be spent."""
     return dataclasses.replace(run, max_misses=0) if run.has_budget else run
 
@@ -232,7 +239,7 @@ def open_detached(run: Run) -> Run:
     owner = of_this_process()
     owner.start_serving()
     return owner.open(
-        dataclasses.replace(_with_no_budget(run), enclosing=()), (), None, **_DETACHED
+        dataclasses.replace(_with_budget_spent(run), enclosing=()), (), None, **_DETACHED
     )
 
 

@@ -45,7 +45,7 @@ def as_served(
         server.is_hosted and not is_dated(server.model) and _has_rows_by_name_alone(state, model.id)
     )
     must_resolve = (
-        may_hide_an_alias or state.run.instead is not None
+        may_hide_an_alias or state.run.replacement_job is not None
     )  # A migration sees no replies.
     is_named = is_named or state.run.model_version is not None
     found = state.watch(server).fingerprint(

@@ -82,8 +82,11 @@ class Server:
             self._threads[channel] = thread
             if self._is_closed:
                 channel.socket.shutdown(socket.SHUT_RD)
-            with contextlib.suppress(RuntimeError):  # Python is shutting down.
+            try:
                 thread.start()
+            except RuntimeError:  # No more threads can start, so the client must not wait for one.
+                del self._threads[channel]
+                channel.close()
 
     def _serve(self, channel: Channel, answer: Answer) -> None:
         callback = RemoteCallback(channel)

@@ -67,12 +67,14 @@ class RunState:
         # This run and those around it. Each of them counts what this one does.
         self.chain: list[RunState] = [self, *(parent.chain if parent else ())]
         self.ledger = Ledger()
+        self.has_ended = False
         self.misses_spent = 0
         # By model id and kind of request, how many hits have been picked for --recheck.
         self.rechecked = Counter[tuple[str, str]]()
         # The first error that an HTTP call was refused with. All later calls get it too.
-        self.refusal: EvalcacheError | None = None
+        self.refusal: str | None = None
         self.template_date: str | None = None
+        # By model id, whether the stores have rows that are keyed with no evidence of a server.
         self.rows_by_name_alone: dict[tuple[str, ...], bool] = {}
         self.endpoints: dict[tuple[Any, ...], Endpoint] = {}
         self.twin_without_cache: Run | None = None

@@ -179,7 +179,7 @@ class Writer:
         return adopted
 
     def _publish(self, batches: list[Batch]) -> dict[int, bytes]:
-        """Write the rows. For each whose key is another's, return that one's payload, by its id."""
+        """Write the rows. Return the winning payload of each that lost its key, by `id(row)`."""
         first: dict[bytes, Row] = {}
         rows = [row for batch in batches for row in batch.rows]
         for row in rows:

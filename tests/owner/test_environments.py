@@ -19,6 +19,7 @@ from tests.servers.test_disclosures import vllm
 from tests.support import openai_server
 from tests.support.commands import OFFLINE, ROOT, counts, evalcache, run_ok
 from tests.support.stores import another_job, as_json
+from tests.support.stores import command as store_command
 
 OLD_PYTHON = ROOT / ".tools" / "python" / "bin" / "python3.9"
 needs_old_python = pytest.mark.skipif(not OLD_PYTHON.exists(), reason=".ci/run installs Python 3.9")
@@ -48,7 +49,7 @@ def test_a_script_in_python_3_9_runs_cold_warm_and_replayed(server):
     cold, report = run(*command)
     assert (len(set(json.loads(cold.stdout))), report["stored"], server.take_count()) == (8, 8, 8)
     assert as_json("runs")["runs"][0]["versions"]["python"].startswith("3.9.")
-    as_json("pack", report["run"], "run.zip")
+    assert store_command("pack", report["run"], "run.zip")[0] == 0
     for flags in ([], ["--store", "empty", "--from", "run.zip", "--replay"]):
         again, report = run(*command, flags=flags)
         assert (again.stdout, counts(report), server.calls) == (cold.stdout, (8, 0), [])

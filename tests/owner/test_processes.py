@@ -25,6 +25,7 @@ from evalcache.store.files import LocalFiles
 from tests.support.commands import EVALCACHE, counts, environment, execute, run_ok
 from tests.support.commands import evalcache as cli
 from tests.support.stores import as_json, segments
+from tests.support.stores import command as store_command
 
 HERE = "from tests.owner.test_processes import *\n"
 
@@ -115,7 +116,7 @@ def test_a_process_that_can_write_no_file_is_counted_packed_and_refused(api_serv
     assert cli("run", "--replay", "--", *command).returncode == 2
     report = run_ok(*command)
     assert (report["requests"], len(api_server.requests)) == (40, 40)
-    assert as_json("pack", report["run"], "run.zip")["rows"] == 40
+    assert "40 " in store_command("pack", report["run"], "run.zip")[1]
 
 
 def test_a_run_that_cannot_be_recorded_has_no_receipt_and_says_why(monkeypatch, capsys):
@@ -275,3 +276,45 @@ def test_a_fork_does_not_take_its_parent_s_run_for_its_own():
             os._exit(answer_as("forked") != "forked" or current().is_owned_here)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
     assert (session.report["stored"], answer_as("again")) == (1, "forked")
+
+
+def test_a_worker_that_is_killed_in_a_call_leaves_its_draw_to_the_retry(api_server):
+    asked, released = threading.Event(), threading.Event()
+    api_server.answer = lambda body: (
+        "a" if asked.is_set() else str((asked.set(), released.wait(60)))
+    )
+    with evalcache.session():
+        worker = multiprocessing.get_context("fork").Process(target=ask, args=[api_server.url])
+        worker.start()
+        asked.wait(60)
+        worker.kill()
+        worker.join()
+        assert ask(api_server.url) == "a"
+    released.set()
+    with evalcache.session(replay=True):
+        assert ask(api_server.url) == "a"
+
+
+def test_an_answer_that_comes_after_its_session_is_stored_and_counted_in_the_run(api_server):
+    asked, released = threading.Event(), threading.Event()
+    api_server.answer = lambda body: str((asked.set(), released.wait(60)))
+    with evalcache.session() as outer, ThreadPoolExecutor(1) as pool:
+        with evalcache.session():
+            call = pool.submit(ask, api_server.url)
+            asked.wait(60)
+        released.set()
+        call.result()
+        assert len(segments("store")) == 1
+    assert outer.report["stored"] == 1
+
+
+def test_a_thread_that_outlives_the_main_thread_is_cached(api_server):
+    script = f"""if True:
+        import asyncio, threading, httpx, anyio._backends._asyncio
+        async def ask():
+            async with httpx.AsyncClient() as client:
+                body = dict(model="m", messages=[dict(role="user", content="q")])
+                print((await client.post("{api_server.url}/chat/completions", json=body)).status_code)
+        threading.Thread(target=lambda: (threading.main_thread().join(), asyncio.run(ask()))).start()
+    """
+    assert [counts(run_ok(sys.executable, "-c", script)) for _ in "12"] == [(0, 1), (1, 0)]

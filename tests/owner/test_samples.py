@@ -24,6 +24,7 @@ from tests.support.commands import counts, run_ok
 from tests.support.commands import evalcache as cli
 from tests.support.openai_server import serving
 from tests.support.stores import as_json
+from tests.support.stores import command as store_command
 
 DICE, ROLL = Model("dice", config={"temperature": 1}), [Request("roll")]
 BODY = {"model": "m", "messages": [{"role": "user", "content": "q"}]}
@@ -165,7 +166,7 @@ def test_a_pack_of_a_repeat_replays_without_being_told():
     run_ok(sys.executable, "-c", script)
     report = run_ok(sys.executable, "-c", script, flags=["--repeat", "3"])
     assert (counts(report), report["reasons"]) == ((0, 1), {"new repeat": 1})
-    as_json("pack", report["run"], "run.zip")
+    assert store_command("pack", report["run"], "run.zip")[0] == 0
     flags = ["--store", "empty", "--from", "run.zip", "--replay"]
     assert run_ok(sys.executable, "-c", script, flags=flags)["packs"][0]["matches"]
 
@@ -205,7 +206,7 @@ def test_jobs_that_start_together_stay_independent_and_each_can_be_replayed(api_
     assert (as_json("verify")["rows"], as_json("verify")["findings"]) == (15, [])
     for answers, report in jobs:
         assert (report["stored"], report["warnings"]) == (5, [])
-        as_json("pack", report["run"], file := f"{report['run']}.zip")
+        assert store_command("pack", report["run"], file := f"{report['run']}.zip")[0] == 0
         for store in ("store", "empty"):
             options = {"store": store, "sources": [file], "replay": True}
             again, replayed = in_session(lambda: [one() for _ in range(5)], **options)

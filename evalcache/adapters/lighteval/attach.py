@@ -121,14 +121,14 @@ def _patch_pipeline(module: Any) -> None:
             finally:
                 if state := State.find(vars(self).get("model")):
                     state.joining_pipeline = False
-            if job := run.instead:
+            if job := run.replacement_job:
                 pkgutil.resolve_name(job["function"])(self, self._evalcache_limit, run, job)
                 raise SystemExit(0)
             evaluation.load_if_needed(self, run)
         _hide_secrets(self.evaluation_tracker.general_config_logger)
 
     def load_tasks(real: Any, self: Any, args: Any, kwargs: Any) -> None:
-        if (run := current()) and run.instead:
+        if (run := current()) and run.replacement_job:
             # A stored row may answer a doc that --max-samples leaves out today.
             parameters = self.pipeline_parameters
             self._evalcache_limit, parameters.max_samples = parameters.max_samples, None

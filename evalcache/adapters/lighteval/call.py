@@ -217,4 +217,4 @@ class Call:
                     stack.enter_context(seeding_vllm(model, own(model), entry.key))
                 elif not self._backend.is_remote:
                     stack.enter_context(fresh_stream(entry.key))
-            yield stack.enter_context(self.plan.lending(docs))
+            yield stack.enter_context(self.plan.calling_model(docs))

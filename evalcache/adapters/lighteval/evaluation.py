@@ -113,7 +113,7 @@ def _begin(
     model: Any, method: str, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | contextlib.AbstractContextManager[None]:
     """Return the cached call, or else the context in which the model answers by itself."""
-    if run.instead:
+    if run.replacement_job:
         raise EvalcacheError("That command calls its model before it builds a Pipeline.")
     state, named = State.of(model), dict(kwargs)
     # If called by keyword, the docs go by whatever name this model gives them.

@@ -193,7 +193,7 @@ class Evaluation:
                 stack.enter_context(fresh_stream(salt))
             if needs_seed and backends.extends(type(lm), "VLLM"):
                 stack.enter_context(seeding_vllm(lm, vars(lm), salt))
-            reply = getattr(lm, sent[0].request_type)(stack.enter_context(plan.lending(sent)))
+            reply = getattr(lm, sent[0].request_type)(stack.enter_context(plan.calling_model(sent)))
         if is_stored_early and len(reply) == len(sent):
             rest = arrivals.unreported(reply)
             chunk, reply = [share[at] for at in rest], list(rest.values())

@@ -7,6 +7,8 @@ import json
 import secrets
 import zlib
 
+import psutil
+
 from evalcache.adapters.links import links_in
 from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError, ReplayMissError
@@ -41,10 +43,13 @@ class _Sent:
     route: routes.Route
     body: routes.Body
     request: Single
+    process: int
 
 
 # By their tickets. A reply may come after its session has ended, so no run holds these.
 _under_way: dict[int, _Sent] = {}
+# The process that holds each ticket, where the owner can see whether that lives.
+_clients: dict[int, int] = {}
 
 
 def begin(state: RunState, call: BeginCall) -> Outcome:
@@ -55,6 +60,7 @@ def begin(state: RunState, call: BeginCall) -> Outcome:
 
 
 def end(given: EndCall) -> None:
+    _clients.pop(given.ticket, None)
     if not (sent := _under_way.pop(given.ticket, None)):
         return
     state, request, text = sent.state, sent.request, _text(given.body or b"")
@@ -109,7 +115,7 @@ def _begin(state: RunState, call: BeginCall) -> Outcome:
     if call.caller is Caller.PROCESS_OF_MODEL:
         return _uncached(state, "from a process that a model started", warns=False)
     if state.refusal and not state.run.replay:
-        raise state.refusal
+        return refusal(state.refusal)
 
     route, match = found
     # A call that is on its way to our own proxy has that in its Host header.
@@ -124,8 +130,17 @@ def _begin(state: RunState, call: BeginCall) -> Outcome:
         entry = as_sample(model.id, entry, state.run.repeat)
     # The thread may be at work for a model, which must get a new sample and a real recheck.
     must_send = call.caller is Caller.UNKNOWN_THREAD and (entry.is_sampled or state.run.recheck)
+    _free_draws_of_dead_clients(entry.request)
     request = Single(state.run, model, entry, numbering="all", may_hit=not must_send)
-    return _outcome(_Sent(state, route, body, request))
+    return _outcome(_Sent(state, route, body, request, call.process))
+
+
+def _free_draws_of_dead_clients(request: bytes) -> None:
+    """A worker that is killed on a timeout never ends its call, and its retry needs that draw."""
+    for ticket, process in list(_clients.items()):
+        sent = _under_way.get(ticket)
+        if sent and sent.request.entry.request == request and not psutil.pid_exists(process):
+            end(EndCall(ticket, {}, b"", is_cut=True))
 
 
 def _outcome(sent: _Sent) -> Outcome:
@@ -135,6 +150,9 @@ def _outcome(sent: _Sent) -> Outcome:
         return EndOfDryRun()
     if stored is None or sent.request.is_recheck:
         _under_way[ticket := secrets.randbits(63)] = sent
+        # In a container, a client's process id may mean nothing here.
+        if psutil.pid_exists(sent.process):
+            _clients[ticket] = sent.process
         return Send(ticket)
     pieces = replies.pieces(stored["body"], stored["headers"].get("content-type", ""))
     return Reply(200, stored["headers"] | {"x-evalcache": "hit"}, pieces)
@@ -179,7 +197,7 @@ def _uncached(state: RunState, which: str, *, warns: bool = True) -> Outcome:
 def _refuse(state: RunState, error: EvalcacheError) -> Reply:
     """A script may swallow the reply, so the run notes the error too."""
     if state.refusal is None:
-        state.refusal = error
+        state.refusal = str(error)
         state.note({"error": str(error), "refused": type(error).__name__})
     return refusal(str(error))
 
