@@ -173,7 +173,7 @@ class LocalFiles:
 
 @contextlib.contextmanager
 def _locked(path: Path, timeout: float) -> Iterator[None]:
-    """With flock itself, as filelock's own work would be a quarter of a small write."""
+    """Hold a lock with flock, or with a lease where the file system has no flock."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
@@ -191,10 +191,9 @@ def _locked(path: Path, timeout: float) -> Iterator[None]:
             finally:  # Closing it would not do, if a fork has a copy.
                 fcntl.flock(file, fcntl.LOCK_UN)
             return
-    from filelock import SoftFileLease
+    from evalcache.store.lease import leased  # It imports psutil, which flock does not need.
 
-    # Its holder keeps renewing a lease, so that of a dead node runs out.
-    with SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=timeout):
+    with leased(Path(f"{path}.lease"), LEASE_SECONDS, timeout):
         yield
 
 
