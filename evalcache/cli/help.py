@@ -1,7 +1,7 @@
-"""Groups commands and options by job in --help."""
+"""These classes group commands and options by job in --help, with any supported typer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 from typer.core import TyperCommand, TyperGroup
 
@@ -45,13 +45,37 @@ class Commands(TyperGroup):
 
 
 class Command(TyperCommand):
+    """This command behaves the same with every supported typer.
+
+    An old typer sets no upper bound on click, so pip pairs it with a click that it does not know.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for parameter in self.params:
+            if parameter.metavar:
+                _fix_metavar(parameter)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        # An old typer marks a missing value with None, which click 8.3 takes for a given value.
+        for parameter in self.params:
+            if parameter.required and ctx.params.get(parameter.name) is None:
+                kind = parameter.param_type_name
+                name = parameter.metavar if kind == "argument" else parameter.opts[0]
+                ctx.fail(f"Missing {kind} '{name}'.")
+        return rest
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows, arguments = {}, {}
+        # A new click erases the help that an old typer gives an argument. The annotation has it.
+        hints = get_type_hints(self.callback, include_extras=True)
         for parameter in self.get_params(ctx):
             if parameter.param_type_name == "argument":
-                arguments[parameter.metavar] = getattr(parameter, "help", "")
+                arguments[parameter.metavar] = hints[parameter.name].__metadata__[0].help
             elif row := parameter.get_help_record(ctx):
-                rows[parameter.opts[0]] = row
+                # An old typer escapes "[default: 0]" for rich, which does not print this text.
+                rows[parameter.opts[0]] = row[0], row[1].replace("\\[", "[")
         for name, text in arguments.items():
             formatter.write_paragraph()
             with formatter.indentation():
@@ -62,6 +86,11 @@ class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (p.metavar or "" for p in self.params if p.param_type_name == "argument")
         return ["[OPTIONS]", *["--"] * (self.name == "run"), *arguments]
+
+
+def _fix_metavar(parameter: Any) -> None:
+    """Let `make_metavar` be called with or without the context that click 8.2 added to it."""
+    parameter.make_metavar = lambda *_, **__: parameter.metavar
 
 
 def _write_groups(

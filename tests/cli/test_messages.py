@@ -67,3 +67,23 @@ def test_only_long_work_shows_progress(words, seconds_for_a_step, monkeypatch):
 def test_a_killed_command_is_said_to_resume():
     done = installed("run", "--", "sh", "-c", "kill -9 $$")
     assert (done.returncode, "Run it again, and it resumes" in done.stderr) == (-9, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "missing"),
+    [
+        (["run"], "argument 'COMMAND'"),
+        (["show"], "argument 'KEY'"),
+        (["pack", "paper"], "argument 'FILE.zip'"),
+        (["leaks"], "option '--train'"),
+    ],
+)
+def test_a_missing_value_is_named(words, missing):
+    status, text = command(*words)
+    assert (status, text.splitlines()[-1]) == (2, f"Error: Missing {missing}.")
+
+
+def test_help_explains_an_argument_and_shows_a_default_plainly():
+    text = command("run", "--help")[1]
+    assert "COMMAND: Your usual command" in text
+    assert " [default: 0]" in text
