@@ -2,11 +2,18 @@
 
 import json
 import random
+from importlib.util import find_spec
+
+import pytest
 
 from evalcache.cli.leaks import DEFAULT_MODEL
 from tests.support.commands import shared
 from tests.support.corpora import found, leaks, write_rows
 from tests.support.stores import command
+
+pytestmark = pytest.mark.skipif(
+    not find_spec("sentence_transformers"), reason="needs the extra `semantic`"
+)
 
 ITEMS = [
     "A farmer has 17 sheep and buys 26 more at the market. How many sheep does he own now?",

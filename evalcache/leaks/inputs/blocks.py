@@ -63,7 +63,8 @@ class Block:
     def _parse_lines(self) -> list[Any]:
         try:
             values = _decode_lines(self.data)
-        except (ValueError, RecursionError):
+        # In an old msgspec, DecodeError is not a ValueError.
+        except (msgspec.DecodeError, ValueError, RecursionError):
             values = []
         if len(values) != _newlines(self.data) + (not self.data.endswith(b"\n")):
             # Blank lines, or two values on one. And only Python reads its own NaN and surrogates.
