@@ -11,10 +11,15 @@ WITH_inspect-ai-0.3.241 := agent-client-protocol==0.10.1 openai==2.40.0
 WITH_lm-eval-0.4.8 := transformers==4.57.1 huggingface_hub==0.36.0 tokenizers==0.22.1 \
 	datasets==3.6.0 peft==0.17.1
 
+# The oldest libraries have wheels only for the oldest Python that evalcache supports.
+OLDEST_PYTHON ?= python3.10
+OLDEST := .versions/oldest
+UV := .versions/uv/bin/uv
+
 # As after an install, or each of the many processes that tests start would compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check test test-versions test-vllm lint demo bench
+.PHONY: check test test-oldest test-versions test-vllm lint demo bench
 
 check: lint
 	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
@@ -22,6 +27,24 @@ check: lint
 
 test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# These quick tests run with each dependency at the floor that pyproject.toml declares.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -q -rfE -m "not slow" -p tests.support.no_harness \
+		$(addprefix tests/,core cli faults sharing leaks upgrade)
+
+# The first install is a constraint on the second, or pytest would raise the floors that it shares.
+$(OLDEST)/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
+	$(UV) pip install --python $(OLDEST) --resolution lowest-direct --editable '.[s3,tokens]'
+	$(UV) pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/floors.txt
+	$(UV) pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt \
+		filelock httpx hypothesis openai pytest
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .versions/uv
+	.versions/uv/bin/pip install --quiet uv
 
 # The contract suite on the oldest harnesses, and then on the newest.
 # lm-eval 0.4.8 takes no images with an API model.
