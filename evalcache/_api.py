@@ -78,13 +78,14 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._location = None if path is None else store_location(path)
+        self._made_by = os.getpid()
         self._own: tuple[Owner, Run] | None = None
         with self._run() as run:
             if self._location not in (None, run.store):  # Any trouble with it shows now.
                 run.ask(messages.CheckStore(self._location))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._location,)
+        return type(self), (self._location,), {"_made_by": self._made_by, "_own": None}
 
     def get_or_compute(
         self,
@@ -116,8 +117,8 @@ class Store:
             chunks = make_chunks(plan, LOCAL_CHUNK) if plan.pending else []
             while chunks:
                 with contextlib.ExitStack() as stack:
-                    # A script that seeds itself would give each repeat the samples of the first.
-                    if run.is_later_repeat and any(sampled[index] for index in chunks[0]):
+                    # A script that seeds itself would give the samples that are stored once more.
+                    if plan.needs_new_seeds and any(sampled[index] for index in chunks[0]):
                         stack.enter_context(fresh_stream(plan.entries[chunks[0][0]].key))
                     given = stack.enter_context(plan.calling_model([asked[i] for i in chunks[0]]))
                     reply = _as_list(compute(given))
@@ -215,7 +216,9 @@ class Store:
             reuse_across=config.reuse_across,
             repeat=repeat_in_environment(),
         )
-        return owner, owner.open(asked, is_reported=False)
+        # Copies in a pool's workers would each count draws from 0, and so share their samples.
+        is_copy = self._made_by != os.getpid()
+        return owner, owner.open(asked, is_reported=False, is_detached=is_copy)
 
 
 def _named_entries(

@@ -200,8 +200,15 @@ def _question(run: Run, call: Outgoing, at_proxy: bool) -> messages.BeginCall | 
         courier.for_owner(run, url, connection),
         who,
         os.getpid(),
-        os.getcwd(),
+        _working_folder(),
     )
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It has been deleted, so no relative path names a file.
+        return os.devnull
 
 
 def _ask(run: Run, question: messages.BeginCall) -> Any:

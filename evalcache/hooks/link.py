@@ -22,12 +22,11 @@ _IDLE_CONNECTIONS = 8
 Callback = Callable[..., Any]
 
 
-class Result(NamedTuple):
+class Outcome(NamedTuple):
     value: Any
-
-
-class Raised(NamedTuple):
-    error: BaseException
+    error: BaseException | None
+    # Whether the owner is short of file descriptors, so that no connection may lie idle.
+    is_crowded: bool
 
 
 class CallBack(NamedTuple):
@@ -93,11 +92,11 @@ class Link:
         except BaseException:  # After Ctrl-C, the next question would get this one's reply.
             channel.close()
             raise
-        if len(self._idle) < _IDLE_CONNECTIONS:
+        if len(self._idle) < _IDLE_CONNECTIONS and not outcome.is_crowded:
             self._idle.append(channel)
         else:
             channel.close()
-        if isinstance(outcome, Raised):
+        if outcome.error:
             raise outcome.error
         return outcome.value
 
@@ -129,14 +128,14 @@ class Link:
         )
 
 
-def _converse(channel: Channel, question: Any, callback: Callback | None) -> Result | Raised:
+def _converse(channel: Channel, question: Any, callback: Callback | None) -> Outcome:
     try:
         channel.send(question)
     except OSError as error:
         raise NotDelivered from error
     while True:
         try:
-            frame: Result | Raised | CallBack = channel.receive()
+            frame: Outcome | CallBack = channel.receive()
         except ConnectionError as error:
             raise NoReply from error
         if not isinstance(frame, CallBack):

@@ -68,7 +68,8 @@ class Ending(NamedTuple):
 class WhichRun(Message["Run | None"]):
     """Ask which run a process belongs to now, given the one in which it was started."""
 
-    # The process that started it, if it is a worker of the multiprocessing module.
+    process: int
+    # The process whose pool it works in, if it does.
     worker_of: int | None
 
 

@@ -14,6 +14,7 @@ from evalcache.hooks import messages, start
 from evalcache.hooks.run import Run, from_json
 
 _BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+_POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process", "loky.process_executor")
 
 # The runs that this process has begun and not ended, and whether the main thread began each.
 _open: dict[Run, bool] = {}
@@ -59,14 +60,22 @@ def _of_parent() -> Run | None:
     if not (settings := settings or start.inherited_settings):
         return None
     started_in = from_json(settings)
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    parent = multiprocessing and multiprocessing.parent_process()
-    if not (parent or started_in.is_session):
-        return started_in
+    if not started_in.is_session and os.getppid() == started_in.opened_by:
+        return started_in  # No process stands between this one and `evalcache run`.
     try:
-        return started_in.ask(messages.WhichRun(parent.pid if parent else None))
+        return started_in.ask(messages.WhichRun(os.getpid(), _pool_s_process()))
     except NoOwnerError:  # The next message says so, where it matters.
         return started_in
+
+
+def _pool_s_process() -> int | None:
+    """Return the process whose pool this one works in. Such a worker does only what it is told."""
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    if not (multiprocessing and (parent := multiprocessing.parent_process())):
+        return None
+    main_loop = getattr(multiprocessing.current_process(), "_target", None)
+    is_worker = getattr(main_loop, "__module__", "").endswith(_POOL_MODULES)
+    return int(parent.pid) if is_worker else None
 
 
 @contextlib.contextmanager

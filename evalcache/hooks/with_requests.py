@@ -80,7 +80,10 @@ class _Watched:
         setattr(self._raw, name, value)
 
     def __iter__(self) -> Any:
-        return iter(self._raw)
+        with self._exchange:
+            for line in self._raw:
+                yield self._exchange.passing(line)
+        self._exchange.end(is_cut=False)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
         vars(self)["_parts"] = parts = self._raw.stream(*args, **kwargs)

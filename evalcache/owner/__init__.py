@@ -1,7 +1,7 @@
 """The owner of a run: the one process that holds its store, draws, budget and report.
 
-- `owner` knows the open runs, and `server` lets other processes reach it. `dispatch` sends each
-  message to the function that answers it.
+- `owner` knows the open runs, and `membership` which of them a process belongs to. `server` lets
+  other processes reach it, and `dispatch` gives each message to the function that answers it.
 - `state` is all that one run keeps. Its `ledger` holds the counts, and `draws` numbers samples.
 - `lookup` is the one path between requests and stores. It reads through `cache`, which may be
   `borrowing` from another model, and writes through `writer`. `reasons` explains the misses.

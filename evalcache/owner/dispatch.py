@@ -91,6 +91,8 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
 def _use_courier(process: int, callback: Callback | None) -> None:
     """Send questions to servers through a process, for as long as it lives."""
     assert callback
+    if isinstance(callback, RemoteCallback) and callback.is_crowded():
+        return  # Each courier holds a connection for good, and would shut other messages out.
     couriers[process] = lambda question: callback(question) or Fetched(None)
     callback(None)  # The process waits for this before it names itself as a courier.
     if isinstance(callback, RemoteCallback):

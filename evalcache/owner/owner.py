@@ -1,4 +1,4 @@
-"""The owner: the runs and sessions that are open, and which of them each process belongs to."""
+"""The owner, which opens and keeps the runs and sessions of a process and its children."""
 
 import atexit
 import dataclasses
@@ -18,8 +18,8 @@ from evalcache.errors import EvalcacheError
 from evalcache.hooks import messages, start
 from evalcache.hooks.link import Callback
 from evalcache.hooks.run import Run, owners_here
-from evalcache.hooks.sessions import latest_of
 from evalcache.owner.draws import Draws
+from evalcache.owner.membership import which_run
 from evalcache.owner.server import Server
 from evalcache.owner.state import RunState
 from evalcache.store.layout import DIGESTS
@@ -45,8 +45,16 @@ class Owner:
         **kind: bool,
     ) -> Run:
         """Begin a run. `kind` holds options of its `RunState`."""
+        options = _within(parent.run, asked) if parent else asked
+        if options.replay and options.off:
+            raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
         if parent:
             parent.flush()
+            if parent.run.is_later_repeat and options.repeat != parent.run.repeat:
+                parent.warn(
+                    f"A session names its own repeat, so --repeat {parent.run.repeat} does not "
+                    "give it new samples."
+                )
         state = self._new_state(asked, packs, parent, **kind)
         self._open.append(state.run)
         return state.run
@@ -67,7 +75,7 @@ class Owner:
     def answer(self, run_id: str, message: Any, callback: Callback | None) -> Any:
         match message:
             case messages.WhichRun():
-                return self._which_run(self._known[run_id], message.worker_of)
+                return which_run(self._open[:], self._known[run_id], message)
             case messages.Open():
                 return self.open(message.run, message.replayed_packs, self.state(run_id))
             case messages.WithoutCache():
@@ -116,8 +124,6 @@ class Owner:
         **kind: bool,
     ) -> RunState:
         run = _within(parent.run, asked) if parent else asked
-        if run.replay and run.off:
-            raise EvalcacheError("--replay needs the cache that --off turns off. Give one of them.")
         home = user_cache_dir("evalcache") if "://" in run.store else run.store
         run = dataclasses.replace(
             run,
@@ -143,30 +149,6 @@ class Owner:
             asked = Run(state.run.store, off=True, is_session=True)
             state.twin_without_cache = self._new_state(asked, (), state).run
         return state.twin_without_cache
-
-    def _which_run(self, started_in: Run, worker_of: int | None) -> Run | None:
-        """A pool's worker follows the sessions of its parent, as a thread does."""
-        open_runs = self._open[:]
-        if of_parent := [run for run in open_runs if run.opened_by == worker_of]:
-            return latest_of(of_parent)
-        if started_in in open_runs:
-            return started_in
-        candidates = [
-            run
-            for run in open_runs
-            if run.opened_by == started_in.opened_by or run.id in started_in.enclosing
-        ]
-        if not candidates:
-            return None
-        # This process may still work with the model of its own session, or with the new one.
-        latest = latest_of(candidates)
-        if latest.replay or latest.model_version == started_in.model_version:
-            return latest
-        latest.warn(
-            "A process has outlived the session that started it, and the model version has changed "
-            "since, so its calls are not cached. Start it inside the session that it works for."
-        )
-        return latest.ask(messages.WithoutCache())
 
 
 _DETACHED = {"is_reported": False, "is_detached": True}
@@ -202,8 +184,10 @@ def _draws_for(asked: Run, parent: RunState | None) -> Draws:
     """A session shares its run's counter, unless it only looks at what is stored."""
     if not parent:
         return Draws()
-    if asked.replay:
-        return Draws(parent.draws.moved)
+    if asked.replay and not parent.run.replay:
+        replays = parent.shared.draws_of_replays
+        replays.moved |= parent.draws.moved
+        return replays
     return parent.draws.copy() if asked.dry_run else parent.draws
 
 

@@ -17,6 +17,8 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
     versions |= {
         name: version for event in events for name, version in event.get("versions", {}).items()
     }
+    # A script may have opened other stores, in which a pack must look for its answers too.
+    stores = {event["store"] for event in events if "store" in event}
     checkpoints: dict[str, list[Any]] = {}
     for checkpoint in (event["checkpoint"] for event in events if "checkpoint" in event):
         if checkpoint not in (known := checkpoints.setdefault(checkpoint["name"], [])):
@@ -32,7 +34,7 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
             "repeat": run.repeat,
         },
         "versions": versions,
-        "sources": list(close.sources),
+        "sources": [*close.sources, *sorted(stores - {run.store, *close.sources})],
         "earlier_receipts": sorted({event["stamped"] for event in events if event.get("stamped")}),
         "servers": dict(event["server_note"] for event in events if "server_note" in event),
         "checkpoints": [each for known in checkpoints.values() for each in known],

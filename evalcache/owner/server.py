@@ -4,8 +4,10 @@ import contextlib
 import multiprocessing.util
 import os
 import pickle
+import resource
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -15,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.errors import EvalcacheError
-from evalcache.hooks.link import GREETING, CallBack, Callback, Channel, Raised, Result
+from evalcache.hooks.link import GREETING, CallBack, Callback, Channel, Outcome
 
 # macOS allows a socket's path 104 bytes, and our own part of it takes 25.
 _LONGEST_TEMPORARY_FOLDER = 75
 _CLOSING_SECONDS = 30
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.005
 
 Answer = Callable[[str, Any, Callback | None], Any]
 
@@ -48,6 +50,8 @@ class Server:
         self._threads: dict[Channel, threading.Thread] = {}
         self._starting = threading.Lock()
         self._is_closed = False
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_files = sys.maxsize if limit == resource.RLIM_INFINITY else limit
         # Unlike atexit, this also runs in a pool's worker, and does not run in a fork.
         multiprocessing.util.Finalize(None, self.close, exitpriority=-1)
         os.register_at_fork(after_in_child=self._close_in_fork)
@@ -73,6 +77,9 @@ class Server:
 
     def _accept(self, answer: Answer) -> None:
         while not self._is_closed:
+            if len(self._threads) >= self._most_files // 2:  # The rest are for the store.
+                time.sleep(_PAUSE_SECONDS)
+                continue
             try:
                 channel = Channel(self._listener.accept()[0])
             except OSError:  # With too many files open, the client waits until some are closed.
@@ -89,15 +96,25 @@ class Server:
                 channel.close()
 
     def _serve(self, channel: Channel, answer: Answer) -> None:
-        callback = RemoteCallback(channel)
+        callback = RemoteCallback(channel, self._is_crowded)
         try:
             with contextlib.suppress(OSError):
                 if channel.greet() == GREETING:
                     while True:
-                        channel.send(_outcome(channel.receive_bytes(), answer, callback))
+                        value, error = _result(channel.receive_bytes(), answer, callback)
+                        channel.send(Outcome(value, error, self._is_crowded()))
         finally:
             del self._threads[channel]
             channel.close()
+
+    def _is_crowded(self) -> bool:
+        """Whether connections take a quarter of the files that this process may open at most."""
+        if len(self._threads) >= self._most_files // 4:
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with contextlib.suppress(ValueError, OSError):  # The limit can go no higher.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (2 * self._most_files, hard))
+                self._most_files *= 2
+        return len(self._threads) >= self._most_files // 4
 
     def _close_in_fork(self) -> None:
         """If a fork kept the socket open, a killed owner's children would wait for it for ever."""
@@ -110,8 +127,8 @@ class Server:
 class RemoteCallback:
     """Calls the function that the process at the other end has sent along with its message."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, is_crowded: Callable[[], bool]) -> None:
+        self._channel, self.is_crowded = channel, is_crowded
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -129,12 +146,12 @@ class RemoteCallback:
                     pass
 
 
-def _outcome(frame: bytes, answer: Answer, callback: Callback) -> Result | Raised:
+def _result(frame: bytes, answer: Answer, callback: Callback) -> tuple[Any, Exception | None]:
     try:
         run_id, message = pickle.loads(frame)
-        return Result(answer(run_id, message, callback))
+        return answer(run_id, message, callback), None
     except EvalcacheError as error:
-        return Raised(error)
+        return None, error
     except Exception as error:  # The asker must not wait for ever, and may lack the error's class.
         traceback.print_exc()
-        return Raised(EvalcacheError(f"The run's owner failed: {error!r}"))
+        return None, EvalcacheError(f"The run's owner failed: {error!r}")

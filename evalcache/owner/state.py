@@ -41,6 +41,8 @@ class Shared:
     models_met: defaultdict[str, set[str]] = dataclasses.field(
         default_factory=lambda: defaultdict(set)
     )
+    # Sessions that replay may use the samples that the run has used, but not each other's.
+    draws_of_replays: Draws = dataclasses.field(default_factory=Draws)
     # The errors that have been printed.
     told: set[str] = dataclasses.field(default_factory=set)
     # The run and the sessions that are open.
@@ -103,6 +105,7 @@ class RunState:
             from evalcache.owner.cache import Cache
 
             self._caches.setdefault(location, Cache(self, location))
+            self.note({"store": location})
         return self._caches[location]
 
     def watch(self, server: Server) -> ServerWatch:

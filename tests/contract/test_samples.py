@@ -1,11 +1,14 @@
 """What every adapter owes a sampled request, and an API's replies as they arrive."""
 
 import itertools
+import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,9 +55,14 @@ def test_only_sampled_requests_differ_between_repeats(client, api_server):
 
 @pytest.mark.parametrize("client", HARNESSES)
 def test_a_seeded_local_model_does_not_repeat_itself(client, tiny_checkpoint):
+    shutil.copytree(tiny_checkpoint, checkpoint := Path("sampling").absolute())
+    # lighteval leaves it to the checkpoint whether a temperature has any effect.
+    settings = checkpoint / "generation_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_sample": True}))
+
     def sample(**options):
         torch.manual_seed(1)
-        return texts(run_with(client, Job(tiny_checkpoint, temperature=5.0), **options))
+        return texts(run_with(client, Job(checkpoint, temperature=5.0), **options))
 
     with evalcache.session():
         first, second = sample(), sample()

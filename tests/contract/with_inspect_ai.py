@@ -15,7 +15,11 @@ def content(job, question):
 
 def run(job):
     if job.is_local:
-        arguments = {"model_path": str(job.model), "device": "cpu", "do_sample": False}
+        arguments = {
+            "model_path": str(job.model),
+            "device": "cpu",
+            "do_sample": job.temperature > 0,
+        }
         model = get_model("hf/local", memoize=False, **arguments)
     else:
         model = inspect_runs.chat_api(job.model, job.model_name, job.api_key)

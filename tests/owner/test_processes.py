@@ -80,7 +80,7 @@ def test_another_process_that_outlives_its_session_is_not_taken_for_the_next_mod
     with child:
         with evalcache.session(model_version="step2") as session:
             assert (tell("second"), answer_as("own")) == ("second", "own")
-        assert "outlived the session" in session.report["warnings"][0]
+        assert "another model version" in session.report["warnings"][0]
         with evalcache.session(model_version="step1"):
             assert tell("third") == "first"
 
@@ -193,8 +193,8 @@ def test_a_process_that_cannot_reach_its_owner_copies_no_sample_and_spends_under
 
 def test_a_background_process_goes_on_by_itself_when_the_command_has_ended(api_server):
     Path("script.py").write_text(
-        f"{HERE}ask({api_server.url!r}, 'early'); Path('asked').touch()\n"
-        "while os.path.exists(current().address): time.sleep(0.02)\n"
+        f"{HERE}ask({api_server.url!r}, 'early'); at = current().address; Path('asked').touch()\n"
+        "while os.path.exists(at): time.sleep(0.02)\n"
         f"print(ask({api_server.url!r}, 'late'))"
     )
     words = f"{sys.executable} script.py & until [ -e asked ]; do sleep 0.1; done"
@@ -314,7 +314,64 @@ def test_a_thread_that_outlives_the_main_thread_is_cached(api_server):
         async def ask():
             async with httpx.AsyncClient() as client:
                 body = dict(model="m", messages=[dict(role="user", content="q")])
-                print((await client.post("{api_server.url}/chat/completions", json=body)).status_code)
-        threading.Thread(target=lambda: (threading.main_thread().join(), asyncio.run(ask()))).start()
+                await client.post("{api_server.url}/chat/completions", json=body)
+        def later():
+            threading.main_thread().join()
+            asyncio.run(ask())
+        threading.Thread(target=later).start()
     """
     assert [counts(run_ok(sys.executable, "-c", script)) for _ in "12"] == [(0, 1), (1, 0)]
+
+
+def answer_when_told(pipe):
+    pipe.send(answer_as(pipe.recv()))
+
+
+def test_a_process_that_is_in_no_pool_does_not_answer_for_the_next_model():
+    ours, theirs = multiprocessing.Pipe()
+    with evalcache.session(model_version="step1"):
+        multiprocessing.get_context("fork").Process(target=answer_when_told, args=[theirs]).start()
+    with evalcache.session(model_version="step2"):
+        ours.send("of step 1")
+        assert (ours.recv(), answer_as("of step 2")) == ("of step 1", "of step 2")
+
+
+def answer_in_a_subprocess(text):
+    done = subprocess.run([sys.executable, "-c", f"{HERE}print(answer_as({text!r}))"], stdout=-1)
+    return done.stdout.decode().strip()
+
+
+def sweep_with_subprocesses():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        for version, replay in (("step1", False), ("step2", False), (None, True)):
+            with evalcache.session(model_version=version, replay=replay):
+                print(repr(pool.apply(answer_in_a_subprocess, [version or "paid"])))
+
+
+def test_a_worker_s_own_child_gets_no_other_model_s_answer_and_is_held_to_a_replay():
+    done = cli("run", sys.executable, "-c", f"{HERE}sweep_with_subprocesses()")
+    assert done.stdout.split() == ["'step1'", "'step2'", "''"]
+
+
+def ask_from_many_threads(url, worker):
+    with ThreadPoolExecutor(12) as pool:
+        return list(pool.map(lambda number: ask(url, f"{worker} {number}"), range(24)))
+
+
+def test_more_askers_than_the_owner_has_file_descriptors_all_get_through(api_server):
+    jobs = f"[({api_server.url!r}, n) for n in range(12)]"
+    pool = "multiprocessing.get_context('fork').Pool(12)"
+    Path("script.py").write_text(f"{HERE}{pool}.starmap(ask_from_many_threads, {jobs})")
+    done = execute("sh", "-c", "ulimit -n 80; evalcache run --report report.json python script.py")
+    report = json.loads(Path("report.json").read_text())
+    assert (done.returncode, report["stored"], report["warnings"]) == (0, 288, [])
+
+
+def test_a_stream_that_is_read_raw_from_a_deleted_folder_is_stored(server):
+    body = {"model": "m", "messages": [{"role": "user", "content": "q"}], "stream": True}
+    with evalcache.session() as session:
+        Path("gone").mkdir()
+        os.chdir("gone")
+        Path.cwd().rmdir()
+        assert list(requests.post(f"{server.url}/chat/completions", json=body, stream=True).raw)
+    assert session.report["stored"] == 1

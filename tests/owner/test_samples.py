@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import multiprocessing
 import random
 import sys
 import threading
@@ -87,11 +88,11 @@ def test_a_named_draw_keeps_its_meaning_and_is_not_handed_out_again():
     assert roll(draw=10**15) == roll(draw=10**15)
 
 
-def test_sessions_inside_a_run_share_its_counter_but_a_replay_starts_afresh():
+def test_sessions_inside_a_run_share_its_counter_but_its_replays_have_their_own():
     with evalcache.session():
         first, second = in_session(roll)[0], in_session(roll)[0]
         assert first != second
-        assert in_session(lambda: [roll(), roll()], replay=True)[0] == [first, second]
+        assert [in_session(roll, replay=True)[0] for _ in range(2)] == [first, second]
         assert counts(in_session(roll)[1]) == (0, 1)
 
 
@@ -206,7 +207,8 @@ def test_jobs_that_start_together_stay_independent_and_each_can_be_replayed(api_
     assert (as_json("verify")["rows"], as_json("verify")["findings"]) == (15, [])
     for answers, report in jobs:
         assert (report["stored"], report["warnings"]) == (5, [])
-        assert store_command("pack", report["run"], file := f"{report['run']}.zip")[0] == 0
+        file = f"{report['run']}.zip"
+        assert store_command("pack", report["run"], file)[0] == 0
         for store in ("store", "empty"):
             options = {"store": store, "sources": [file], "replay": True}
             again, replayed = in_session(lambda: [one() for _ in range(5)], **options)
@@ -235,3 +237,29 @@ def test_a_row_from_a_clock_that_is_far_ahead_still_hits(monkeypatch):
         patch.setattr(time, "time", lambda now=time.time: now() + 86_400)
         sample = roll()
     assert in_session(roll)[0] == sample
+
+
+def test_a_seeded_script_that_asks_for_more_gets_no_copies():
+    def rolls(number):
+        random.seed(0)
+        return in_session(lambda: [roll() for _ in range(number)])[0]
+
+    three, six = rolls(3), rolls(6)
+    assert (six[:3], len(set(six))) == (three, 6)
+
+
+def test_copies_of_a_store_in_a_pool_outside_any_run_share_no_sample():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert len(set(pool.map(roll, [Store()] * 6, chunksize=1))) == 6
+
+
+def test_a_session_that_overrides_the_run_s_repeat_is_pointed_out():
+    with evalcache.session(repeat=3) as outer:
+        assert in_session(roll, repeat=1)[1]["repeat"] == 1
+        assert in_session(roll)[1]["repeat"] == 3
+    assert "--repeat 3 does not give" in outer.report["warnings"][0]
+
+
+def test_a_run_that_used_a_second_store_can_be_packed():
+    report = in_session(lambda: roll(Store("second")))[1]
+    assert store_command("pack", report["run"], "run.zip")[0] == 0

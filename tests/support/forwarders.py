@@ -11,7 +11,9 @@ REVERSE_PROXY = """
 const http = require("http");
 const server = http.createServer((request, response) => {
   const { url: path, method, headers } = request;
-  const onward = http.request({ host: "127.0.0.1", port: process.argv[1], path, method, headers });
+  // A pooled connection may be one that the server has just closed.
+  const to = { host: "127.0.0.1", port: process.argv[1], agent: false };
+  const onward = http.request({ ...to, path, method, headers });
   onward.on("response", (reply) => reply.pipe(response.writeHead(reply.statusCode, reply.headers)));
   request.pipe(onward);
 });
