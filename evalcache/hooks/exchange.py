@@ -9,23 +9,21 @@ An error inside `with exchange:` ends it too. The stubs know nothing of routes o
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import hashlib
-import json
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from evalcache.errors import EvalcacheError, NoOwnerError
+from evalcache.errors import EvalcacheError
 from evalcache.hooks import courier, messages
+from evalcache.hooks.asking import InThread, ask_owner, ask_owner_async, refusal
 from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
 from evalcache.hooks.run import Run
-from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 
 LARGEST_BODY = 64 << 20
@@ -33,11 +31,6 @@ LARGEST_BODY = 64 << 20
 SEEN = "x-evalcache-seen"
 _KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
 _LARGEST_OTHER_BODY = 1 << 20
-# An event loop waits this long for the owner, which is enough for a hit. Then a thread takes over.
-_MOMENT_SECONDS = 0.002
-
-# Runs a function in a thread, in the way of the program's event loop.
-InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 class Outgoing(NamedTuple):
@@ -118,7 +111,7 @@ def _kind_of_route(run: Run, url: str) -> str:
 
 def begin(run: Run, call: Outgoing, *, at_proxy: bool = False) -> Exchange:
     question = _question(run, call, at_proxy)
-    outcome = _ask(run, question) if question else messages.Pass()
+    outcome = ask_owner(run, question) if question else messages.Pass()
     if isinstance(outcome, messages.EndOfDryRun):
         end_process(DryRunEnded(0), sends_sigterm=run.command_line)
     return _exchange(run, call, outcome)
@@ -130,18 +123,7 @@ async def begin_async(
     """Do as `begin`, but let the event loop go on while the store or a server is slow."""
     if not (question := _question(run, call, at_proxy)):
         return Exchange()
-    try:
-        asking = _askers().ask_in_turn(run, question)
-    except RuntimeError:  # Once the main thread has ended, no executor takes any more work.
-        return begin(run, call, at_proxy=at_proxy)
-    try:
-        try:
-            outcome = asking.result(_MOMENT_SECONDS)
-        except concurrent.futures.TimeoutError:
-            outcome = await in_thread(asking.result)
-    except BaseException:  # The task was cancelled, so whoever asks next must get its draw.
-        asking.add_done_callback(functools.partial(_abandon, run))
-        raise
+    outcome = await ask_owner_async(run, question, in_thread)
     if isinstance(outcome, messages.EndOfDryRun):
         stop = functools.partial(end_process, DryRunEnded(0), sends_sigterm=run.command_line)
         if threading.current_thread() is threading.main_thread():
@@ -149,36 +131,6 @@ async def begin_async(
         else:
             await in_thread(stop)
     return _exchange(run, call, outcome)
-
-
-class _Askers:
-    """The threads that wait for the owner on behalf of event loops."""
-
-    def __init__(self) -> None:
-        self._threads = concurrent.futures.ThreadPoolExecutor(32, "evalcache")
-        self._latest: dict[tuple[str, bytes | None], concurrent.futures.Future[Any]] = {}
-
-    def ask_in_turn(self, run: Run, question: messages.BeginCall) -> concurrent.futures.Future[Any]:
-        """Identical calls wait for each other, so that tasks get draws in the order of asking."""
-        name = question.url, question.content
-        earlier = self._latest.get(name)
-
-        def ask() -> Any:
-            if earlier:
-                earlier.exception()
-            return _ask(run, question)
-
-        def forget(done: object) -> None:
-            if self._latest.get(name) is done:
-                self._latest.pop(name, None)
-
-        asking = self._latest[name] = self._threads.submit(ask)
-        asking.add_done_callback(forget)
-        return asking
-
-
-_askers = functools.cache(_Askers)
-os.register_at_fork(after_in_child=_askers.cache_clear)
 
 
 def _question(run: Run, call: Outgoing, at_proxy: bool) -> messages.BeginCall | None:
@@ -211,25 +163,6 @@ def _working_folder() -> str:
         return os.devnull
 
 
-def _ask(run: Run, question: messages.BeginCall) -> Any:
-    try:
-        outcome = run.ask(question)
-        if not isinstance(outcome, messages.Pass):
-            run.note_versions()
-    except NoOwnerError as error:
-        if not run.guard:
-            _say_once(f"WARNING: {error} Its calls are sent, and not cached.")
-            return messages.Pass()
-        _say_once(f"ERROR: {error} Under {run.guard}, it refuses every POST.")
-        return refusal(str(error))
-    except EvalcacheError as error:
-        return refusal(str(error))
-    return outcome
-
-
-_say_once = functools.cache(say)
-
-
 def _exchange(run: Run, call: Outgoing, outcome: Any) -> Exchange:
     if isinstance(outcome, messages.Send):
         if "accept-encoding" not in call.headers.get(
@@ -240,18 +173,6 @@ def _exchange(run: Run, call: Outgoing, outcome: Any) -> Exchange:
     if isinstance(outcome, messages.EndOfDryRun):
         return Exchange(reply=refusal(DRY_RUN))
     return Exchange(reply=outcome if isinstance(outcome, Reply) else None)
-
-
-def _abandon(run: Run, asking: concurrent.futures.Future[Any]) -> None:
-    if not asking.exception() and isinstance(outcome := asking.result(), messages.Send):
-        Exchange(run, outcome.ticket).end()
-
-
-def refusal(text: str) -> Reply:
-    """Return an error as an API would send it. A client would retry an exception of ours."""
-    details = {"message": f"evalcache: {text}", "type": "invalid_request_error", "code": 400}
-    headers = {"content-type": "application/json", "x-should-retry": "false"}
-    return Reply(400, headers, [json.dumps({"type": "error", "error": details}).encode()])
 
 
 @contextlib.contextmanager

@@ -6,10 +6,12 @@ a pickle. Only the user can open the socket, so both sides trust what they read.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
+import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from evalcache import __version__
@@ -41,6 +43,14 @@ class NoReply(Exception):
     """The owner went away after it may have got the message."""
 
 
+class NotYet(Exception):
+    """The reply takes longer than the asker can wait."""
+
+    def __init__(self, finish: Callable[[], Any] | None) -> None:
+        # This waits for the reply. It is None if the message has not been sent.
+        self.finish = finish
+
+
 class Channel:
     """One end of a connection, which sends and receives whole frames."""
 
@@ -57,6 +67,11 @@ class Channel:
     def send(self, value: Any) -> None:
         data = pickle.dumps(value, protocol=5)
         self.socket.sendall(len(data).to_bytes(8, "big") + data)
+
+    def is_readable(self, seconds: float) -> bool:
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        return bool(waiting.poll(seconds * 1000))
 
     def receive(self) -> Any:
         return pickle.loads(self.receive_bytes())
@@ -85,20 +100,30 @@ class Link:
         self._address = address
         self._idle: list[Channel] = []
 
-    def ask(self, question: Any, callback: Callback | None) -> Any:
+    def ask(self, question: Any, callback: Callback | None, patience: float | None = None) -> Any:
+        """Return the owner's reply. With `patience`, raise NotYet rather than wait any longer."""
+        if patience and not self._idle:
+            raise NotYet(None)  # A new connection may have to wait for an owner that is loading.
         channel = self._take()
-        try:
-            outcome = _converse(channel, question, callback)
-        except BaseException:  # After Ctrl-C, the next question would get this one's reply.
-            channel.close()
-            raise
-        if len(self._idle) < _IDLE_CONNECTIONS and not outcome.is_crowded:
+        with _closed_on_error(channel, NotDelivered):
+            channel.send(question)
+            is_late = patience and not channel.is_readable(patience)
+        if is_late:
+            raise NotYet(lambda: self._receive(channel, callback))
+        return self._receive(channel, callback)
+
+    def _receive(self, channel: Channel, callback: Callback | None) -> Any:
+        with _closed_on_error(channel, NoReply):
+            while isinstance(frame := channel.receive(), CallBack):
+                channel.send(callback(*frame.arguments) if callback else None)
+        value, error, is_crowded = frame
+        if len(self._idle) < _IDLE_CONNECTIONS and not is_crowded:
             self._idle.append(channel)
         else:
             channel.close()
-        if outcome.error:
-            raise outcome.error
-        return outcome.value
+        if error:
+            raise error
+        return value
 
     def forget_connections(self) -> None:
         """Let go of those that a fork has copied, as the parent still uses them."""
@@ -128,20 +153,12 @@ class Link:
         )
 
 
-def _converse(channel: Channel, question: Any, callback: Callback | None) -> Outcome:
+@contextlib.contextmanager
+def _closed_on_error(channel: Channel, if_owner_is_gone: type[Exception]) -> Iterator[None]:
     try:
-        channel.send(question)
-    except OSError as error:
-        raise NotDelivered from error
-    while True:
-        try:
-            frame: Outcome | CallBack = channel.receive()
-        except ConnectionError as error:
-            raise NoReply from error
-        if not isinstance(frame, CallBack):
-            return frame
-        value = callback(*frame.arguments) if callback else None
-        try:
-            channel.send(value)
-        except OSError as error:
-            raise NoReply from error
+        yield
+    except BaseException as error:  # After Ctrl-C, the next question would get this one's reply.
+        channel.close()
+        if isinstance(error, ConnectionError):
+            raise if_owner_is_gone from error
+        raise

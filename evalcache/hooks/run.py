@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from evalcache.errors import EvalcacheError, NoOwnerError
 from evalcache.hooks import messages, start
-from evalcache.hooks.link import Callback, Link, NoReply, NotDelivered
+from evalcache.hooks.link import Callback, Link, NoReply, NotDelivered, NotYet
 from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import end_process
 
@@ -110,13 +110,25 @@ class Run:
             url = url.replace(own, upstream)
         return url
 
-    def ask(self, message: messages.Message[R], callback: Callback | None = None) -> R:
-        """Send a message to the run's owner, and return its reply or raise its error."""
-        if owner := owners_here.get(self.address):
+    def ask(
+        self,
+        message: messages.Message[R],
+        callback: Callback | None = None,
+        *,
+        patience: float | None = None,
+    ) -> R:
+        """Send a message to the run's owner, and return its reply or raise its error.
+
+        With `patience`, raise NotYet rather than wait longer than that many seconds.
+        """
+        owner = owners_here.get(self.address)
+        if patience and (owner or self.address in _unreachable):
+            raise NotYet(None)  # A plain call could not be left once it had begun.
+        if owner:
             return cast("R", owner.answer(self.id, message, callback))
         if self.address not in _unreachable:
             try:
-                return cast("R", _ask_over_socket(self, message, callback))
+                return cast("R", _ask_over_socket(self, message, callback, patience))
             except (NotDelivered, NoReply) as error:
                 _stop_if_owner_was_killed(self)
                 _unreachable.add(self.address)
@@ -124,7 +136,7 @@ class Run:
                     raise NoOwnerError("The run ended while this process was using it.") from None
         with _detaching:
             detached = _detached(self.as_json)
-        return detached.ask(message, callback)
+        return detached.ask(message, callback, patience=patience)
 
     def warn(self, text: str, *, in_summary: bool = True) -> None:
         self.ask(messages.Warn(text, in_summary))
@@ -158,14 +170,16 @@ def from_json(text: str) -> Run:
     return Run(**json.loads(text))
 
 
-def _ask_over_socket(run: Run, message: messages.Message[Any], callback: Callback | None) -> Any:
+def _ask_over_socket(
+    run: Run, message: messages.Message[Any], callback: Callback | None, patience: float | None
+) -> Any:
     if run.address not in _links:
         if not _is_socket_there(run):
             raise NotDelivered
         _links.setdefault(run.address, Link(run.address))
     if message.brings_answers:
         _answered[run.address] = run
-    return _links[run.address].ask((run.id, message), callback)
+    return _links[run.address].ask((run.id, message), callback, patience)
 
 
 def _is_socket_there(run: Run) -> bool:

@@ -2,14 +2,21 @@
 
 import contextlib
 import gc
-import time
 from unittest import mock
 
 from lm_eval.api.model import LM
 from lm_eval.api.task import ConfigurableTask
 
 import evalcache
-from tests.benchmarks.measuring import ROWS, in_new_process, prompts, timed, versus
+from tests.benchmarks.measuring import (
+    ROWS,
+    UNDER_RUN,
+    cpu_time,
+    in_new_process,
+    prompts,
+    timed,
+    versus,
+)
 from tests.support.lm_eval_runs import simple_evaluate, task
 
 
@@ -30,10 +37,10 @@ def measure(store):
     def build_all_requests(self, **options):
         build(self, **options)
         gc.collect()
-        marks.append(time.process_time())
+        marks.append(cpu_time())
 
     def apply_filters(self):
-        marks.append(time.process_time())
+        marks.append(cpu_time())
         return apply(self)
 
     marking = {"build_all_requests": build_all_requests, "apply_filters": apply_filters}
@@ -49,5 +56,6 @@ def measure(store):
 
 def run():
     for name in ("Cold", "Warm"):
-        theirs, mine = (in_new_process(measure, store) for store in (None, "lm-eval-store"))
+        theirs = in_new_process(measure, None)
+        mine = in_new_process(measure, "lm-eval-store", prefix=UNDER_RUN)
         yield f"{name} lm-eval run, CPU", versus(mine, theirs, "`--use_cache`")

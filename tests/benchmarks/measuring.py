@@ -12,11 +12,14 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import evalcache
-from tests.support.commands import execute
+from evalcache.hooks import start as hooks
+from tests.support.commands import EVALCACHE, execute
 
 ROWS = 14_000
+UNDER_RUN = (EVALCACHE, "run", "--")
 _rng = random.Random(0)
 _WORDS = [
     "".join(_rng.choices(string.ascii_lowercase, k=_rng.randint(2, 9))) for _ in range(30_000)
@@ -37,7 +40,17 @@ def response_fields(tokens):
     return {"input_tokens": tokens.tolist(), "text": [" A"], "output_tokens": [[317]]}
 
 
-def timed(work, clock=time.process_time):
+def cpu_time():
+    """That of this process, and of its run's owner if that is another."""
+    owner = (run := _started_in()) and psutil.Process(run["opened_by"]).cpu_times()
+    return time.process_time() + (owner.user + owner.system if owner else 0)
+
+
+def _started_in():
+    return hooks.inherited_settings and json.loads(hooks.inherited_settings)
+
+
+def timed(work, clock=cpu_time):
     gc.collect()
     bytearray(1 << 16)  # malloc tidies up earlier frees at its next large request.
     with contextlib.redirect_stderr(io.StringIO()):
@@ -65,7 +78,7 @@ def in_new_process(function, *arguments, prefix=()):
     return json.loads(Path("result.json").read_text())
 
 
-def timed_in_session(prepare, store, clock=time.process_time):
+def timed_in_session(prepare, store, clock=cpu_time):
     """The time of the work that `prepare` returns, and of the session's start and end."""
     with contextlib.ExitStack() as stack:
         seconds = 0

@@ -10,6 +10,7 @@ from lighteval.utils.cache_management import SampleCache, cached
 from tests.benchmarks.floors import run_of_a_harness
 from tests.benchmarks.measuring import (
     ROWS,
+    UNDER_RUN,
     in_new_process,
     prompts,
     response_fields,
@@ -63,7 +64,8 @@ def run():
         (f"Add {ADDED} rows to {ROWS:,}, CPU", ROWS, None, 25),
     ]
     for name, start, stop, target in steps:
-        theirs, mine = (in_new_process(measure, store, start, stop) for store in (None, "pipeline"))
+        theirs = in_new_process(measure, None, start, stop)
+        mine = in_new_process(measure, "pipeline", start, stop, prefix=UNDER_RUN)
         yield name, versus(mine, theirs, "stock"), f"{target}x less", theirs / mine >= target
         if not start:
             floor = in_new_process(run_of_a_harness, name.startswith("Cold"))

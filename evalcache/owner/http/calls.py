@@ -12,8 +12,9 @@ import psutil
 from evalcache.adapters.links import links_in
 from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.hooks.asking import refusal
 from evalcache.hooks.computing import Caller
-from evalcache.hooks.exchange import LARGEST_BODY, SEEN, refusal
+from evalcache.hooks.exchange import LARGEST_BODY, SEEN
 from evalcache.hooks.messages import (
     BeginCall,
     EndCall,
