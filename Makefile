@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 check: lint
 	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
-		$(addprefix tests/,core cli faults owner sharing leaks http_adapter docs/test_pages.py)
+		$(addprefix tests/,core cli faults owner runs sharing leaks http_adapter docs/test_pages.py)
 
 test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evalcache import __version__
-from evalcache.cli import contents, explain, leaks, legacy, options, run, sharing, upkeep
+from evalcache.cli import comparing, contents, explain, leaks, legacy, options, run, sharing, upkeep
 from evalcache.cli.help import Command, Commands
 from evalcache.errors import EvalcacheError
 
@@ -24,7 +24,7 @@ for _command in (
     explain.explain,
     sharing.runs,
     sharing.pack,
-    sharing.diff,
+    comparing.diff,
     contents.ls,
     contents.show,
     contents.export,
@@ -38,6 +38,7 @@ for _command in (
 ):
     app.command(cls=Command)(_command)
 app.command(cls=leaks.SeveralValues)(leaks.leaks)
+app.command(cls=leaks.SeveralValues)(comparing.report)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from evalcache.cli import options, output
-from evalcache.cli.sharing import recorded
 from evalcache.errors import StoreError
 
 _LONGEST_LIST = 12
@@ -122,7 +121,7 @@ def _print_field(name: str, value: Any) -> None:
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A .jsonl, .parquet or .csv file.")],
     run: Annotated[
-        str | None, typer.Option("--run", metavar="RUN", help="Only what this run used.")
+        str | None, typer.Option("--run", metavar="RUN", help="Only what this run or pack used.")
     ] = None,
     store: options.Store = None,
     model: options.Model = None,
@@ -132,7 +131,7 @@ def export(
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
     from evalcache.owner.report import narrowed
     from evalcache.run.terminal import counting, plural, say
-    from evalcache.sharing.rows import placed_rows
+    from evalcache.runs import recorded
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
 
@@ -145,12 +144,13 @@ def export(
                     records.stored(files, partitions, damaged.append), file, total, advance
                 )
     else:
-        with recorded(store, run) as (record, stores):
+        with recorded.opened(store, run) as source:
+            record = source.record
             chosen = narrowed(record, model, task)["models"]
             wanted = {
                 (each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]
             }
-            found = (each for each in placed_rows(record, stores) if each[:2] in wanted)
+            found = (each for each in source.placed_rows() if each[:2] in wanted)
             with counting("rows", record["requests"]) as advance:
                 rows = write(found, file, record["requests"], advance)
     if as_json:

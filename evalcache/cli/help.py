@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperGroup
 
 COMMANDS = {
     "Run an evaluation": "run explain",
-    "Share and compare runs": "runs pack diff",
+    "Share and compare runs": "runs report diff pack",
     "Look inside a store": "ls show export",
     "Look after a store": "verify rm compact merge",
     "Rescue lighteval's own cache": "audit repair migrate",

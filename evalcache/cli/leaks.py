@@ -184,12 +184,11 @@ def leaks(
 
 
 def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
-    from evalcache.cli.sharing import recorded
-    from evalcache.sharing.rows import placed_rows
+    from evalcache.runs import recorded
     from evalcache.store.records import records
 
-    with recorded(store, name) as (record, stores):
-        return [row | {"response": None} for row in records(placed_rows(record, stores))]
+    with recorded.opened(store, name) as run:
+        return [row | {"response": None} for row in records(run.placed_rows())]
 
 
 def _sides(what: str, train: str | None, evals: str | None) -> Sides | None:

@@ -2,17 +2,26 @@
 
 import base64
 import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 
-def render(package: str, name: str, **values: Any) -> bytes:
+def render(
+    package: str,
+    name: str,
+    *,
+    scripts: Sequence[str] = (),
+    filters: Mapping[str, Callable[..., str]] | None = None,
+    **values: Any,
+) -> bytes:
     """Renders NAME.html from the package's `templates` folder, with NAME.css and NAME.js inside.
 
     The template extends `base.html`. The page's Content-Security-Policy allows just that style and
-    that script, so a template cannot use `style` attributes or event handlers.
+    that script, so a template cannot use `style` attributes or event handlers. `scripts` names
+    the files that go before NAME.js, and `filters` adds filters for the template.
     """
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in (package, __package__)])
     environment = jinja2.Environment(
@@ -22,13 +31,14 @@ def render(package: str, name: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
-    environment.filters.update(number="{:,}".format, percent="{:.1%}".format)
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    environment.filters.update(number="{:,}".format, percent="{:.1%}".format, **filters or {})
 
     def source(file: str) -> Markup:
         return Markup(loader.get_source(environment, file)[0])
 
-    style, script = source("base.css") + source(f"{name}.css"), source(f"{name}.js")
+    style = source("base.css") + source(f"{name}.css")
+    script = Markup("\n").join(map(source, [*scripts, f"{name}.js"]))
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
         "base-uri 'none'; form-action 'none'"

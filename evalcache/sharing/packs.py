@@ -34,7 +34,9 @@ _MEMBER = re.compile(
     rf"{_RECORD}|{layout.PARTITION}/[0-9a-f]{{32}}\.parquet|{layout.SERVERS}/seen/[0-9a-f]{{32}}\.json|files/\d+/({SMALL_FILE.pattern})"
 )
 # Where the run's own files lay is no business of a reviewer's, and its messages may say.
-_LEFT_OUT = ("sources", "checkpoints", "config", "explanations", "warnings", "errors")
+_LEFT_OUT = (
+    "sources", "checkpoints", "config", "explanations", "warnings", "errors", "score_files",
+)  # fmt: skip
 
 
 class _Checkpoint(msgspec.Struct):
@@ -71,6 +73,7 @@ class Pack:
     # Where it is unpacked. That is a store.
     folder: str
     record: runs.Record
+    used: runs.Used
 
     @property
     def stand_ins(self) -> dict[str, dict[str, Any]]:
@@ -100,7 +103,7 @@ def write(
             digests[name] = blake3(data).hexdigest()
             archive.writestr(name, data, zipfile.ZIP_DEFLATED, compresslevel=1)
 
-        found = rows_of(record, stores)
+        found = rows_of(record, stores, runs.used_by(stores[0], record))
         for (folder, about), members in itertools.groupby(found, lambda each: each[:2]):
             for part in segmentfuls(row for _, _, row in members):
                 data, rows = build_segment(part, about)[0], rows + len(part)
@@ -137,14 +140,14 @@ def opened(file: str) -> Iterator[Pack]:
             _unpack(file, Path(folder))
             record = runs.parse(Path(folder, _RECORD).read_bytes(), "Its record")
             msgspec.convert(record, _Record)
-            _check_rows(LocalFiles(folder), record["receipt"])
+            used = _checked_rows(LocalFiles(folder), record["receipt"])
         except _UNSOUND as error:
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
             raise InputError(
                 f"{file} is not a sound pack: {cause.partition('. To ')[0].rstrip('.')}. Nothing "
                 "of it was used. Ask for another copy."
             ) from error
-        yield Pack(file, folder, record)
+        yield Pack(file, folder, record, used)
 
 
 @contextlib.contextmanager
@@ -195,7 +198,7 @@ def _unpack(file: str, folder: Path) -> None:
                 raise ValueError(f"{name} was altered")
 
 
-def _check_rows(files: Files, receipt: str) -> None:
+def _checked_rows(files: Files, receipt: str) -> runs.Used:
     used: runs.Used = {}
     size = 0
     for folder in layout.partition_folders(files):
@@ -209,6 +212,7 @@ def _check_rows(files: Files, receipt: str) -> None:
             used.setdefault(folder, set()).update(uses)
     if receipt_of(used) != receipt:
         raise ValueError("its rows do not give its receipt")
+    return used
 
 
 def _steady_checkpoints(record: runs.Record) -> tuple[list[dict[str, Any]], list[str]]:

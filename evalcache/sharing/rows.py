@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from evalcache.canonical import as_name, decode
 from evalcache.errors import StoreError
@@ -14,10 +14,13 @@ from evalcache.store.rows import Row, key_prefixes
 from evalcache.store.upkeep import inspections
 
 
-def rows_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[tuple[str, bytes, Row]]:
-    """Each with its partition and that one's `about`. The first store holds the record."""
+def rows_of(
+    record: runs.Record, stores: Sequence[Files], used: runs.Used
+) -> Iterator[tuple[str, bytes, Row]]:
+    """Yield each row that is in `used`, with its partition and that partition's `about`."""
     missing = 0
-    for folder, uses in runs.used_by(stores[0], record).items():
+    for folder, wanted in used.items():
+        uses = set(wanted)
         prefixes = set(key_prefixes(uses))
         for files in stores:
             with layout.in_use(files):
@@ -40,8 +43,8 @@ def rows_of(record: runs.Record, stores: Sequence[Files]) -> Iterator[tuple[str,
         )
 
 
-def placed_rows(record: runs.Record, stores: Sequence[Files]) -> Iterator[Placed]:
-    for encoded, members in itertools.groupby(rows_of(record, stores), operator.itemgetter(1)):
+def placed_rows(rows: Iterable[tuple[str, bytes, Row]]) -> Iterator[Placed]:
+    for encoded, members in itertools.groupby(rows, operator.itemgetter(1)):
         about = decode(encoded)
         task = str(as_name(about["task"]))
         yield Placed(str(about["model_id"]), task, (row for *_, row in members))

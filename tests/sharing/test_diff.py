@@ -10,7 +10,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.sharing.scores import _t
+from evalcache.runs.scores import _t
 from tests.contract.job import CLIENTS, Job
 from tests.contract.job import run as run_with
 from tests.support import harness, inspect_runs, lm_eval_runs

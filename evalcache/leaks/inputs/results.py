@@ -1,5 +1,6 @@
 """Per-sample scores: lighteval's details, lm-eval's samples, Inspect's logs, or a table."""
 
+import itertools
 import json
 import math
 import re
@@ -44,6 +45,8 @@ class Result(NamedTuple):
     metrics: dict[str, float]
     # The whole row of the data set as JSON, where a harness logs it.
     doc: str = ""
+    # What the harness asked the model for this row: each prompt, or the last message of each chat.
+    prompts: Sequence[str] = ()
 
 
 class Columns(NamedTuple):
@@ -100,12 +103,28 @@ def _read(source: Source, named: Columns, warnings: list[str]) -> list[Result] |
 def _of_lm_eval(row: Row, suffix: str) -> Result:
     values = {f"{name}{suffix}": row.get(name) for name in row["metrics"]}
     doc = json.dumps(row["doc"], ensure_ascii=False, sort_keys=True, default=str)
-    return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values), doc)
+    prompts = list(dict.fromkeys(_lm_eval_prompts(row.get("arguments") or ())))
+    return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values), doc, prompts)
+
+
+def _lm_eval_prompts(arguments: Any) -> Iterator[str]:
+    """lm-eval's command logs each request's arguments as a dict, and its API as a list."""
+    for request in arguments.values() if isinstance(arguments, dict) else arguments:
+        context, *rest = request.values() if isinstance(request, dict) else request
+        if isinstance(context, list):  # A chat is logged as a list that holds its JSON.
+            turns = fields.parsed(context[0])
+            context = turns[-1].get("content") if fields.messages_in(turns) else None
+        # A text that is scored with no context is known by that text.
+        if isinstance(prompt := context or next(iter(rest), None), str):
+            yield prompt
 
 
 def _of_lighteval(row: Row) -> Result:
     asked = {name: row["doc"].get(name) for name in ("query", "original_query")}
-    return Result(fields.label(row["doc"].get("id")), _texts(asked), _numbers(row["metric"]))
+    prompts = [asked["query"]] if isinstance(asked["query"], str) else []
+    return Result(
+        fields.label(row["doc"].get("id")), _texts(asked), _numbers(row["metric"]), prompts=prompts
+    )
 
 
 def _zipped_samples(source: Source) -> Iterator[Row]:
@@ -127,7 +146,23 @@ def _of_inspect(sample: Row) -> Result:
         values |= several or {scorer: value}
     grades = {name: _INSPECT_GRADES.get(str(value), value) for name, value in values.items()}
     asked = {name: sample.get(name) for name in ("input", "choices")}
-    return Result(fields.label(sample.get("id")), _texts(asked), _numbers(grades))
+    prompts = _inspect_prompts(sample.get("messages") or [])
+    return Result(fields.label(sample.get("id")), _texts(asked), _numbers(grades), prompts=prompts)
+
+
+def _inspect_prompts(messages: list[Row]) -> list[str]:
+    """Return the text of each message that the model answered, and not of few-shot examples."""
+    contents = [
+        asked["content"]
+        for asked, answer in itertools.pairwise(messages)
+        if answer.get("role") == "assistant" and answer.get("source") != "input"
+    ]
+    return [
+        content
+        if isinstance(content, str)
+        else "\n".join(part["text"] for part in content if part.get("type") == "text")
+        for content in contents
+    ]
 
 
 def _of_table(path: str, rows: list[Row], named: Columns, warnings: list[str]) -> Iterator[Result]:

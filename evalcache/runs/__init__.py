@@ -1,0 +1,1 @@
+"""What is done with recorded runs: packs, comparison, usage and the page."""

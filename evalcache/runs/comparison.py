@@ -1,0 +1,52 @@
+"""Reads several runs, and holds them side by side: their answers, and their scores if any."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from evalcache.engine.allocation import gc_paused
+from evalcache.errors import InputError
+from evalcache.run.terminal import plural
+from evalcache.runs import score_files
+from evalcache.runs.answers import Answer, answers_of, without_shots
+from evalcache.runs.pairing import Line, line_up
+from evalcache.runs.recorded import RecordedRun
+from evalcache.runs.score_files import Scores
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`answers`, `scores` and each line have one member for each run."""
+
+    runs: Sequence[RecordedRun]
+    answers: list[list[Answer]]
+    lines: list[Line]
+    scores: list[Scores]
+    warnings: list[str]
+
+
+def compare(
+    runs: Sequence[RecordedRun], task: str | None = None, score_paths: Sequence[str] = ()
+) -> Comparison:
+    """Compare runs. `score_paths` take the place of the score files that their records name."""
+    if score_paths and len(score_paths) != len(runs):
+        raise InputError(
+            f"--scores has {plural(len(score_paths), 'path')} for {plural(len(runs), 'run')}. "
+            "Give one file or folder for each run, in the same order."
+        )
+    warnings: list[str] = []
+    with gc_paused():
+        answers = [answers_of(run, task) for run in runs]
+        if task is not None and not any(answers):
+            known = sorted(set().union(*map(_tasks_of, runs)))
+            raise InputError(f"No run has the task {task}. They have: {', '.join(known[:20])}")
+        by_task = [score_files.read_path(path, warnings) for path in score_paths]
+        by_task = by_task or [score_files.read_noted(run, warnings) for run in runs]
+        if task is not None:
+            others = set().union(*map(_tasks_of, runs)) - {without_shots(task)}
+            by_task = [score_files.without_tasks(results, others) for results in by_task]
+        scores = score_files.by_question(by_task, named_by_user=bool(score_paths))
+        return Comparison(runs, answers, line_up(answers), scores, warnings)
+
+
+def _tasks_of(run: RecordedRun) -> set[str]:
+    return {without_shots(task["name"]) for each in run.record["models"] for task in each["tasks"]}
