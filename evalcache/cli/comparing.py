@@ -56,6 +56,8 @@ def report(
     else:
         runs, questions = len(written["runs"]), written["questions"] - written["left_out"]
         output.line(f"Wrote {plural(runs, 'run')} and {plural(questions, 'question')} to {out}")
+    for warning in written["warnings"]:
+        say(f"WARNING: {warning}")
     if written["left_out"]:
         say(
             f"WARNING: The page had no room for {plural(written['left_out'], 'more question')}. "
@@ -83,9 +85,12 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Compare the models, prompts, answers and scores of two runs."""
+    from evalcache.run.terminal import say
     from evalcache.runs.diff import of_answers, of_scores
 
     comparison = _compared(store, [first, second], task, scores or ())
+    for warning in comparison.warnings:
+        say(f"WARNING: {warning}")
     result = of_answers(comparison)
     if compared_scores := of_scores(*comparison.scores):
         result["scores"] = compared_scores
@@ -103,16 +108,12 @@ def diff(
 def _compared(
     store: str | None, names: Sequence[str | None], task: str | None, scores: Sequence[str]
 ) -> "Comparison":
-    from evalcache.run.terminal import say
     from evalcache.runs import recorded
     from evalcache.runs.comparison import compare
 
     with contextlib.ExitStack() as stack:
         runs = [stack.enter_context(recorded.opened(store, name)) for name in names]
-        comparison = compare(runs, task, scores)
-    for warning in comparison.warnings:
-        say(f"WARNING: {warning}")
-    return comparison
+        return compare(runs, task, scores)
 
 
 def _print_answers(result: dict[str, Any], shown: int | None) -> None:

@@ -30,7 +30,8 @@ def conversation(answer: Answer) -> tuple[Turn, ...]:
         turns.append(Turn("earlier turns", "[stored only as a digest]"))
     candidates = [answer.sent, *map(params.get, _TURN_FIELDS)]
     if not (messages := next(filter(_are_messages, candidates), None)):
-        return (*turns, *_examples(params), Turn("user" if turns else "", query))
+        turns += _examples(params)
+        return (*turns, Turn("question" if turns else "", query))
     for message in messages:
         # The adapters take the last message's text out of it, to store that as the query.
         is_query = message is messages[-1] and not message.keys() & {*_TEXT_FIELDS, "type"}
@@ -50,10 +51,10 @@ def _are_messages(value: Any) -> bool:
 def _examples(params: dict[str, Any]) -> list[Turn]:
     """Return lighteval's few-shot examples, for a backend that does not say what it was sent."""
     shots = params.get("fewshot_samples")
-    return [
-        Turn("example", "\n".join(map(as_text, [shot.get("query", ""), *shot.get("answer", ())])))
-        for shot in (shots if shots and _are_messages(shots) else ())
-    ]
+    if not (shots and _are_messages(shots)):
+        return []
+    pairs = ([shot.get("query", ""), *shot.get("answer", ())] for shot in shots)
+    return [Turn("example", "\n".join(map(as_text, pair))) for pair in pairs]
 
 
 def _text(content: Any, query: str) -> str:

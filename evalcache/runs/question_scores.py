@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from evalcache.runs.conversations import as_text
 from evalcache.runs.questions import Reply
-from evalcache.runs.score_files import Question, Scores, plain_task
+from evalcache.runs.score_files import Question, Scores, plain_task, plain_text
 
 _WORD = re.compile(r"\w+")
 
 
-def attach_scores(replies: Sequence[Reply], scores: Scores) -> int:
-    """Set the `metrics` of a run's replies. Return the number of scores that found no reply."""
+def attach_scores(replies: Sequence[Reply], scores: Scores) -> list[Question]:
+    """Set the `metrics` of a run's replies. Return the scored questions that found no reply."""
     by_prompt: dict[str, list[Reply]] = defaultdict(list)
     for reply in replies:
         request = reply.answers[0].request
@@ -36,7 +36,7 @@ def attach_scores(replies: Sequence[Reply], scores: Scores) -> int:
         if metrics and all(each == metrics[0] for each in metrics):
             reply.metrics = metrics[0]
             attached.update(claims[id(reply)])
-    return len(scores) - len(attached)
+    return [question for question in scores if question not in attached]
 
 
 def _known_prompts(
@@ -60,14 +60,17 @@ def _prompts_that_hold(
     if not questions:
         return {}
     holders = defaultdict(list)
-    for prompt in prompts:
-        for word in set(_WORD.findall(prompt)):
+    plain = {prompt: plain_text(prompt) for prompt in prompts}
+    for prompt, text in plain.items():
+        for word in set(_WORD.findall(text)):
             holders[word].append(prompt)
     counts = Counter({word: len(found) for word, found in holders.items()})
     matches = {}
     for question in questions:
         rarest = min(_WORD.findall(" ".join(question.texts)), key=counts.__getitem__, default="")
-        found = [p for p in holders.get(rarest, ()) if all(text in p for text in question.texts)]
+        found = [
+            p for p in holders.get(rarest, ()) if all(text in plain[p] for text in question.texts)
+        ]
         if len(found) == 1:
             matches[question] = found
     return matches

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
@@ -72,6 +73,11 @@ def plain_task(name: str) -> str:
     return re.sub(r"[\W_]+", "-", name.rpartition("/")[2]).lower()
 
 
+def plain_text(text: str) -> str:
+    """Undo what a spreadsheet or a copy and paste does to spaces and accents."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
 def without_tasks(results: ByTask, tasks: Collection[str]) -> ByTask:
     dropped = set(map(plain_task, tasks))
     return {task: own for task, own in results.items() if plain_task(task) not in dropped}
@@ -103,9 +109,10 @@ def _grouped(tasks: ByTask, vague: Collection[Question]) -> dict[Question, list[
     questions = defaultdict(list)
     for task, results in tasks.items():
         for result in results:
-            by_text = Question(
-                task, tuple(dict.fromkeys(result.texts or [result.doc or result.id]))
-            )
+            texts = result.texts or [result.doc or result.id]
+            if not (result.prompts or result.doc):  # It is a table's row, and not a harness's.
+                texts = list(map(plain_text, texts))
+            by_text = Question(task, tuple(dict.fromkeys(texts)))
             questions[Question(task, (result.doc,)) if by_text in vague else by_text].append(result)
     return questions
 

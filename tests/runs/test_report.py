@@ -24,7 +24,9 @@ def samples():
 
 
 def write_scores(file, scores):
-    Path(file).write_text("question,acc\n" + "".join(f"{q},{s}\n" for q, s in scores.items()))
+    Path(file).write_text(
+        "question,acc\n" + "".join(f"{q},{s}\n" for q, s in scores.items()), "utf-8-sig"
+    )
     return file
 
 
@@ -137,13 +139,13 @@ def test_a_table_s_scores_are_found_inside_the_prompts():
     for tag in "ab":
         record(tag, {f"Q: {q}?\nA:": tag for q in ("why cats purr", "how dogs bark")})
     first = write_scores("a.csv", {"why cats purr": 1, "how dogs bark": 0, "where eels go": 0})
-    second = write_scores("b.csv", {"how dogs bark": 1, "why cats purr": 1})
+    second = write_scores("b.csv", {" how\u00a0dogs bark": 1, "why cats purr": 1})
     write_page("a", "b", "--scores", first, second)
     assert [[reply["scores"]["acc"] for reply in row["replies"]] for row in rows()] == [
         [0, 1],
         [1, 1],
     ]
-    assert "1 score of a could not be matched" in text()
+    assert "a, 1 could not be matched to a prompt, such as that of 'where eels go'" in text()
     assert "2 questions, 2 shared" in text() and "+0.500" in text()
 
 

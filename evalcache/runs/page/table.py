@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from evalcache.runs import score_files
 from evalcache.runs.comparison import Comparison
 from evalcache.runs.conversations import conversation
 from evalcache.runs.question_scores import attach_scores
@@ -27,8 +28,8 @@ class Table:
     # The questions that did not fit, and how many of those changed in their answer or score.
     left_out: int
     changed_left_out: int
-    # For each run, the number of scored questions that could not be matched to a prompt.
-    unmatched_scores: list[int]
+    # For each run, the scored questions that could not be matched to a prompt.
+    unmatched_scores: list[list[score_files.Question]]
 
 
 def table_of(comparison: Comparison) -> Table:

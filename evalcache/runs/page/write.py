@@ -27,6 +27,12 @@ def write(comparison: Comparison, path: Path, task: str | None = None) -> dict[s
         answers = table.table_of(comparison)
         names = overview.run_names(comparison)
         tasks = list(dict.fromkeys(row["task"] for row in answers.rows))
+        warnings = [
+            f"Of the scores of {name}, {len(lost):,} could not be matched to a prompt, such as "
+            f"that of {' '.join(lost[0].texts)[:60]!r}. The charts count them all the same."
+            for name, lost in zip(names, answers.unmatched_scores, strict=True)
+            if lost
+        ]
         charts = charts_of(comparison)
         # A chart links to the answers of its task, which a score file may spell otherwise.
         spelled = {plain_task(name): name for name in tasks}
@@ -45,7 +51,7 @@ def write(comparison: Comparison, path: Path, task: str | None = None) -> dict[s
             scored=list(map(bool, comparison.scores)),
             table=answers,
             largest_megabytes=table.LARGEST_DATA // 1_000_000,
-            warnings=comparison.warnings,
+            warnings=comparison.warnings + warnings,
             data={"runs": names, "paragraphs": answers.paragraphs, "rows": answers.rows},
         )
     with whole_or_nothing(path) as temporary:
@@ -55,4 +61,5 @@ def write(comparison: Comparison, path: Path, task: str | None = None) -> dict[s
         "runs": [run.id for run in comparison.runs],
         "questions": answers.questions,
         "left_out": answers.left_out,
+        "warnings": comparison.warnings + warnings,
     }

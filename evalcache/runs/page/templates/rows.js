@@ -44,11 +44,21 @@ function excerpt(text) {
   return element("span", "excerpt", text.slice(0, EXCERPT_LENGTH));
 }
 
+// A long answer often reasons first and concludes last, so its first and last lines are shown.
+function answerExcerpt(text) {
+  const lines = text.trim().split("\n");
+  if (lines.length < 2) return excerpt(text);
+  return element("span", "ends", excerpt(`${lines[0]} …`), excerpt(lines.at(-1)));
+}
+
 function questionOf(row) {
   const places = paragraphsOf(row.prompts[0]).filter((place) => data.paragraphs[place].trim());
   if (!places.length) return row.choices[0] ?? "";
-  const rarest = places.reduce((best, each) => (paragraphUses[each] <= paragraphUses[best] ? each : best));
-  return data.paragraphs[rarest];
+  const fewest = places.reduce((least, place) => Math.min(least, paragraphUses[place]), Infinity);
+  const at = places.findLastIndex((place) => paragraphUses[place] === fewest);
+  // The options of a multiple-choice question may have a paragraph of their own.
+  const areOptions = at > 0 && /^\s*\(?A[.)] /.test(data.paragraphs[places[at]]);
+  return textOf(places.slice(areOptions ? at - 1 : at, at + 1));
 }
 
 function answerOf(row, reply) {
@@ -81,7 +91,7 @@ function answerCell(row, run, metric) {
     reply.prompt && element("span", "", "other prompt"),
   );
   const tone = change > 0 ? "better" : change < 0 ? "worse" : reply.changed ? "changed" : "";
-  return element("td", tone, excerpt(answerOf(row, reply)), notes);
+  return element("td", tone, answerExcerpt(answerOf(row, reply)), notes);
 }
 
 function questionRow(number, chosenMetric) {
