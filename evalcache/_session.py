@@ -6,6 +6,7 @@ The owner is imported late, since a session inside `evalcache run` leaves the st
 import contextlib
 import dataclasses
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -70,6 +71,7 @@ def session(
     max_misses: int | None = None,
     reuse_across: Sequence[str] | None = None,
     repeat: int | None = None,
+    max_dollars: float | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
     asked = Run(
@@ -83,6 +85,7 @@ def session(
         tag=tag,
         dry_run=dry_run,
         max_misses=max_misses,
+        max_dollars=max_dollars,
         repeat=repeat,
         is_session=True,
     )
@@ -144,6 +147,7 @@ def running(
             strict=config.strict,
             reuse_across=config.reuse_across,
             config_file=config.file,
+            prices=config.prices,
             repeat=next(filter(None, repeats), None),
             sources=[packs[at].folder if at in packs else at for at in sources],
             replayed_packs=[pack.folder for pack in replayed],
@@ -228,6 +232,8 @@ def _check(run: Run) -> None:
         raise EvalcacheError("--recheck takes a number of hits.")
     if (run.max_misses or 0) < 0:
         raise EvalcacheError("--max-misses takes a number of requests.")
+    if not 0 <= (run.max_dollars or 0) < math.inf:
+        raise EvalcacheError("--max-dollars takes an amount, such as 5 or 0.25.")
     if run.repeat is not None and not (type(run.repeat) is int and 1 <= run.repeat <= _LAST_REPEAT):
         raise EvalcacheError("--repeat takes the number of a repeat, from 1 up.")
     if run.tag is not None and not re.fullmatch(r"[^\s-].{0,199}", run.tag):

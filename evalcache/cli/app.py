@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from evalcache import __version__
-from evalcache.cli import comparing, contents, explain, leaks, legacy, options, run, sharing, upkeep
+from evalcache.cli import (
+    comparing,
+    contents,
+    explain,
+    leaks,
+    legacy,
+    options,
+    run,
+    sharing,
+    upkeep,
+    usage,
+)
 from evalcache.cli.help import Command, Commands
 from evalcache.errors import EvalcacheError
 
@@ -25,6 +36,7 @@ for _command in (
     sharing.runs,
     sharing.pack,
     comparing.diff,
+    usage.usage,
     contents.ls,
     contents.show,
     contents.export,

@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperGroup
 
 COMMANDS = {
     "Run an evaluation": "run explain",
-    "Share and compare runs": "runs report diff pack",
+    "Share and compare runs": "runs report diff usage pack",
     "Look inside a store": "ls show export",
     "Look after a store": "verify rm compact merge",
     "Rescue lighteval's own cache": "audit repair migrate",
@@ -16,7 +16,7 @@ COMMANDS = {
 OPTIONS = {
     "run": {
         "Where answers are kept": "--store --from --checkpoint-every",
-        "What may be paid for": "--dry-run --max-misses --replay --off",
+        "What may be paid for": "--dry-run --max-misses --max-dollars --replay --off",
         "What counts as the same model": "--model-version --strict --reuse-across --recheck",
         "Calls to an API": "--proxy --no-http",
         "The record of the run": "--tag --report",

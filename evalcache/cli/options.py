@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
+import re
 from typing import Annotated
 
 import typer
+
+from evalcache.errors import EvalcacheError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 STORE_HELP = (
     "A folder or s3://BUCKET/PREFIX. Default: $EVALCACHE_STORE, else `store` in evalcache.toml, "
@@ -28,3 +33,11 @@ def warn_of_several_stores(count: int) -> None:
         from evalcache.run.terminal import say
 
         say("WARNING: Only the last --store counts. `run` reads others with --from.")
+
+
+def seconds_of(age: str, option: str) -> float:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*", age.lower())
+    # "6M" may well mean months, and would remove nearly everything.
+    if not match or "M" in age:
+        raise EvalcacheError(f"{option} takes a number and s, m, h, d or w, not {age!r}.")
+    return float(match[1]) * _SECONDS[match[2]]

@@ -32,6 +32,9 @@ def run(
     max_misses: Annotated[
         int | None, typer.Option(metavar="N", help="Stop before paying for more than N requests.")
     ] = None,
+    max_dollars: Annotated[
+        float | None, typer.Option(metavar="X", help="Start no call once X dollars are spent.")
+    ] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Make a miss an error, and write nothing.")
     ] = False,
@@ -109,6 +112,7 @@ def run(
         tag=tag,
         dry_run=dry_run,
         max_misses=max_misses,
+        max_dollars=max_dollars,
         repeat=repeat,
         model_version=model_version,
         checkpoint_every=checkpoint_every,

@@ -1,6 +1,5 @@
 """`evalcache verify`, `rm`, `compact` and `merge`."""
 
-import re
 import time
 from typing import Annotated
 
@@ -10,7 +9,6 @@ from evalcache.cli import options, output
 from evalcache.errors import EvalcacheError
 
 _FINDINGS_SHOWN = 20
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def verify(
@@ -79,7 +77,9 @@ def rm(
         raise EvalcacheError(
             "Give either --all, or some of --model, --task, --key and --older-than."
         )
-    before = None if older_than is None else time.time() - _seconds(older_than)
+    before = (
+        None if older_than is None else time.time() - options.seconds_of(older_than, "--older-than")
+    )
     removed, kept = [], 0
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=everything)
@@ -122,14 +122,6 @@ def rm(
     if kept:
         output.line(f"Kept {plural(kept, 'row')} that tagged runs used. Tags: {', '.join(tags)}.")
         output.line(f"To drop a tag, run: {layout.command(files, 'runs --untag TAG')}")
-
-
-def _seconds(age: str) -> float:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*", age.lower())
-    # "6M" may well mean months, and would remove nearly everything.
-    if not match or "M" in age:
-        raise EvalcacheError(f"--older-than takes a number and s, m, h, d or w, not {age!r}.")
-    return float(match[1]) * _SECONDS[match[2]]
 
 
 def compact(

@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeVar
 from evalcache.canonical import decode, hasher
 from evalcache.engine import recheck
 from evalcache.engine.allocation import gc_paused
+from evalcache.engine.meter import Meter, count_hits
 from evalcache.engine.ranks import ALONE, Ranks
-from evalcache.engine.responses import count_tokens, encoded, with_draw
+from evalcache.engine.responses import encoded, with_draw
 from evalcache.errors import CopiesError, EvalcacheError, ResponseError
 from evalcache.hooks import messages
 from evalcache.hooks.computing import computing
@@ -62,6 +63,7 @@ class Plan:
     ) -> None:
         """`linked` holds the index of each request with a link, whose target may change unseen."""
         self.run, self.model, self.ranks = run, model, ranks
+        self.meter = Meter(run, model)
         self.entries: list[Entry] = []
         self._rules, self._store, self._linked = rules, store, linked
         # The identities that answers are stored under, by whether their requests are linked.
@@ -115,6 +117,8 @@ class Plan:
         """Yield a copy of a chunk for the model. If it reorders that, no answer can be matched."""
         self._clock_started = time.monotonic()
         try:
+            if self.run.has_dollar_budget:
+                self.ranks.lead(self.meter.require_budget)
             with computing():
                 yield (copy := requests.copy())
         except Exception:
@@ -144,12 +148,8 @@ class Plan:
         """Return one response for each request, in order. A new one is as it would be read back."""
         with gc_paused():
             hits = {i: decode(payload) for i, payload in enumerate(self._payloads) if payload}
-            tasks = defaultdict(list)
-            for index, hit in hits.items():
-                tasks[self.entries[index].task].append(hit)
             if self.ranks.is_leader:
-                for task, members in tasks.items():
-                    count_tokens(self.run, self.model, task, members)
+                count_hits(self.run, self.model, hits.values())
             hits |= self._computed
             return [build(hits[index]) for index in range(len(self._payloads))]
 
@@ -217,6 +217,7 @@ class Plan:
                 failed.add(index)
             elif payload:
                 payloads[index] = payload
+        tokens = self.meter.settle(settled.values(), len(indices) - len(failed))
         if self._payloads[indices[0]] is not None:
             self._compare({i: settled[i] for i in indices if i not in failed}, bool(failed))
             return {}
@@ -225,8 +226,9 @@ class Plan:
             if good := [index for index in members if index in payloads]:
                 answers = [(self.entries[index], payloads[index]) for index in good]
                 model, store = self._stored_as[is_linked], self._store
+                share = {name: n * len(good) / len(payloads) for name, n in tokens.items()}
                 done = self.run.ask(
-                    messages.Commit(model, answers, seconds_each, waits, store=store)
+                    messages.Commit(model, answers, seconds_each, waits, store=store, tokens=share)
                 )
                 self._stored_as[is_linked] = done.model
                 settled |= {good[at]: decode(payload) for at, payload in done.adopted.items()}

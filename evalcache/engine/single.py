@@ -8,10 +8,12 @@ from msgspec import structs
 
 from evalcache.canonical import decode
 from evalcache.engine import recheck
-from evalcache.engine.responses import count_tokens, encoded, with_draw
+from evalcache.engine.meter import count_hits
+from evalcache.engine.responses import encoded, with_draw
 from evalcache.hooks import messages
 from evalcache.hooks.run import Run
 from evalcache.keys import Entry, ModelIdentity
+from evalcache.tokens import Tokens
 
 
 class Single:
@@ -41,7 +43,7 @@ class Single:
         self.entry = with_draw(model, entry, found.draws[0]) if found.draws else entry
         [payload] = found.payloads
         self.stored: Any = decode(payload) if payload else None
-        count_tokens(run, model, entry.task, [self.stored])
+        count_hits(run, model, [self.stored])
         self.is_recheck = bool(found.rechecks)
         self._sent = time.monotonic()
 
@@ -51,6 +53,11 @@ class Single:
         if payload := encoded(self.run, self.model, response)[0]:
             answers = [(self.entry, payload)]
             self.run.ask(messages.Commit(self.model, answers, seconds, False, snapshot))
+
+    def count_spent(self, tokens: Tokens, *, was_billed: bool) -> None:
+        """Count a call, stored or not. One that names no tokens counts only if it was billed."""
+        if tokens or was_billed:
+            self.run.ask(messages.CountTokens("spent", self.model, tokens, 1))
 
     def fail(self) -> None:
         self.run.ask(messages.Fail(self.model, [self.entry]))

@@ -98,12 +98,28 @@ class Note(Message[None]):
 
 @dataclass
 class Count(Message[None]):
-    """Add to the report's counts for a model and a task, and to what their hits have saved."""
+    """Add to the report's counts for a model and a task."""
 
     model: ModelIdentity
     task: Any
     counts: Mapping[str, int] = field(default_factory=dict)
-    saved: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class CountTokens(Message[None]):
+    """Add what some calls have spent, or some hits saved. `tokens` is empty if nobody counted."""
+
+    kind: Literal["spent", "saved"]
+    model: ModelIdentity
+    tokens: Mapping[str, float]
+    calls: int
+
+
+@dataclass
+class MayCall(Message[None]):
+    """Raise unless --max-dollars lets another call to this model start."""
+
+    model: ModelIdentity
 
 
 @dataclass
@@ -247,6 +263,8 @@ class Commit(Message["Committed"]):
     # The model that the reply names, unless the caller has asked `Accepts` about it.
     snapshot: str | None = None
     store: str | None = None
+    # What all these answers took, where their responses do not say so themselves.
+    tokens: Mapping[str, float] = field(default_factory=dict)
 
 
 class Committed(NamedTuple):

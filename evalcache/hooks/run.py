@@ -45,6 +45,9 @@ class Run:
     tag: str | None = None
     dry_run: bool = False
     max_misses: int | None = None
+    max_dollars: float | None = None
+    # The user's prices by model name: dollars for a million input tokens, and for output tokens.
+    prices: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     # None leaves the number to the enclosing run, or else makes it 1.
     repeat: int | None = None
     # The kinds of change that the user vouches for.
@@ -69,8 +72,9 @@ class Run:
     id: str = ""
     # The ids of the runs around this one.
     enclosing: Sequence[str] = ()
-    # Whether this run or one around it has --max-misses.
+    # Whether this run or one around it has --max-misses, and whether one has --max-dollars.
     has_budget: bool = False
+    has_dollar_budget: bool = False
     # The owner's machine and socket, and the user who owns that.
     host: str = ""
     address: str = ""
@@ -95,6 +99,8 @@ class Run:
         """The option, if any, that forbids a call to reach a model without being counted."""
         if self.replay or self.dry_run:
             return "--dry-run" if self.dry_run else "--replay"
+        if self.has_dollar_budget:
+            return "--max-dollars"
         return "--max-misses" if self.has_budget else None
 
     @property

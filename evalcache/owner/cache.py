@@ -118,6 +118,10 @@ class Cache:
         folder = layout.partition_folder(model.id, task)
         return next(filter(None, (store[folder].seconds_for_a_row for store in self._stores)), 0)
 
+    def tokens_for_a_row(self, model: ModelIdentity, task: str) -> Mapping[str, float]:
+        folder = layout.partition_folder(model.id, task)
+        return next(filter(None, (store[folder].tokens_for_a_row for store in self._stores)), {})
+
     def flush(self, *, is_last: bool) -> None:
         """Store and explain all that is pending. Later requests see the stores afresh."""
         self.explainer.flush()

@@ -6,7 +6,7 @@ from evalcache.hooks import messages
 from evalcache.hooks.fetch import Fetched
 from evalcache.hooks.link import Callback
 from evalcache.identity.servers import couriers
-from evalcache.owner import ending, fingerprints, lookup, served
+from evalcache.owner import ending, fingerprints, lookup, served, spending
 from evalcache.owner.http import calls, other_posts
 from evalcache.owner.server import RemoteCallback
 from evalcache.owner.state import RunState
@@ -35,6 +35,8 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
             state.stores(message.store)
         case messages.LookUp():
             return lookup.look_up(state, message)
+        case messages.MayCall():
+            spending.admit(state, message.model)
         case messages.Commit():
             return lookup.commit(state, message)
         case messages.Put():
@@ -68,7 +70,9 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
         case messages.Note():
             state.note(message.event)
         case messages.Count():
-            state.count(message.model, message.task, message.counts, message.saved)
+            state.count(message.model, message.task, message.counts)
+        case messages.CountTokens():
+            spending.count(state, message.kind, message.model, message.tokens, message.calls)
         case messages.Warn():
             state.warn(message.text, in_summary=message.in_summary)
         case messages.IsFirstToTell():

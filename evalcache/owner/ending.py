@@ -6,6 +6,7 @@ from typing import Any
 from evalcache.engine.allocation import gc_paused
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import Close, Ending, Event
+from evalcache.owner.costs import with_costs
 from evalcache.owner.receipt import receipt_of
 from evalcache.owner.record import record_of
 from evalcache.owner.report import build_report, summary
@@ -80,7 +81,7 @@ def _record(state: RunState, report: dict[str, Any], used: runs.Used, message: C
 
 def _report(state: RunState, events: Sequence[Event], used: runs.Used) -> dict[str, Any]:
     run = state.run
-    report = build_report(run.id, events)
+    report = with_costs(build_report(run.id, events), state.spending, events)
     receipt = _receipt(state, report, used)
     for name in sorted({event["vouched"] for event in events if "vouched" in event}):
         report["warnings"].append(f"The identity of {name} is taken on the pack's word.")

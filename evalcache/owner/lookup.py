@@ -19,7 +19,7 @@ from evalcache.keys import (
     first_key,
     redrawn,
 )
-from evalcache.owner import served
+from evalcache.owner import served, spending
 from evalcache.owner.cache import Cache, Hit
 from evalcache.owner.state import RunState
 from evalcache.owner.writer import Batch
@@ -27,6 +27,7 @@ from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.records import said
 from evalcache.store.rows import checksum
+from evalcache.tokens import Tokens
 
 _ASKED_AGAIN = (
     "A sampled request was asked for again with the same `draw=`, and got the same response. For a "
@@ -42,6 +43,9 @@ def look_up(state: RunState, asked: LookUp) -> Found:
         if asked.purpose != "peek":
             _count(state, cache, model, entries, hits)
             _admit(state, cache, asked, entries, hits)
+        rechecks = _choose_rechecks(state, asked, entries, hits)
+        if rechecks and asked.purpose == "answer":
+            spending.admit(state, model)
     except BaseException:
         give_back(state, model, entries)
         raise
@@ -49,7 +53,7 @@ def look_up(state: RunState, asked: LookUp) -> Found:
     if asked.purpose == "peek":
         give_back(state, model, [entries[at] for at in draws])
     payloads = [hit.payload if (hit := hits.get(entry.key)) else None for entry in entries]
-    return Found(draws, payloads, _choose_rechecks(state, asked, entries, hits))
+    return Found(draws, payloads, rechecks)
 
 
 def commit(state: RunState, given: Commit) -> Committed:
@@ -60,7 +64,8 @@ def commit(state: RunState, given: Commit) -> Committed:
     answers = [(_under(state, model, entry), payload) for entry, payload in given.answers]
     _note_samples(state, model, answers)
     history = {"seconds": given.seconds_each}
-    return Committed(model, _write(state, given.store, model, answers, history, waits=given.waits))
+    adopted = _write(state, given.store, model, answers, history, given.tokens, waits=given.waits)
+    return Committed(model, adopted)
 
 
 def put(state: RunState, given: Put) -> dict[int, bytes]:
@@ -69,7 +74,7 @@ def put(state: RunState, given: Put) -> dict[int, bytes]:
     tasks = {entry.task for entry, _ in given.answers}
     state.cache(given.store).require_writable(given.model, tasks)
     history = {"migrated_from": given.migrated_from} if given.migrated_from else {}
-    return _write(state, given.store, given.model, given.answers, history, waits=True)
+    return _write(state, given.store, given.model, given.answers, history, {}, waits=True)
 
 
 def fail(state: RunState, given: Fail) -> None:
@@ -130,6 +135,9 @@ def _count(
         counts = {"requests": len(members), "hits": len(found), "misses": len(members) - len(found)}
         saved = {"seconds": len(found) * cache.seconds_for_a_row(model, task)} if found else {}
         state.count(model, task, counts, saved)
+        if found and (average := cache.tokens_for_a_row(model, task)):
+            tokens = {name: count * len(found) for name, count in average.items()}
+            spending.count(state, "saved", model, tokens, len(found))
         # A borrowed answer is used under its lender's key, where a pack or a tag will find it.
         for lender in {hit.lender for hit in found}:
             lent = [hit for hit in found if hit.lender is lender]
@@ -175,6 +183,7 @@ def _admit(
         )
     cache.explainer.explain_soon(model, entries, misses)
     if computes and not run.dry_run:
+        spending.admit(state, model)
         state.spend(len(misses))
         cache.require_writable(model, by_task(misses))
 
@@ -204,6 +213,7 @@ def _write(
     model: ModelIdentity,
     answers: Sequence[tuple[Entry, bytes]],
     history: Mapping[str, object],
+    tokens: Tokens,
     *,
     waits: bool,
 ) -> dict[int, bytes]:
@@ -212,7 +222,8 @@ def _write(
     payloads = {entry.key: payload for entry, payload in answers}
     for task, members in by_task(entry for entry, _ in answers).items():
         own = [(entry, payloads[entry.key]) for entry in members]
-        batch = Batch(model, task, own, history, served.to_check(state, model))
+        each = {"tokens": spending.share_of_each(tokens, members, answers)} if tokens else {}
+        batch = Batch(model, task, own, {**history, **each}, served.to_check(state, model))
         if state.is_reported:
             state.use(batch.folder, [entry.key + checksum(entry.key, data) for entry, data in own])
         if not cache.is_written(model):

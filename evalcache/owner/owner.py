@@ -130,6 +130,7 @@ class Owner:
             id=secrets.token_hex(4),
             repeat=run.repeat or 1,
             has_budget=run.has_budget or run.max_misses is not None,
+            has_dollar_budget=run.has_dollar_budget or run.max_dollars is not None,
             host=socket.gethostname(),
             address=self._address,
             user=os.geteuid(),
@@ -171,6 +172,8 @@ def _within(outer: Run, inner: Run) -> Run:
         dry_run=outer.dry_run or inner.dry_run,
         repeat=inner.repeat or outer.repeat,
         has_budget=outer.has_budget,
+        has_dollar_budget=outer.has_dollar_budget,
+        prices={**inner.prices, **outer.prices},
         sources=[*inner.sources, *outer.sources],
         stand_ins={**inner.stand_ins, **outer.stand_ins},
         replayed_packs=[*outer.replayed_packs, *inner.replayed_packs],
@@ -193,6 +196,7 @@ def _draws_for(asked: Run, parent: RunState | None) -> Draws:
 
 def _with_budget_spent(run: Run) -> Run:
     """Nobody can tell how much of the budget is left, so none may be spent."""
+    run = dataclasses.replace(run, max_dollars=0) if run.has_dollar_budget else run
     return dataclasses.replace(run, max_misses=0) if run.has_budget else run
 
 

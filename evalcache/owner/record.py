@@ -35,6 +35,8 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
         },
         "versions": versions,
         "sources": [*close.sources, *sorted(stores - {run.store, *close.sources})],
+        "enclosing": list(run.enclosing),
+        "score_files": list(dict.fromkeys(f for e in events for f in e.get("score_files", ()))),
         "earlier_receipts": sorted({event["stamped"] for event in events if event.get("stamped")}),
         "servers": dict(event["server_note"] for event in events if "server_note" in event),
         "checkpoints": [each for known in checkpoints.values() for each in known],

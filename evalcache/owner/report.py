@@ -1,12 +1,12 @@
 """The report of a run, and its summary for the terminal."""
 
-import datetime
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalcache.hooks.run import Run
 from evalcache.keys import names_task
+from evalcache.owner.costs import in_words
 from evalcache.run.terminal import plural
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
@@ -19,15 +19,12 @@ def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     models: dict[str, dict[str, Any]] = {}
     examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     messages: dict[str, dict[str, None]] = {"warning": {}, "error": {}}
-    saved = dict.fromkeys(("input_tokens", "output_tokens", "seconds"), 0)
     borrowed: dict[str, dict[str, Any]] = {}
     # A model's first requests are counted before any reply has completed its identity.
     completed = {k: v for event in events for k, v in event.get("completed", {}).items()}
     for event in events:
         if lender := event.get("borrowed"):
             borrowed.setdefault(lender["id"], lender | {"hits": 0})["hits"] += lender["hits"]
-        for what, amount in event.get("saved", {}).items():
-            saved[what] += amount
         for kind in messages.keys() & event.keys():
             messages[kind][event[kind]] = None
         if "counts" not in event:
@@ -55,7 +52,6 @@ def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     ]
     return report | {
         "run": run,
-        "saved": saved,
         "reused_samples": sum(event.get("reused_samples", 0) for event in events),
         "borrowed": list(borrowed.values()),
         "alias_calls": [event["alias_call"] for event in events if "alias_call" in event],
@@ -127,8 +123,8 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             yield f"    identified {model.get('identified', 'by its name')}"
         if more := report["models"][_MODELS_IN_SUMMARY:]:
             yield f"  and {plural(len(more), 'other model')}"
-        if savings := _savings(report["saved"]):
-            yield f"  hits saved {savings}"
+        if costs := in_words(report):
+            yield f"  {costs}"
         yield f"  store {run.store}"
         if report["receipt"] and not run.dry_run:
             yield f"  receipt {report['receipt']}"
@@ -152,13 +148,6 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             "empty answer for each. None was stored: run the same command to retry them."
         )
     yield from (f"WARNING: {message}" for message in report["warnings"])
-
-
-def _savings(saved: dict[str, Any]) -> str:
-    tokens, seconds = saved["input_tokens"] + saved["output_tokens"], saved["seconds"]
-    time = f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
-    parts = [plural(tokens, "token")] * bool(tokens) + [f"{time} of computing"] * (seconds >= 0.05)
-    return " and ".join(parts)
 
 
 def _counts(totals: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
 from evalcache.owner.draws import Draws
 from evalcache.owner.ledger import Ledger
+from evalcache.owner.spending import Spending
 from evalcache.owner.watch import ServerWatch
 from evalcache.run.checkpoints import digests_of
 from evalcache.run.terminal import plural, say
@@ -70,6 +71,7 @@ class RunState:
         self.chain: list[RunState] = [self, *(parent.chain if parent else ())]
         self.ledger = Ledger()
         self.has_ended = False
+        self.spending = Spending()
         self.misses_spent = 0
         # By model id and kind of request, how many hits have been picked for --recheck.
         self.rechecked = Counter[tuple[str, str]]()

@@ -1,9 +1,10 @@
 """Where a run's stores come from: a flag, else the environment, else the project's file."""
 
 import dataclasses
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _EXPECTED = {
     "from": "a path or a list of paths",
     "strict": "true or false",
     "reuse-across": "a word or a list of words",
+    "prices": "a table of models",
 }
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -37,6 +39,8 @@ class Config:
     # The project's file, if anything was taken from it.
     file: str | None
     reuse_across: Sequence[str]
+    # By model name, the dollars for a million input tokens and for a million output tokens.
+    prices: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
 
 
 def configured(
@@ -61,6 +65,7 @@ def configured(
         chosen["strict"],
         str(file) if table.keys() - given.keys() else None,
         kinds_of_change(chosen.get("reuse-across", ())),
+        chosen.get("prices", {}),
     )
 
 
@@ -143,11 +148,24 @@ def _checked(file: Path, table: Any) -> dict[str, Any]:
         paths = value if name != "store" and isinstance(value, list) else [value]
         if name == "strict" and isinstance(value, bool):
             checked[name] = value
+        elif name == "prices" and isinstance(value, dict):
+            checked[name] = {model: _rates(file, model, price) for model, price in value.items()}
         elif name == "reuse-across" and all(isinstance(word, str) for word in paths):
             checked[name] = kinds_of_change(paths, f"In {file}, {key}")
-        elif name != "strict" and all(path and isinstance(path, str) for path in paths):
+        elif name in ("store", "from") and all(path and isinstance(path, str) for path in paths):
             paths = [location(path, file.parent) for path in paths]
             checked[name] = paths if name == "from" else paths[0]
         else:
             raise InputError(f"In {file}, {name} must be {_EXPECTED[name]}.")
     return checked
+
+
+def _rates(file: Path, model: str, price: Any) -> list[float]:
+    if isinstance(price, dict) and price.keys() == {"input", "output"}:
+        rates = [price["input"], price["output"]]
+        if all(type(rate) in (int, float) and 0 <= rate < math.inf for rate in rates):
+            return list(map(float, rates))
+    raise InputError(
+        f"In {file}, the price of {model} must have just `input` and `output`, each a number of "
+        'dollars per million tokens. Put a name with a dot in quotes, as in [prices."gpt-4.1"].'
+    )

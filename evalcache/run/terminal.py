@@ -1,6 +1,7 @@
 """Messages and progress bars, on stderr."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -17,6 +18,13 @@ _BAR_SECONDS, _LOG_SECONDS = 0.2, 10
 def plural(number: int, noun: str) -> str:
     ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def as_dollars(amount: float) -> str:
+    """Spell an amount with cents, or with two significant digits if it is below ten cents."""
+    if not 0 < amount < 0.1:
+        return f"${amount:,.2f}"
+    return f"${amount:.{1 - math.floor(math.log10(amount))}f}"
 
 
 @contextlib.contextmanager

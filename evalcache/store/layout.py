@@ -21,6 +21,7 @@ ROOT = f"format-{FORMAT}"
 RESPONSES = f"{ROOT}/responses"
 DIGESTS = f"{ROOT}/digests"
 RUNS = f"{ROOT}/runs"
+USAGE = f"{ROOT}/usage"
 SERVERS = f"{ROOT}/servers"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")

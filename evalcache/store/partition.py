@@ -74,6 +74,7 @@ class Partition:
         self._failed: set[int] | None = None
         self._writes_until_merge: float = 0
         self._rows, self._seconds = 0, 0.0
+        self._tokens: dict[str, float] = {}
 
     def read(
         self, wanted: Mapping[bytes, bytes], max_age: float = 0, listed: Versions | None = None
@@ -147,6 +148,13 @@ class Partition:
         """On average."""
         return self._seconds / self._rows if self._rows else 0
 
+    @property
+    def tokens_for_a_row(self) -> dict[str, float]:
+        """The average over the rows whose tokens are stored beside their responses."""
+        totals = self._tokens.copy()
+        rows = totals.pop("rows", 0)
+        return {name: max(0, count / rows) for name, count in totals.items()} if rows else {}
+
     def note_failures(self, keys: Iterable[bytes]) -> None:
         self.failed.update(key_prefixes(keys))
         notes.note_failures(self._files, self.folder, self.failed)
@@ -217,6 +225,8 @@ class Partition:
         if footer and footer.summary:
             self._rows += sign * footer.rows
             self._seconds += sign * (footer.summary.seconds or 0)
+            for name, count in (footer.summary.tokens or {}).items():
+                self._tokens[name] = self._tokens.get(name, 0) + sign * count
 
     def _search(self, wanted: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}

@@ -63,7 +63,7 @@ def about_of(model: ModelIdentity, task: str) -> bytes:
 def make_rows(
     model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], **history: Any
 ) -> list[Row]:
-    """`history` may hold the `seconds` that each took, or the file it was `migrated_from`."""
+    """`history` may hold each row's `seconds` and `tokens`, or the file it was `migrated_from`."""
     facts = {
         "time": time.time(),
         "model_name": model.name,

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from evalcache.errors import StoreError
-from evalcache.store import layout
+from evalcache.store import layout, usage
 from evalcache.store.files import Files
 
 RUNS_KEPT = 100
@@ -134,11 +134,12 @@ def untag(files: Files, tag: str) -> int:
 
 
 def forget(files: Files, keep: int) -> None:
-    """Remove all records but the latest and the tagged."""
+    """Remove all records but the latest and the tagged. What they spent and saved is kept."""
     records = newest_first(files)
-    untagged = [record["run"] for record in records if not record.get("tag")]
+    old = [record for record in records if not record.get("tag")][keep:]
+    usage.archive(files, old)
     files.delete(
-        *(f"{layout.RUNS}/{run}.{end}" for run in untagged[keep:] for end in ("json", "used"))
+        *(f"{layout.RUNS}/{each['run']}.{end}" for each in old for end in ("json", "used"))
     )
 
 

@@ -42,6 +42,8 @@ class Summary(NamedTuple):
     newest: float
     # What its rows took to compute. None in those of the first release.
     seconds: float | None
+    # The tokens that are stored beside responses, and the number of `rows` that have them.
+    tokens: dict[str, float] | None
 
 
 class Footer(NamedTuple):
@@ -126,6 +128,10 @@ def _as_array(values: Sequence[Any]) -> Any:
 def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
     origins = [(decode(o), n) for o, n in Counter(columns["origin"]).items() if o]
     origins.sort(key=lambda pair: pair[0]["time"])
+    tokens: dict[str, float] = {}
+    for origin, count in ((origin, count) for origin, count in origins if "tokens" in origin):
+        for name, each in (origin["tokens"] | {"rows": 1}).items():
+            tokens[name] = tokens.get(name, 0) + each * count
     return Summary(
         rows=len(columns["key"]),
         splits={decode(s) if s else "": n for s, n in Counter(columns["split"]).items()},
@@ -135,6 +141,7 @@ def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
         oldest=origins[0][0]["time"] if origins else 0,
         newest=origins[-1][0]["time"] if origins else 0,
         seconds=sum(origin.get("seconds", 0) * count for origin, count in origins),
+        tokens=tokens,
     )
 
 

@@ -1,7 +1,6 @@
 """The page in a real browser, on runs of the real harnesses."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -50,8 +49,6 @@ def with_lighteval(tag, server, questions):
     model.respond = lambda doc: harness.ModelResponse(text=[server.answer({"prompt": doc.query})])
     task = harness.task({"test": questions}, "my_task")
     harness.evaluate(model, task, tag=tag, details=True, model_version=tag)
-    shutil.copytree("out", tag)
-    shutil.rmtree("out")
 
 
 def shown(page):
@@ -64,7 +61,7 @@ def test_a_sweep_is_followed_from_its_scores_to_a_changed_word(evaluate, api_ser
     evaluate("old", api_server, QUESTIONS)
     api_server.answer = lambda body: prompt_of(body).upper().replace(" T", " X")
     evaluate("new", api_server, QUESTIONS[::-1])
-    write_page("old", "new", "--scores", "old", "new")
+    write_page("old", "new")
 
     with visiting(PAGE) as page:
         assert page.locator("#summary tbody a").inner_text() == "3"

@@ -164,14 +164,15 @@ def test_repeats_are_one_group_with_its_spread():
     questions = ["one", "two", "three", "four"]
     files = []
     for repeat, right in enumerate((1, 2, 3, 4), 1):
-        model = "m" if repeat < 4 else "n"
-        report = record(f"r{repeat}", dict.fromkeys(questions, "x"), model=model)
-        edit_record(report, options={"repeat": repeat})
+        sampling = {"model": "m" if repeat < 4 else "n", "config": {"temperature": 1}}
+        record(f"r{repeat}", dict.fromkeys(questions, f"x{repeat}"), repeat=repeat, **sampling)
         scores = {question: int(n < right) for n, question in enumerate(questions)}
         files.append(write_scores(f"{repeat}.csv", scores))
     write_page("r1", "r2", "r3", "r4", "--scores", *files)
     assert "r1 r2 r3 3 repeats, 0.250 to 0.750, SD 0.250 0.500" in text()
     assert "r4 1.000 0.510 to 1.000 +0.500" in text()
+    assert samples() == [[["x1"], ["x2"], ["x3"], ["x4"]]] * 4
+    assert as_json("diff", "r1", "r2")["prompts"] == []
 
 
 def test_diff_takes_one_task_and_lists_all_changes():

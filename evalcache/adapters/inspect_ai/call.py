@@ -137,7 +137,7 @@ class _Call:
                 arguments["config"] = config.model_copy(
                     update={"seed": seed_from(request.entry.key)}
                 )
-            result, value = await self._send(send)
+            result, value = await self._send(send, request)
             if not identity.has_its_own_arguments(known.api):
                 self._run.warn(
                     f"Not caching {self.model}: it shares a server that was started with other "
@@ -156,7 +156,7 @@ class _Call:
             return await send()
         if request.is_recheck:
             try:
-                fresh = (await self._send(send))[1]
+                fresh = (await self._send(send, request))[1]
             except Exception:
                 fresh = None
             request.compare(fresh, requests.essence)
@@ -183,10 +183,16 @@ class _Call:
         question = HasResponses(request.model, request.entry.task)
         return self._run.is_later_repeat or await _in_thread(self._run.ask, question)
 
-    async def _send(self, send: Callable[[], Awaitable[Any]]) -> tuple[Any, dict[str, Any] | None]:
+    async def _send(
+        self, send: Callable[[], Awaitable[Any]], request: Single
+    ) -> tuple[Any, dict[str, Any] | None]:
         with computing(processes=False):
             result = await send()
-        return result, requests.to_value(result, names_endings=identity.is_client(self.model.api))
+        value = requests.to_value(result, names_endings=identity.is_client(self.model.api))
+        if not self.delegates:  # The models that it has asked are counted by themselves.
+            count = functools.partial(request.count_spent, was_billed=value is not None)
+            await _unhindered(count, requests.tokens_of(result))
+        return result, value
 
     async def _small_call(self) -> str | None:
         """Ask the provider for a few tokens, and return the model that its reply names."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache import tokens
 from evalcache.adapters.endings import endings, is_good
 from evalcache.adapters.inspect_ai.scopes import Sample
 from evalcache.adapters.links import links_among, links_in
@@ -171,6 +172,12 @@ def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
     # Providers turn a refused request into an output that says so, and that cost nothing.
     is_refused = output.stop_reason == "model_length" and output.usage is None
     return None if is_refused or _is_null(output, call) else dict(output.model_dump())
+
+
+def tokens_of(result: Any) -> tokens.Tokens:
+    output = result[0] if isinstance(result, tuple) else result
+    usage = getattr(output, "usage", None)
+    return tokens.in_responses([usage.model_dump()] if usage else [])
 
 
 def named_snapshot(result: Any) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters import score_files
 from evalcache.adapters.inspect_ai.draws import Asker, Draws
 from evalcache.canonical import digest
 from evalcache.errors import EvalcacheError
@@ -149,6 +150,7 @@ async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
             await _within(Evaluation(), None, real, commit=True)
         raise end_of_dry_run(run)
     logs = await _within(Evaluation(), None, real, commit=True)
+    await anyio.to_thread.run_sync(score_files.note, [log.location for log in logs if log.location])
     stamped = {"evalcache": await anyio.to_thread.run_sync(run.ask, Stamp())}
     for log in (log for log in logs if log.location and stamped["evalcache"]["receipt"]):
         log.eval.metadata = (log.eval.metadata or {}) | stamped

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from evalcache import tokens
 from evalcache.adapters.endings import Failed, from_other_model, is_good
 from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
+from evalcache.engine.meter import Meter
 from evalcache.hooks.computing import computing
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.sessions import current
@@ -76,13 +78,21 @@ def without_litellm_cache() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def marking_failures(model: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
-    """Mark the texts that are no answers. The backends drop who wrote each, and why it ended."""
+def marking_failures(
+    model: Any, accepts: Callable[[str], bool], meter: Meter | None = None
+) -> Iterator[None]:
+    """Mark the texts that are no answers. The backends drop who wrote each, and why it ended.
+
+    They drop its count of tokens too, which goes to the `meter`.
+    """
 
     def mark(reply: Any) -> Any:
         if reply is None:  # Its retries ran out. It would raise, and lose the call's other answers.
             return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
         written = [choice for choice in getattr(reply, "choices", ()) if choice.message.content]
+        spent = tokens.in_responses([_usage_of(reply)])
+        if meter and (spent or written):
+            meter.add(spent)
         snapshot = getattr(reply, "model", None) or ""
         is_expected_model = bool(written or snapshot) and accepts(snapshot)
         for choice in written:
@@ -107,3 +117,9 @@ def marking_failures(model: Any, accepts: Callable[[str], bool]) -> Iterator[Non
             # Each call runs its own event loop, and a used client is tied to the last one.
             stack.enter_context(replaced(model, "client", copy.copy(model.client)))
         yield
+
+
+def _usage_of(reply: Any) -> dict[str, Any]:
+    """LiteLLM's usage is a pydantic model, and that of huggingface_hub a dict."""
+    usage: Any = getattr(reply, "usage", None) or {}
+    return dict(usage.model_dump() if hasattr(usage, "model_dump") else usage)

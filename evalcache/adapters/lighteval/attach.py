@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from evalcache.adapters import pretrained
+from evalcache.adapters import pretrained, score_files
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.lighteval import construction, evaluation, models, seeds
 from evalcache.adapters.lighteval.requests import METHODS, RowId
@@ -165,8 +165,9 @@ def _patch_tracker(module: Any) -> None:
             (args[1] if args[1:] else kwargs["results_dict"])["evalcache"] = run.ask(Stamp())
         return real(*args, **kwargs)
 
-    tracker = _LIGHTEVAL.require(module, "EvaluationTracker", "save_results")
+    tracker = _LIGHTEVAL.require(module, "EvaluationTracker", "save_results", "save_details")
     wrap(tracker, "save_results", save_results)
+    wrap(tracker, "save_details", score_files.around_lighteval)
 
 
 def _patch_eval_command(module: Any) -> None:

@@ -157,10 +157,11 @@ class Call:
 
     def _marking_failures(self, model: Any) -> contextlib.AbstractContextManager[None]:
         accepts = functools.partial(served.accepts, self.plan.run, self.plan.model)
-        return api.marking_failures(model, accepts)
+        return api.marking_failures(model, accepts, self.plan.meter)
 
     def _ask_singly(self, chunk: list[int]) -> None:
         def answer(index: int, doc: Any) -> None:
+            self.plan.meter.require_budget()
             with self._marking_failures(twin := api.twin_of(self._model)):
                 [value] = requests.to_values(self._ask(twin, [doc]))
             self.plan.commit_one(index, value)

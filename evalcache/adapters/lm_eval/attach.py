@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from evalcache.adapters import pretrained
-from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors
+from evalcache.adapters import pretrained, score_files
+from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors, wrap
 from evalcache.adapters.lm_eval import construction
 from evalcache.adapters.lm_eval.evaluation import CachedLM, seeds
 from evalcache.adapters.lm_eval.identity import describe
@@ -45,13 +45,18 @@ def attach() -> None:
     seams = {"lm_eval.api.model": _patch_models, "lm_eval.evaluator": _patch_evaluator}
     with explained():
         _LM_EVAL.require_modules(seams)
-    patch_on_import(seams)
+    patch_on_import(seams | {"lm_eval.loggers.evaluation_tracker": _patch_tracker})
     pretrained.attach()
 
 
 def _patch_models(module: Any) -> None:
     base = _LM_EVAL.require(module, "LM", *METHODS, "rank", "world_size")
     watch_constructors(base, construction.around)
+
+
+def _patch_tracker(module: Any) -> None:
+    tracker = _LM_EVAL.require(module, "EvaluationTracker", "save_results_samples")
+    wrap(tracker, "save_results_samples", score_files.around_lm_eval)
 
 
 def _patch_evaluator(module: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
-from evalcache.adapters.lm_eval import api, backends, requests, transformers
+from evalcache.adapters.lm_eval import api, backends, metering, requests, transformers
 from evalcache.adapters.lm_eval.identity import with_server
 from evalcache.adapters.lm_eval.requests import METHODS, Asked
 from evalcache.adapters.lm_eval.state import State
@@ -150,19 +150,21 @@ class Evaluation:
         if self._state.load:
             self._ranks.each(self._state.load)
         work = [
-            (plan, instances, chunk)
+            (plan, instances, metering.in_waves(lm, self._run, chunk))
             for plan, asked in zip(plans, by_method, strict=True)
             for instances in [[each.instance for each in asked]]
             for chunk in self._chunks(plan, instances)
         ]
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(one_bar(plans, len(work), type(lm), "lm_eval"))
+            calls = sum(len(waves) for _, _, waves in work)
+            advance = stack.enter_context(one_bar(plans, calls, type(lm), "lm_eval"))
             stack.enter_context(transformers.probing_once(lm, self._ranks))
             accepts = functools.partial(served.accepts, self._run, plans[0].model)
             stack.enter_context(api.marking_failures(lm, accepts))
-            for plan, instances, chunk in work:
-                self._send(plan, instances, chunk)
-                advance(len(chunk))
+            for plan, instances, waves in work:
+                for wave in waves:
+                    self._send(plan, instances, wave)
+                advance(sum(map(len, waves)))
 
     def _chunks(self, plan: Plan, instances: list[Any]) -> list[list[int]]:
         def group(index: int) -> Any:
@@ -189,6 +191,7 @@ class Evaluation:
         salt = self._shards.salted(plan.entries[share[0]].key)
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(lm, "cache_hook", arrivals))
+            stack.enter_context(metering.counting_replies(lm, plan.meter))
             if needs_seed:
                 stack.enter_context(fresh_stream(salt))
             if needs_seed and backends.extends(type(lm), "VLLM"):
@@ -199,6 +202,8 @@ class Evaluation:
             chunk, reply = [share[at] for at in rest], list(rest.values())
         if chunk:
             values = self._shards.join(chunk, lambda: self._values(api.marked(lm, reply)))
+            if self._ranks.is_leader:
+                metering.count_local(lm, plan.meter, [instances[index] for index in chunk], values)
             plan.commit(chunk, lambda: values)
 
     def _stores_each_reply(self, plan: Plan, chunk: list[int]) -> bool:

@@ -66,6 +66,8 @@ def end(given: EndCall) -> None:
         return
     state, request, text = sent.state, sent.request, _text(given.body or b"")
     answer = replies.answer_in(sent.route, sent.body, text, is_cut=given.is_cut, run=state.run)
+    spent = answer["usage"] if answer else replies.tokens_in(text)
+    request.count_spent(spent, was_billed=bool(answer or (given.is_cut and text)))
     if given.body is None:
         state.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
     elif answer and any(secret in text for secret in requests.credentials_in(sent.body)):
@@ -189,6 +191,10 @@ def _uncached(state: RunState, which: str, *, warns: bool = True) -> Outcome:
         return EndOfDryRun()
     if state.run.replay:
         raise ReplayMissError(f"A replay cannot make a model call {which}. Run without --replay.")
+    if state.run.has_dollar_budget:
+        raise EvalcacheError(
+            f"--max-dollars cannot price a model call {which}. Set the limit with: --max-misses N"
+        )
     state.spend(1)
     if warns and not state.run.off:
         state.warn(f"A model call {which} was passed on, and not cached.")

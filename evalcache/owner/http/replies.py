@@ -7,6 +7,7 @@ from base64 import b64decode
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from evalcache import tokens
 from evalcache.adapters.endings import endings, is_good
 from evalcache.canonical import digest
 from evalcache.hooks.run import Run
@@ -18,18 +19,9 @@ _DONE = {"type": "[DONE]"}
 _EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _UNDER_WAY = (None, "", "in_progress", "queued")
-# What a model says beside its text, and how each API names its counts of tokens.
+# What a model says beside its text.
 _DATA = ("name", "arguments", "partial_json", "args", "input")
 _ODDS = ("logprob", "token_logprobs")
-_TOKENS = {
-    **dict.fromkeys(
-        ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count"), "input_tokens"
-    ),
-    **dict.fromkeys(
-        ("output_tokens", "completion_tokens", "candidatesTokenCount", "eval_count"),
-        "output_tokens",
-    ),
-}
 _NESTED = (dict, list)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
@@ -63,10 +55,17 @@ def answer_in(
         data = [calls, other_texts, [value for _, value in odds]]
         if route is routes.EMBEDDINGS:
             data = [digest("vectors", events[0]["data"])]
-        counts = {_TOKENS[name]: n for name, n in _members(events, _TOKENS) if type(n) is int}
-        return {"text": text, "data": list(filter(None, data)), "usage": counts}
+        return {"text": text, "data": list(filter(None, data)), "usage": tokens.in_reply(events)}
     except _MALFORMED:
         return None
+
+
+def tokens_in(reply: str) -> dict[str, int]:
+    """Return the tokens of a reply that is no whole answer, and may have been billed anyway."""
+    try:
+        return tokens.in_reply(_events(reply))
+    except _MALFORMED:
+        return {}
 
 
 def named_snapshot(reply: str) -> str | None:

@@ -6,8 +6,7 @@ from typing import Any
 from evalcache.engine.allocation import gc_paused
 from evalcache.errors import InputError
 from evalcache.pages.render import render
-from evalcache.prices import as_dollars
-from evalcache.run.terminal import plural
+from evalcache.run.terminal import as_dollars, plural
 from evalcache.runs.comparison import Comparison
 from evalcache.runs.page import overview, table
 from evalcache.runs.page.charts import charts_of

@@ -1,0 +1,56 @@
+"""Counts the tokens of lm-eval's calls, since its responses are bare texts and numbers."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalcache import tokens
+from evalcache.adapters.hooks import replaced
+from evalcache.adapters.lm_eval import backends
+from evalcache.engine.meter import Meter
+from evalcache.hooks.run import Run
+
+
+@contextlib.contextmanager
+def counting_replies(lm: Any, meter: Meter) -> Iterator[None]:
+    """Count what an API says of each call, as its reply is parsed."""
+
+    def counting(parse: Any) -> Any:
+        def count_and_parse(outputs: Any, **options: Any) -> Any:
+            for reply in filter(None, outputs if type(outputs) is list else [outputs]):
+                meter.add(tokens.in_reply([reply]))
+            return parse(outputs=outputs, **options)
+
+        return count_and_parse
+
+    names = ("parse_generations", "parse_logprobs")
+    with contextlib.ExitStack() as stack:
+        for name in names if backends.extends(type(lm), "TemplateAPI") else ():
+            stack.enter_context(replaced(lm, name, counting(getattr(lm, name))))
+        yield
+
+
+def count_local(lm: Any, meter: Meter, instances: Sequence[Any], responses: Sequence[Any]) -> None:
+    """Count with a local model's own tokenizer. A context counts once for each of its choices."""
+    if not (backends.extends(type(lm), "HFLM") or backends.engines(type(lm))):
+        return
+
+    @functools.cache
+    def length(text: Any) -> int:
+        return len(lm.tok_encode(text)) if isinstance(text, str) and text else 0
+
+    try:
+        read = sum(length(t) for each in instances for t in each.args[:2] if isinstance(t, str))
+        written = sum(length(response) for response in responses if isinstance(response, str))
+    except Exception:  # The answers are computed, and a count is not worth losing them for.
+        return
+    meter.add({"input_tokens": read, "output_tokens": written}, len(instances))
+
+
+def in_waves(lm: Any, run: Run, chunk: list[int]) -> list[list[int]]:
+    """Cut a chunk into the calls that an API gets at once, if --max-dollars is checked between."""
+    if not (run.has_dollar_budget and backends.extends(type(lm), "TemplateAPI")):
+        return [chunk]
+    size = max(1, lm._concurrent) * max(1, lm._batch_size) * lm.world_size
+    return [chunk[start : start + size] for start in range(0, len(chunk), size)]

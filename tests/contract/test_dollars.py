@@ -1,0 +1,80 @@
+"""Every adapter counts what its calls spend and its hits save, and obeys --max-dollars."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from evalcache.errors import EvalcacheError
+from tests.contract.job import CLIENTS, Job, run
+from tests.support import lm_eval_runs
+
+# The test server counts 7 input tokens and 3 output tokens for a call, so that costs a dollar.
+PRICES = "[prices.m]\ninput = 100_000\noutput = 100_000\n"
+
+
+def amount(report, kind):
+    return tuple(report[kind][name] for name in ("input_tokens", "output_tokens", "dollars"))
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_cold_run_spends_what_a_warm_one_saves(client, api_server):
+    Path("evalcache.toml").write_text(PRICES)
+    job = Job(api_server.url)
+    cold, mixed = run(client, job), run(client, job.but(questions=("two", "three", "four")))
+    assert (amount(cold.report, "spent"), amount(cold.report, "saved")) == ((21, 9, 3), (0, 0, 0))
+    for level in (mixed.report, *mixed.report["models"]):
+        assert (amount(level, "spent"), amount(level, "saved")) == ((7, 3, 1), (14, 6, 2))
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_known_name_has_its_list_price(client, api_server):
+    prices = pytest.importorskip("genai_prices")
+    name = "gpt-4o-2024-08-06"
+    expected = prices.calc_price(prices.Usage(input_tokens=21, output_tokens=9), name).total_price
+    report = run(client, Job(api_server.url, model_name=name), max_dollars=1).report
+    assert report["spent"]["dollars"] == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_no_call_starts_once_the_dollars_are_spent(client, api_server):
+    Path("evalcache.toml").write_text(PRICES)
+    job = Job(api_server.url, questions=tuple(f"question {number}" for number in range(50)))
+    with pytest.raises(EvalcacheError, match=r"--max-dollars allows \$3\.00"):
+        run(client, job, max_dollars=3, report="report.json")
+    # Calls that are under way go on. lighteval and Inspect make 10 and 20 at once.
+    paid = len(api_server.take_prompts())
+    assert 3 <= paid <= {"lighteval": 12, "inspect_ai": 22}.get(client, 3)
+    assert json.loads(Path("report.json").read_text())["spent"]["dollars"] == pytest.approx(paid)
+    assert run(client, job).counts == (paid, 50 - paid)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_model_with_no_price_is_refused_unless_it_only_hits(client, api_server):
+    job = Job(api_server.url)
+    with pytest.raises(EvalcacheError, match="has no known price"):
+        run(client, job, max_dollars=100)
+    assert api_server.take_prompts() == []
+    assert amount(run(client, job).report, "spent") == (21, 9, None)
+    assert amount(run(client, job, max_dollars=0).report, "saved") == (21, 9, None)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_reply_that_is_not_stored_is_paid_for_too(client, api_server):
+    api_server.endings["two"] = "aborted"
+    report = run(client, Job(api_server.url)).report
+    assert (report["stored"], amount(report, "spent")) == (2, (21, 9, None))
+
+
+def test_a_local_model_s_tokens_are_counted_and_have_no_price(tiny_checkpoint):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_checkpoint)
+    questions, choices = ["one two", "three"], [" yes", " no", " n"]
+    tasks = [lm_eval_runs.task(questions), lm_eval_runs.task(questions, "multiple_choice")]
+    cold, warm = (lm_eval_runs.evaluate(lm_eval_runs.hf(tiny_checkpoint), *tasks) for _ in range(2))
+    read = questions * 4 + choices * 2
+    written = [row[0][0] for row in cold.responses["generate_until"]]
+    expected = [sum(len(tokenizer.encode(text)) for text in texts) for texts in (read, written)]
+    assert expected[0] > 0
+    assert amount(cold.report, "spent") == amount(warm.report, "saved") == (*expected, None)
