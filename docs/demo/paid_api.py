@@ -17,7 +17,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps({"model": body["model"], "choices": [choice]}).encode())
+        usage = {"prompt_tokens": len(question.split()), "completion_tokens": len(answer.split())}
+        reply = {"model": body["model"], "choices": [choice], "usage": usage}
+        self.wfile.write(json.dumps(reply).encode())
 
     def do_GET(self):
         self.send_error(404)

@@ -1,4 +1,4 @@
-"""`make demo`: a crash of stock lighteval mended, a script that pays once, and a replay."""
+"""`make demo`: a crash of stock lighteval mended, a script that pays once, a replay, and a page."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import paid_api
 
 HERE = Path(__file__).resolve().parent
 MODEL = "model_name=distilbert/distilgpt2,batch_size=2,cache_dir=stock-cache"
-LIGHTEVAL = f"lighteval accelerate {MODEL} names --custom-tasks task.py"
+LIGHTEVAL = f"lighteval accelerate {MODEL} names --custom-tasks task.py --save-details"
 SCRIPT = "python capitals.py"
 
 
@@ -36,10 +36,11 @@ def expect(condition, complaint):
         sys.exit(f"The demo went wrong: {complaint}")
 
 
-def cached_lighteval(title):
-    shutil.rmtree("results", ignore_errors=True)
-    succeed(title, f"evalcache run --report report.json -- {LIGHTEVAL}", show_stdout=False)
-    [results] = Path("results").rglob("results_*.json")
+def cached_lighteval(title, tag="original", command=LIGHTEVAL):
+    succeed(
+        title, f"evalcache run --tag {tag} --report report.json -- {command}", show_stdout=False
+    )
+    results = max(Path("results").rglob("results_*.json"))  # Its name holds its time.
     score = json.loads(results.read_text())["results"]["all"]["em"]
     print(f"exact match: {score}")
     return score, json.loads(Path("report.json").read_text())["misses"]
@@ -56,6 +57,7 @@ def mend_a_crash():
 
 
 def pay_once_and_replay():
+    Path("evalcache.toml").write_text("[prices.demo]\ninput = 15\noutput = 60\n")
     with paid_api.serving() as (url, bill):
         os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_KEY="demo")
         for title in ("4. A plain SDK script, against a stand-in for a paid API", "5. Again"):
@@ -70,7 +72,19 @@ def pay_once_and_replay():
     expect(replayed == score, "the replay has another score.")
 
 
+def compare_in_a_page(page):
+    source = Path("task.py").read_text()
+    Path("edited.py").write_text(source.replace('row["start"]', 'row["start"].lower()'))
+    edited = LIGHTEVAL.replace("task.py", "edited.py")
+    cached_lighteval("8. lighteval again, with the prompts in lower case", "lower-case", edited)
+    succeed("9. What all these runs spent and saved", "evalcache usage")
+    command = f"evalcache report original lower-case --out {shlex.quote(str(page))}"
+    succeed("10. The two lighteval runs side by side", command)
+    print(f"\nOpen it in a browser: {page.as_uri()}")
+
+
 def main():
+    page = Path("evalcache-demo.html").resolve()
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(HERE, folder, dirs_exist_ok=True)
         os.chdir(folder)
@@ -83,6 +97,7 @@ def main():
         )
         mend_a_crash()
         pay_once_and_replay()
+        compare_in_a_page(page)
 
 
 if __name__ == "__main__":

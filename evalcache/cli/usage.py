@@ -53,6 +53,6 @@ def _print_models(models: list[dict[str, Any]]) -> None:
         cells = [printable(model["name"])]
         for amount in (model["spent"], model["saved"]):
             cells.append(f"{amount['input_tokens'] + amount['output_tokens']:,}")
-            cells.append("unknown" if amount["dollars"] is None else as_dollars(amount["dollars"]))
+            cells.append("-" if amount["dollars"] is None else as_dollars(amount["dollars"]))
         table.add_row(*map(Text, cells))
     Console().print(Padding(table, (0, 0, 0, 2), expand=False))

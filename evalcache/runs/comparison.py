@@ -45,7 +45,36 @@ def compare(
             others = set().union(*map(_tasks_of, runs)) - {without_shots(task)}
             by_task = [score_files.without_tasks(results, others) for results in by_task]
         scores = score_files.by_question(by_task, named_by_user=bool(score_paths))
-        return Comparison(runs, answers, line_up(answers), scores, warnings)
+        lines = line_up(answers)
+        scores[1:] = [_following_edits(scores, lines, run) for run in range(1, len(runs))]
+        return Comparison(runs, answers, lines, scores, warnings)
+
+
+def _following_edits(scores: Sequence[Scores], lines: Sequence[Line], run: int) -> Scores:
+    """Give a run's scored questions the first run's names, where their prompts were paired.
+
+    lighteval logs the prompt and not the data set's row, so an edited template renames them all.
+    """
+    first, own = scores[0], scores[run]
+    unpaired = {
+        (question.task, prompt): question
+        for question, scored in first.items()
+        if not (question in own or scored.has_row)
+        for prompt in scored.prompts
+    }
+    if not unpaired:
+        return own
+    before = {
+        str(new.request["query"]): str(old.request["query"])
+        for line in lines
+        if (old := line[0]) and (new := line[run])
+    }
+    renamed: Scores = {}
+    for question, scored in own.items():
+        olds = (unpaired.get((question.task, before.get(prompt, ""))) for prompt in scored.prompts)
+        free = (old for old in olds if old and old not in renamed)
+        renamed[question if question in first else next(free, question)] = scored
+    return renamed
 
 
 def _tasks_of(run: RecordedRun) -> set[str]:

@@ -31,6 +31,8 @@ class Scored(NamedTuple):
     id: str
     metrics: dict[str, float]
     prompts: tuple[str, ...]
+    # Whether the data set's own row names the question, so that no template can rename it.
+    has_row: bool
 
 
 Scores = dict[Question, Scored]
@@ -122,4 +124,4 @@ def _scored(repeats: list[Result]) -> Scored:
     names = dict.fromkeys(name for result in repeats for name in result.metrics)
     means = {n: statistics.fmean([r.metrics[n] for r in repeats if n in r.metrics]) for n in names}
     prompts = dict.fromkeys(prompt for result in repeats for prompt in result.prompts)
-    return Scored(repeats[0].id, means, tuple(prompts))
+    return Scored(repeats[0].id, means, tuple(prompts), bool(repeats[0].doc))

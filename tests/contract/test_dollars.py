@@ -39,14 +39,15 @@ def test_a_known_name_has_its_list_price(client, api_server):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_no_call_starts_once_the_dollars_are_spent(client, api_server):
     Path("evalcache.toml").write_text(PRICES)
-    job = Job(api_server.url, questions=tuple(f"question {number}" for number in range(50)))
+    # Calls that are under way go on. lighteval and Inspect make 10 and 20 at once.
+    most = {"lighteval": 12, "inspect_ai": 22}.get(client, 3)
+    job = Job(api_server.url, questions=tuple(f"question {number}" for number in range(most + 1)))
     with pytest.raises(EvalcacheError, match=r"--max-dollars allows \$3\.00"):
         run(client, job, max_dollars=3, report="report.json")
-    # Calls that are under way go on. lighteval and Inspect make 10 and 20 at once.
     paid = len(api_server.take_prompts())
-    assert 3 <= paid <= {"lighteval": 12, "inspect_ai": 22}.get(client, 3)
+    assert 3 <= paid <= most
     assert json.loads(Path("report.json").read_text())["spent"]["dollars"] == pytest.approx(paid)
-    assert run(client, job).counts == (paid, 50 - paid)
+    assert run(client, job).counts == (paid, most + 1 - paid)
 
 
 @pytest.mark.parametrize("client", CLIENTS)

@@ -1,6 +1,7 @@
 """The README, the tutorial and the demo work as shown."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,8 @@ def test_the_demo():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("calls paid for so far: 4") == 2
     assert "the receipt matches" in done.stdout
+    assert done.stdout.endswith("evalcache-demo.html\n")
+    assert "names <span" in Path("evalcache-demo.html").read_text()  # It heads a chart of scores.
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_an_example_runs(code):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (file or page.name)).read_text()
+        text = (page.parent / (file or page.name)).read_text(errors="replace")  # It may be a PNG.
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in map(anchor_of, headings)
 

@@ -149,6 +149,17 @@ def test_a_table_s_scores_are_found_inside_the_prompts():
     assert "2 questions, 2 shared" in text() and "+0.500" in text()
 
 
+def test_scores_stay_paired_when_the_template_is_edited():
+    topics = ["why cats purr", "how dogs bark", "when owls hunt"]
+    for tag, template in (("a", "Say {}"), ("b", "Tell me {}")):
+        prompts = list(map(template.format, topics))
+        record(tag, dict.fromkeys(prompts, tag), model="m")
+        details = [{"doc": {"query": p}, "metric": {"em": tag in p.split()[-1]}} for p in prompts]
+        Path(f"{tag}.jsonl").write_text("\n".join(map(json.dumps, details)))
+    scores = as_json("diff", "a", "b", "--scores", "a.jsonl", "b.jsonl")["scores"]
+    assert (scores["questions"], scores["metrics"][0]["first"]) == (3, pytest.approx(1 / 3))
+
+
 def test_noted_score_files_need_no_option_and_may_be_gone():
     for tag, score in (("a", 0), ("b", 1)):
         Path(tag).mkdir()
