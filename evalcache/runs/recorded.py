@@ -40,7 +40,12 @@ class _Lender(msgspec.Struct):
     across: list[str]
 
 
-class _Shown(msgspec.Struct):
+class _Costs(msgspec.Struct, kw_only=True):
+    saved: _Amount | None = None
+    spent: _Amount | None = None
+
+
+class _Shown(_Costs, kw_only=True):
     """The types of the fields that are shown beside a report's own. A stranger wrote a pack's."""
 
     time: Annotated[float, msgspec.Meta(ge=0, le=_LAST_DATE)]
@@ -48,8 +53,7 @@ class _Shown(msgspec.Struct):
     command: list[str]
     options: _Options
     versions: dict[str, str | None]
-    saved: _Amount | None = None
-    spent: _Amount | None = None
+    models: list[_Costs]
     borrowed: list[_Lender] = []
 
 

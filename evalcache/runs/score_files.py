@@ -5,7 +5,7 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from evalcache.errors import InputError
@@ -54,7 +54,9 @@ def read_noted(run: RecordedRun, warnings: list[str]) -> ByTask:
         files[_task_of(file)].append(file)
     tasks: ByTask = {}
     problems = []
-    for task, (file, *others) in files.items():
+    for task, noted in files.items():
+        # Inspect removes the log of an attempt that it has retried.
+        file, *others = [file for file in noted if Path(file).exists()] or noted[:1]
         if others:
             problems.append(f"It evaluated {task} more than once.")
             continue

@@ -103,20 +103,26 @@ def _read(source: Source, named: Columns, warnings: list[str]) -> list[Result] |
 def _of_lm_eval(row: Row, suffix: str) -> Result:
     values = {f"{name}{suffix}": row.get(name) for name in row["metrics"]}
     doc = json.dumps(row["doc"], ensure_ascii=False, sort_keys=True, default=str)
-    prompts = list(dict.fromkeys(_lm_eval_prompts(row.get("arguments") or ())))
+    prompts = list(dict.fromkeys(_lm_eval_prompts(row.get("arguments"))))
     return Result(fields.label(row["doc_id"]), _texts(row["doc"]), _numbers(values), doc, prompts)
 
 
 def _lm_eval_prompts(arguments: Any) -> Iterator[str]:
     """lm-eval's command logs each request's arguments as a dict, and its API as a list."""
-    for request in arguments.values() if isinstance(arguments, dict) else arguments:
-        context, *rest = request.values() if isinstance(request, dict) else request
+    for request in filter(None, map(_members, _members(arguments))):
+        context, *rest = request
         if isinstance(context, list):  # A chat is logged as a list that holds its JSON.
-            turns = fields.parsed(context[0])
-            context = turns[-1].get("content") if fields.messages_in(turns) else None
+            turns = fields.messages_in(list(map(fields.parsed, context)))
+            context = turns[-1].get("content") if turns else None
         # A text that is scored with no context is known by that text.
         if isinstance(prompt := context or next(iter(rest), None), str):
             yield prompt
+
+
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
 def _of_lighteval(row: Row) -> Result:
