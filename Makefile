@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 check: lint
 	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
-		$(addprefix tests/,core cli faults owner runs sharing leaks http_adapter docs/test_pages.py)
+		$(addprefix tests/,core cli faults owner runs leaks http_adapter docs/test_pages.py)
 
 test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -31,7 +31,7 @@ test: lint $(OLD)
 # These quick tests run with each dependency at the floor that pyproject.toml declares.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -rfE -m "not slow" -p tests.support.no_harness \
-		$(addprefix tests/,core cli faults sharing leaks upgrade)
+		$(addprefix tests/,core cli faults runs leaks upgrade)
 
 # The first install is a constraint on the second, or pytest would raise the floors that it shares.
 $(OLDEST)/.installed: pyproject.toml | $(UV)

@@ -205,7 +205,7 @@ class Store:
 
     def _open_own_run(self, location: str) -> tuple["Owner", Run]:
         from evalcache.owner.owner import Owner
-        from evalcache.sharing.packs import stores_at
+        from evalcache.runs.packs import stores_at
 
         config, stack, owner = configured(location), contextlib.ExitStack(), Owner()
         weakref.finalize(self, stack.close)

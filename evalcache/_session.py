@@ -33,7 +33,7 @@ from evalcache.run.exits import explained
 from evalcache.run.terminal import say
 
 if TYPE_CHECKING:
-    from evalcache.sharing.packs import Pack
+    from evalcache.runs.packs import Pack
 
 _KEY_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*_API_KEY")
 _LAST_REPEAT = 10**9 - 1
@@ -209,7 +209,7 @@ def _open(asked: Run, outer: Run | None, replayed: Sequence["Pack"]) -> Run:
 def _packs_among(sources: Sequence[str], stack: contextlib.ExitStack) -> dict[str, "Pack"]:
     if not sources:
         return {}
-    from evalcache.sharing import packs
+    from evalcache.runs import packs
 
     return {at: stack.enter_context(packs.opened(at)) for at in sources if packs.is_pack(at)}
 

@@ -73,8 +73,7 @@ def pack(
 ) -> None:
     """Write a run into one file, from which anyone can replay it."""
     from evalcache.run.terminal import counting, plural, say
-    from evalcache.runs import recorded
-    from evalcache.sharing import packs
+    from evalcache.runs import packs, recorded
 
     with recorded.opened(store, run) as source:
         if source.pack:

@@ -162,7 +162,7 @@ def merge(
     """Bring another store's rows into yours. Where both have a key, yours stays."""
     from evalcache.run.config import store_location
     from evalcache.run.terminal import counting, plural
-    from evalcache.sharing.packs import stores_at
+    from evalcache.runs.packs import stores_at
     from evalcache.store import catalog, layout, upkeep
 
     target = layout.open_store(store_location(store))

@@ -11,8 +11,8 @@ import msgspec
 
 from evalcache.errors import InputError, StoreError
 from evalcache.run.config import store_location
-from evalcache.sharing import packs
-from evalcache.sharing.rows import placed_rows, rows_of
+from evalcache.runs import packs
+from evalcache.runs.rows import placed_rows, rows_of
 from evalcache.store import layout, runs
 from evalcache.store.files import Files, LocalFiles
 from evalcache.store.records import Placed

@@ -8,7 +8,7 @@ Each test names the reports that it answers. Those that fit one harness, or no h
 | lighteval#1102, lm-eval#1564, #2140 | test_ranks.py of both; Inspect has no ranks |
 | inspect_ai#1478, #3946 | inspect_adapter/: only Inspect has message ids and token usage |
 | instructor#2585, litellm#11145, gonka#1722, MailFathom#2061, evalite#309 | http_adapter/ |
-| lm-eval#3831 | sharing/test_diff.py |
+| lm-eval#3831 | runs/test_diff.py |
 | lighteval#414, #962 | http_adapter/test_beside_adapters.py |
 | lm-eval#796, helm#736 | faults/test_processes.py: all adapters share one writer |
 """

@@ -18,7 +18,7 @@ from blake3 import blake3
 from evalcache.errors import InputError, StoreError
 from evalcache.owner.receipt import receipt_of
 from evalcache.run.checkpoints import SMALL_FILE
-from evalcache.sharing.rows import rows_of
+from evalcache.runs.rows import rows_of
 from evalcache.store import layout, runs
 from evalcache.store.export import whole_or_nothing
 from evalcache.store.files import Files, LocalFiles

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 import evalcache
 from evalcache import Model, Store
-from evalcache.sharing import packs
+from evalcache.runs import packs
 from tests.support.commands import counts, tree
 from tests.support.stores import answer, as_json, command, requests
 

@@ -1,1 +1,0 @@
-"""What is done with a recorded run: packing it, and comparing it with another."""
