@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import evalcache
 from evalcache.errors import EvalcacheError
 from tests.contract.job import CLIENTS, Job, run
+from tests.http_adapter.clients import anthropic_messages, ask
 from tests.support import lm_eval_runs
 
 # The test server counts 7 input tokens and 3 output tokens for a call, so that costs a dollar.
@@ -79,3 +81,21 @@ def test_a_local_model_s_tokens_are_counted_and_have_no_price(tiny_checkpoint):
     expected = [sum(len(tokenizer.encode(text)) for text in texts) for texts in (read, written)]
     assert expected[0] > 0
     assert amount(cold.report, "spent") == amount(warm.report, "saved") == (*expected, None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropic_s_tokens_are_counted_once_in_a_stream(server, stream):
+    for kind in ("spent", "saved"):
+        with evalcache.session() as session:
+            ask(anthropic_messages, server.root, stream)
+        assert amount(session.report, kind) == (7, 3, None)
+
+
+def test_lm_eval_s_concurrent_calls_stop_within_one_wave(api_server):
+    Path("evalcache.toml").write_text(PRICES)
+    model = lm_eval_runs.chat_api(api_server.url, num_concurrent=4)
+    task = lm_eval_runs.task([f"question {number}" for number in range(20)])
+    with pytest.raises(EvalcacheError, match=r"has spent \$8\.00"):
+        lm_eval_runs.evaluate(model, task, max_dollars=5)
+    assert len(api_server.take_prompts()) == 8
+    assert amount(lm_eval_runs.evaluate(model, task).report, "saved") == (56, 24, 8)
