@@ -72,7 +72,7 @@ class Run:
     id: str = ""
     # The ids of the runs around this one.
     enclosing: Sequence[str] = ()
-    # Whether this run or one around it has --max-misses, and whether one has --max-dollars.
+    # Whether this run or one around it has any budget, and whether one has --max-dollars.
     has_budget: bool = False
     has_dollar_budget: bool = False
     # The owner's machine and socket, and the user who owns that.

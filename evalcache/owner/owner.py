@@ -129,7 +129,7 @@ class Owner:
             run,
             id=secrets.token_hex(4),
             repeat=run.repeat or 1,
-            has_budget=run.has_budget or run.max_misses is not None,
+            has_budget=run.has_budget or (run.max_misses, run.max_dollars) != (None, None),
             has_dollar_budget=run.has_dollar_budget or run.max_dollars is not None,
             host=socket.gethostname(),
             address=self._address,
@@ -196,7 +196,8 @@ def _draws_for(asked: Run, parent: RunState | None) -> Draws:
 
 def _with_budget_spent(run: Run) -> Run:
     """Nobody can tell how much of the budget is left, so none may be spent."""
-    run = dataclasses.replace(run, max_dollars=0) if run.has_dollar_budget else run
+    if run.has_dollar_budget:
+        return dataclasses.replace(run, max_dollars=0)
     return dataclasses.replace(run, max_misses=0) if run.has_budget else run
 
 

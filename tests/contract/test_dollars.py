@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import requests
 
 import evalcache
 from evalcache.errors import EvalcacheError
@@ -99,3 +100,11 @@ def test_lm_eval_s_concurrent_calls_stop_within_one_wave(api_server):
         lm_eval_runs.evaluate(model, task, max_dollars=5)
     assert len(api_server.take_prompts()) == 8
     assert amount(lm_eval_runs.evaluate(model, task).report, "saved") == (56, 24, 8)
+
+
+def test_a_call_that_is_not_cached_cannot_be_priced_and_is_refused(api_server):
+    posted = []
+    api_server.on_post = posted.append
+    with pytest.raises(EvalcacheError, match="cannot price"), evalcache.session(max_dollars=5):
+        requests.post(f"{api_server.url}/batches", json={"input_file_id": "f"}, timeout=20)
+    assert posted == []
