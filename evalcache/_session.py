@@ -21,6 +21,7 @@ from evalcache.hooks import messages, start
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import enclosing, entered
 from evalcache.hooks.stopping import DryRunEnded
+from evalcache.run.allowing import allowed_hosts
 from evalcache.run.config import (
     Config,
     PathLike,
@@ -71,6 +72,7 @@ def session(
     max_misses: int | None = None,
     reuse_across: Sequence[str] | None = None,
     repeat: int | None = None,
+    allow: Sequence[str] = (),
     max_dollars: float | None = None,
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
@@ -87,6 +89,7 @@ def session(
         max_misses=max_misses,
         max_dollars=max_dollars,
         repeat=repeat,
+        allow=allowed_hosts(allow),
         is_session=True,
     )
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
@@ -140,7 +143,9 @@ def running(
         for pack in replayed:
             stack.enter_context(_with_dummy_keys(pack.record["key_variables"]))
         repeats = [asked.repeat, None if outer else repeat_in_environment()]
-        repeats += [pack.record.get("options", {}).get("repeat") for pack in replayed]
+        recorded = [pack.record.get("options", {}) for pack in replayed]
+        repeats += [options.get("repeat") for options in recorded]
+        routes_of_packs = [route for options in recorded for route in options.get("routes", ())]
         asked = dataclasses.replace(
             asked,
             store=config.store,
@@ -148,6 +153,8 @@ def running(
             reuse_across=config.reuse_across,
             config_file=config.file,
             prices=config.prices,
+            allow=[*asked.allow, *config.allow],
+            routes=list(dict.fromkeys([*config.routes, *routes_of_packs])),
             repeat=next(filter(None, repeats), None),
             sources=[packs[at].folder if at in packs else at for at in sources],
             replayed_packs=[pack.folder for pack in replayed],
@@ -156,8 +163,6 @@ def running(
         if report_file:
             _write_report(report_file, None)
         run = _open(asked, outer, replayed)
-        if not (run.http or run.proxies) and run.guard:
-            run.warn("With --no-http, a script's own calls to an API are still sent.")
         opened, raised = Session(run), ""
         try:
             with entered(run):

@@ -8,8 +8,14 @@ from typing import Any
 # `cache_write_tokens` are the parts of the input that a provider's prompt cache prices otherwise.
 Tokens = Mapping[str, float]
 
-_INPUT = ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count")
-_OUTPUT = ("output_tokens", "completion_tokens", "candidatesTokenCount", "eval_count")
+_INPUT = ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count", "inputTokens")
+_OUTPUT = (
+    "output_tokens",
+    "completion_tokens",
+    "candidatesTokenCount",
+    "eval_count",
+    "outputTokens",
+)
 _TOTAL = ("total_tokens", "totalTokenCount")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details")
 # Anthropic and Inspect leave these out of `input_tokens`.

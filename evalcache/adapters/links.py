@@ -25,8 +25,8 @@ _TEXT_OR_PARTS = frozenset({"content", "input", "output", "prompt"})
 # Addresses of the API itself, in a body that is meant for a gateway.
 _ROUTING = frozenset({"api_base", "base_url"})
 _KEPT_BY_PROVIDER = frozenset({
-    "cachedContent", "cached_content", "data_sources", "file_id", "file_ids", "mcp_servers",
-    "plugins", "prompt_id", "vector_store_ids",
+    "cachedContent", "cached_content", "connectors", "data_sources", "file_id", "file_ids",
+    "mcp_servers", "plugins", "prompt_id", "vector_store_ids",
 })  # fmt: skip
 _SEARCH_OPTION = re.compile(r"(?!.*beam).*search.*", re.IGNORECASE)
 _STATE = frozenset({"container", "container_id", "conversation", "conversation_id"})

@@ -1,6 +1,7 @@
 """`evalcache run`."""
 
 import contextlib
+import os
 import signal
 from typing import Annotated
 
@@ -34,6 +35,12 @@ def run(
     ] = None,
     max_dollars: Annotated[
         float | None, typer.Option(metavar="X", help="Start no call once X dollars are spent.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST[:PORT]", help="Let calls to this host past a replay or a budget."
+        ),
     ] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Make a miss an error, and write nothing.")
@@ -93,9 +100,11 @@ def run(
     """
     from evalcache._session import running, settle, start_serving, stop_serving
     from evalcache.cli.process import exit_like, run_command
+    from evalcache.hooks.environment import for_child
     from evalcache.hooks.messages import Events
     from evalcache.hooks.run import Run
     from evalcache.hooks.sessions import enclosing
+    from evalcache.run.allowing import allowed_hosts
     from evalcache.run.terminal import say
 
     options.warn_of_several_stores(len(store or ()))
@@ -114,6 +123,7 @@ def run(
         max_misses=max_misses,
         max_dollars=max_dollars,
         repeat=repeat,
+        allow=allowed_hosts(allow or ()),
         model_version=model_version,
         checkpoint_every=checkpoint_every,
         recheck=recheck,
@@ -128,7 +138,7 @@ def run(
             stack.callback(stop_serving, begun)
         if server:
             stack.enter_context(serving(server, begun))
-        variables = environment(server) if server else None
+        variables = for_child(begun, environment(server) if server else os.environ)
         try:
             # The command starts first, so that it and the owner load at the same time.
             status = run_command(command, None, variables, lambda: start_serving(begun))

@@ -1,4 +1,4 @@
-"""Asks the owner what to do with a POST, without holding up the program's event loop."""
+"""Asks the owner what to do with a request, without holding up the program's event loop."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ def ask_owner(run: Run, question: messages.BeginCall, patience: float | None = N
         if not isinstance(outcome, messages.Pass):
             run.note_versions()
     except NoOwnerError as error:
-        if not run.guard:
+        if question.is_download or not run.guard:
             _say_once(f"WARNING: {error} Its calls are sent, and not cached.")
             return messages.Pass()
-        _say_once(f"ERROR: {error} Under {run.guard}, it refuses every POST.")
+        _say_once(f"ERROR: {error} Under {run.guard}, it refuses all but downloads.")
         return refusal(str(error))
     except EvalcacheError as error:
         return refusal(str(error))

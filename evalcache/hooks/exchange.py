@@ -1,8 +1,9 @@
-"""One POST on its way through the cache. Each client's stub goes the same way, as does the proxy:
+"""One request on its way through the cache. Each client's stub, and the proxy, goes this way:
 
-1. `may_call_a_model` says whether the body is worth reading. If not, `other_post` wraps the call.
+1. `needs_body` says whether a body that is not in memory is worth reading.
 2. `begin` asks the owner, and returns an Exchange. If that has a `reply`, it is the answer.
-3. Else the stub sends the call, and tells the Exchange: `head`, `feed` for each part, and `end`.
+3. Else the stub adds the `added_headers`, and sends the request inside `with exchange.sending()`.
+4. It tells the Exchange of the server's reply: `head`, `feed` for each part, and `end`.
 
 An error inside `with exchange:` ends it too. The stubs know nothing of routes or keys.
 """
@@ -14,7 +15,8 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from evalcache.errors import EvalcacheError
@@ -29,16 +31,22 @@ from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 LARGEST_BODY = 64 << 20
 # This header tells the proxy that a call has been dealt with in the process that makes it.
 SEEN = "x-evalcache-seen"
-_KEPT_HEADERS = ("content-type", "x-request-id", "request-id")
+DOWNLOAD_METHODS = ("GET", "HEAD", "OPTIONS")
+_KEPT_HEADERS = (
+    "content-type", "request-id", "x-request-id", "x-amzn-requestid", "x-amzn-bedrock-content-type",
+    "x-amzn-bedrock-input-token-count", "x-amzn-bedrock-output-token-count",
+)  # fmt: skip
 _LARGEST_OTHER_BODY = 1 << 20
+
+_is_sending: ContextVar[bool] = ContextVar("evalcache_is_sending", default=False)
 
 
 class Outgoing(NamedTuple):
-    """A POST, as a client is about to send it."""
+    """A request, as a client is about to send it."""
 
+    method: str
     url: str
-    # An edit to these headers changes the request that is sent.
-    headers: MutableMapping[str, Any]
+    headers: Iterable[tuple[Any, Any]]
     # None if the body can be read only once.
     content: bytes | None
     # The client's proxy and certificates, for the owner's own questions to the server.
@@ -46,21 +54,36 @@ class Outgoing(NamedTuple):
 
 
 class Exchange:
-    """Collects the server's reply to a miss for the owner. With no ticket, it does nothing."""
+    """What a client must do about one request. With no outcome, it just sends it."""
 
-    def __init__(self, run: Run | None = None, ticket: int = 0, reply: Reply | None = None) -> None:
-        self.reply = reply
-        self._run, self._ticket = run, ticket
+    def __init__(self, run: Run | None = None, outcome: Any = None) -> None:
+        self.reply = outcome if isinstance(outcome, Reply) else None
+        self.added_headers: dict[str, str] = {}
+        self._run = run
+        self._ticket = outcome.ticket if isinstance(outcome, messages.Send) else None
+        self._afterwards = outcome.afterwards if isinstance(outcome, messages.Pass) else None
         self._headers: dict[str, str] = {}
         self._received = bytearray()
 
     @property
     def is_open(self) -> bool:
-        return self._run is not None
+        """Whether the owner is waiting for the server's reply."""
+        return self._ticket is not None
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """Mark the client's connections as those of a request that has been checked."""
+        token = _is_sending.set(True)
+        try:
+            with self:
+                yield
+        finally:
+            _is_sending.reset(token)
 
     def head(self, status: int, headers: Mapping[str, str]) -> None:
-        self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
-        if status != 200:
+        if status == 200 and self.is_open:
+            self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
+        else:
             self.end()
 
     def feed(self, data: bytes) -> None:
@@ -70,11 +93,14 @@ class Exchange:
                 self.end()
 
     def end(self, *, is_cut: bool = True) -> None:
-        run, received, self._run, self._received = self._run, self._received, None, bytearray()
-        if run:
-            body = bytes(received) if len(received) <= LARGEST_BODY else None
+        last: messages.Message[None] | None = self._afterwards
+        if self._ticket is not None:
+            body = bytes(self._received) if len(self._received) <= LARGEST_BODY else None
+            last = messages.EndCall(self._ticket, self._headers, body, is_cut)
+        self._ticket, self._afterwards, self._received = None, None, bytearray()
+        if self._run and last:
             with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
-                run.ask(messages.EndCall(self._ticket, self._headers, body, is_cut))
+                self._run.ask(last)
 
     def passing(self, data: bytes | None) -> bytes | None:
         """Note the next part of the reply, or with None its end."""
@@ -87,8 +113,9 @@ class Exchange:
     @property
     def is_worth_draining(self) -> bool:
         """A client may stop before the closing event, and then the reply would not be stored."""
-        question = messages.LacksOnlyItsClosing(self._ticket, bytes(self._received))
-        return bool(self._run and self._run.ask(question))
+        if not self._run or self._ticket is None:
+            return False
+        return self._run.ask(messages.LacksOnlyItsClosing(self._ticket, bytes(self._received)))
 
     def __enter__(self) -> None: ...
 
@@ -97,63 +124,89 @@ class Exchange:
             self.end()
 
 
-def may_call_a_model(run: Run, url: str) -> bool:
-    return _kind_of_route(run, url) == "model"
+def is_sending() -> bool:
+    """Whether this code runs for a hooked client, whose request the owner has let through."""
+    return _is_sending.get()
+
+
+def needs_body(run: Run | None, method: str, url: str) -> bool:
+    return bool(run and method == "POST" and _is_model_route(run, url))
 
 
 @functools.lru_cache(maxsize=256)
-def _kind_of_route(run: Run, url: str) -> str:
+def _is_model_route(run: Run, url: str) -> bool:
     try:
-        return run.ask(messages.KindOfRoute(url))
-    except EvalcacheError:  # With no owner to say otherwise, any POST may call a model.
-        return "model"
+        return run.ask(messages.IsModelRoute(url))
+    except EvalcacheError:  # With no owner, nothing is cached, and the next message says so.
+        return False
 
 
-def begin(run: Run, call: Outgoing, *, at_proxy: bool = False) -> Exchange:
-    question = _question(run, call, at_proxy)
-    outcome = ask_owner(run, question) if question else messages.Pass()
+def begin(run: Run | None, call: Outgoing, *, at_proxy: bool = False) -> Exchange:
+    if not run:
+        return Exchange()
+    question, added = _question(run, call, at_proxy)
+    outcome = question and ask_owner(run, question)
     if isinstance(outcome, messages.EndOfDryRun):
         end_process(DryRunEnded(0), sends_sigterm=run.command_line)
-    return _exchange(run, call, outcome)
+    return _exchange(run, question, outcome, added)
 
 
 async def begin_async(
-    run: Run, call: Outgoing, in_thread: InThread, *, at_proxy: bool = False
+    run: Run | None, call: Outgoing, in_thread: InThread, *, at_proxy: bool = False
 ) -> Exchange:
     """Do as `begin`, but let the event loop go on while the store or a server is slow."""
-    if not (question := _question(run, call, at_proxy)):
+    if not run:
         return Exchange()
-    outcome = await ask_owner_async(run, question, in_thread)
+    question, added = _question(run, call, at_proxy)
+    outcome = question and await ask_owner_async(run, question, in_thread)
     if isinstance(outcome, messages.EndOfDryRun):
         stop = functools.partial(end_process, DryRunEnded(0), sends_sigterm=run.command_line)
         if threading.current_thread() is threading.main_thread():
             stop()
         else:
             await in_thread(stop)
-    return _exchange(run, call, outcome)
+    return _exchange(run, question, outcome, added)
 
 
-def _question(run: Run, call: Outgoing, at_proxy: bool) -> messages.BeginCall | None:
-    """Return None for a call that passes without a word to the owner."""
-    url, connection, who = call.url, call.connection, caller()
-    is_untouched = who in (Caller.MODEL, Caller.EVALCACHE)
-    if (upstream := run.behind_proxies(url)) != url:
-        url, connection = upstream, Connection()
-        if run.http or is_untouched or who is Caller.PROCESS_OF_MODEL:
-            call.headers[SEEN] = "1"
-    if is_untouched or not (run.http or at_proxy):
-        return None
-    is_too_large = len(call.content or b"") > LARGEST_BODY
-    return messages.BeginCall(
+def _question(
+    run: Run, call: Outgoing, at_proxy: bool
+) -> tuple[messages.BeginCall | None, dict[str, str]]:
+    """Return what to ask the owner, if anything, and the headers that the request must get."""
+    who, url = caller(), run.behind_proxies(call.url)
+    is_to_proxy, is_untouched = url != call.url, who in (Caller.MODEL, Caller.EVALCACHE)
+    if is_to_proxy and not (run.http or is_untouched):
+        return None, {}  # The proxy will deal with it.
+    added = {SEEN: "1"} if is_to_proxy else {}
+    if is_untouched:
+        return None, added
+    headers = [(_as_text(name), _as_text(value)) for name, value in call.headers]
+    if is_to_proxy:  # Its Host header names our own proxy.
+        headers = [header for header in headers if header[0].lower() != "host"]
+    may_cache = run.http or at_proxy
+    is_download = call.method in DOWNLOAD_METHODS and call.content == b""
+    is_download = is_download and all(name.lower() != "upgrade" for name, _ in headers)
+    if is_download and not (may_cache and call.method == "GET" and messages.lists_models(url)):
+        return None, added
+    content, size = call.content, len(call.content or b"")
+    largest = LARGEST_BODY if needs_body(run, call.method, call.url) else _LARGEST_OTHER_BODY
+    question = messages.BeginCall(
+        call.method,
         url,
-        [(f"{name}", value) for name, value in call.headers.items()],
-        None if is_too_large else call.content,
-        is_too_large,
-        courier.for_owner(run, url, connection),
+        headers,
+        content if size <= largest else None,
+        hashlib.sha256(content).hexdigest() if content and size > largest else None,
+        courier.for_owner(run, url, Connection() if is_to_proxy else call.connection),
         who,
         os.getpid(),
         _working_folder(),
+        is_download,
+        may_cache,
     )
+    return question, added
+
+
+def _as_text(value: Any) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else f"{value}"
 
 
 def _working_folder() -> str:
@@ -163,54 +216,15 @@ def _working_folder() -> str:
         return os.devnull
 
 
-def _exchange(run: Run, call: Outgoing, outcome: Any) -> Exchange:
-    if isinstance(outcome, messages.Send):
-        if "accept-encoding" not in call.headers.get(
-            "authorization", ""
-        ):  # AWS may have signed that header.
-            call.headers["accept-encoding"] = "identity"
-        return Exchange(run, outcome.ticket)
-    if isinstance(outcome, messages.EndOfDryRun):
-        return Exchange(reply=refusal(DRY_RUN))
-    return Exchange(reply=outcome if isinstance(outcome, Reply) else None)
-
-
-@contextlib.contextmanager
-def other_post(run: Run | None, url: str, body: Any) -> Iterator[None]:
-    """Wrap a POST that calls no model. It may change one, as when it loads other weights."""
-    if not (run and _may_change_a_model(run, url)):
-        yield
-        return
-    run.ask(messages.BeforeOtherPost(url))
-    try:
-        yield
-    finally:
-        run.ask(messages.AfterOtherPost(url, _body_or_digest(body)))
-
-
-@contextlib.asynccontextmanager
-async def other_post_async(
-    run: Run | None, url: str, body: Any, in_thread: InThread
-) -> AsyncIterator[None]:
-    if not (run and _may_change_a_model(run, url)):
-        yield
-        return
-    await in_thread(functools.partial(run.ask, messages.BeforeOtherPost(url)))
-    try:
-        yield
-    finally:
-        run.ask(messages.AfterOtherPost(url, _body_or_digest(body)))
-
-
-def _may_change_a_model(run: Run, url: str) -> bool:
-    is_programs = caller() in (Caller.PROGRAM, Caller.UNKNOWN_THREAD)
-    return is_programs and not run.off and _kind_of_route(run, url) == "other"
-
-
-def _body_or_digest(body: Any) -> bytes | str | None:
-    if type(body) not in (bytes, str):
-        return None
-    if len(body) <= _LARGEST_OTHER_BODY:
-        return body  # type: ignore[no-any-return]
-    data = body.encode(errors="replace") if isinstance(body, str) else body
-    return hashlib.sha256(data).hexdigest()
+def _exchange(
+    run: Run, question: messages.BeginCall | None, outcome: Any, added: dict[str, str]
+) -> Exchange:
+    is_stopped = isinstance(outcome, messages.EndOfDryRun)
+    exchange = Exchange(run, refusal(DRY_RUN) if is_stopped else outcome)
+    exchange.added_headers = added
+    if question and exchange.is_open:
+        # If AWS has signed Accept-Encoding, changing it would break the signature.
+        logins = (value for name, value in question.headers if name.lower() == "authorization")
+        if not any("accept-encoding" in value for value in logins):
+            added["accept-encoding"] = "identity"
+    return exchange

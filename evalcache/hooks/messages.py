@@ -296,27 +296,36 @@ class Fail(Message[None]):
 # HTTP
 
 
+def lists_models(url: str) -> bool:
+    """Whether a GET of this URL asks a server for its models. A replay answers that too."""
+    return url.partition("?")[0].rstrip("/").endswith("/v1/models")
+
+
 @dataclass
-class KindOfRoute(Message[Literal["model", "harmless", "other"]]):
-    """Ask whether a POST to this URL may call a model, or else may change what a server serves."""
+class IsModelRoute(Message[bool]):
+    """Ask whether a POST to this URL may call a model in a way that can be cached."""
 
     url: str
 
 
 @dataclass
 class BeginCall(Message["Reply | Send | Pass | EndOfDryRun"]):
-    """Ask what to do with a POST that may call a model."""
+    """Ask what to do with a request. Of plain downloads, only a list of models is asked about."""
 
+    method: str
     url: str
-    headers: Sequence[tuple[str, Any]]
-    # None if the body can be read only once, or is too large to send.
+    headers: Sequence[tuple[str, str]]
+    # None if the body can be read only once, or is too large to send. The latter has a digest.
     content: bytes | None
-    is_too_large: bool
+    digest: str | None
     connection: Connection
     caller: Caller
     process: int
     # The working folder, against which a relative path in the body is read.
     folder: str
+    is_download: bool
+    # False under --no-http.
+    may_cache: bool
 
 
 class Reply(NamedTuple):
@@ -336,7 +345,10 @@ class Send(NamedTuple):
 
 @dataclass
 class Pass:
-    """A call that is not cached. The client sends it, and tells the owner no more."""
+    """A call that is not cached. The client sends it."""
+
+    # What to send to the owner once the server has replied.
+    afterwards: AfterOtherPost | None = None
 
 
 @dataclass
@@ -366,19 +378,20 @@ class LacksOnlyItsClosing(Message[bool]):
 
 
 @dataclass
-class BeforeOtherPost(Message[None]):
-    """Have a server's pending answers checked and stored, since a POST may now change it."""
+class AfterOtherPost(Message[None]):
+    """Have a server looked at again before its next hit, as a request may have changed it."""
 
-    url: str
+    origin: str
+    # A digest of the request.
+    mark: bytes
 
 
 @dataclass
-class AfterOtherPost(Message[None]):
-    """Have a server looked at again before its next hit."""
+class Unhooked(Message["Pass | EndOfDryRun"]):
+    """Ask whether a request or a connection that no hooked client makes may go out."""
 
     url: str
-    # The body or its digest, or None if it could not be read.
-    body: bytes | str | None
+    is_one_request: bool
 
 
 @dataclass

@@ -52,6 +52,9 @@ class Run:
     repeat: int | None = None
     # The kinds of change that the user vouches for.
     reuse_across: Sequence[str] = ()
+    # The hosts that a guard lets through, and the ends of the paths of the project's own routes.
+    allow: Sequence[str] = ()
+    routes: Sequence[str] = ()
     # Stores that are read after the run's own, and never written.
     sources: Sequence[str] = ()
     # In a replay: the sources that are unpacked packs, and what they say of each checkpoint's name.
@@ -79,6 +82,9 @@ class Run:
     host: str = ""
     address: str = ""
     user: int = 0
+    # Under a guard: the proxy for native code, and the proxy variables that the user had set.
+    guard_proxy: str = ""
+    user_proxies: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     # Where the digests of files are remembered, and where the owner has its libraries.
     digests_folder: str = ""
     library_folders: Sequence[str] = ()

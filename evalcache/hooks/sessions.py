@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from evalcache.errors import NoOwnerError
-from evalcache.hooks import messages, start
+from evalcache.hooks import environment, messages, start
 from evalcache.hooks.run import Run, from_json
 
-_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process", "loky.process_executor")
 
 # The runs that this process has begun and not ended, and whether the main thread began each.
@@ -102,10 +101,7 @@ def _export() -> None:
         _before.update({name: os.environ.get(name) for name in (start.VARIABLE, "PYTHONPATH")})
     variables = dict(_before)
     if _open:
-        variables[start.VARIABLE] = list(_open)[-1].as_json
-        variables["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [_BOOT_FOLDER, _before["PYTHONPATH"]])
-        )
+        variables |= environment.for_python(list(_open)[-1], _before["PYTHONPATH"])
     else:
         _before.clear()
     for name, value in variables.items():
@@ -113,6 +109,8 @@ def _export() -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    inherited = from_json(start.inherited_settings) if start.inherited_settings else None
+    environment.show_native_code(list(_open)[-1] if _open else inherited)
 
 
 def _after_fork() -> None:

@@ -13,18 +13,31 @@ if TYPE_CHECKING:
 
 VARIABLE = "EVALCACHE_RUN"
 COMPUTING = "EVALCACHE_COMPUTING"
+GUARDED = "EVALCACHE_GUARDED"
 
-_HTTPX = (
-    ("HTTPTransport", "handle_request", "with_httpx", "send"),
-    ("AsyncHTTPTransport", "handle_async_request", "with_httpx", "send_async"),
-)
-# By module: the class and method that send a request, and the file and function of our stub.
-CLIENTS = {
-    "aiohttp.client": (("ClientSession", "_request", "with_aiohttp", "request"),),
+_HTTPX = {
+    "HTTPTransport.handle_request": "with_httpx.send",
+    "AsyncHTTPTransport.handle_async_request": "with_httpx.send_async",
+}
+# By module: each function that sends a request or starts a process, and our stub for it.
+SEAMS = {
+    "aiohttp.client": {"ClientSession._request": "with_aiohttp.request"},
+    "dspy._vendor.lm15.transports._async": {
+        "StdlibAsyncTransport._do_stream": "with_dspy.stream_async"
+    },
+    "dspy._vendor.lm15.transports._sync": {"StdlibTransport.stream": "with_dspy.stream"},
+    "http.client": {"HTTPConnection.putrequest": "with_sockets.put_request"},
     "httpx._transports.default": _HTTPX,
     "httpx2._transports.default": _HTTPX,
-    "requests.adapters": (("HTTPAdapter", "send", "with_requests", "send"),),
-    "urllib.request": (("AbstractHTTPHandler", "do_open", "with_urllib", "do_open"),),
+    "os": dict.fromkeys(("execve", "posix_spawn", "posix_spawnp"), "with_processes.execute"),
+    "socket": {
+        "getaddrinfo": "with_sockets.getaddrinfo",
+        "socket.connect": "with_sockets.connect",
+        "socket.connect_ex": "with_sockets.connect_ex",
+    },
+    "subprocess": {"Popen.__init__": "with_processes.popen"},
+    "urllib.request": {"AbstractHTTPHandler.do_open": "with_urllib.do_open"},
+    "urllib3.connectionpool": {"HTTPConnectionPool.urlopen": "with_urllib3.urlopen"},
 }
 HARNESSES = ("inspect_ai", "lighteval", "lm_eval")
 # The adapters and the Python API import these. The first two are built for one version of Python.
@@ -32,6 +45,9 @@ LENT_LIBRARIES = (
     "blake3", "msgspec", "cachetools", "packaging", "platformdirs", "rich", "tomli",
     "typing_extensions", "wrapt",
 )  # fmt: skip
+
+_IS_NEW_ENOUGH = sys.version_info >= (3, 9)
+_TOO_OLD = "is older than Python 3.9, so its model calls are not cached."
 
 # A script that rebuilds its environment must not fall back to the harness's own cache.
 inherited_settings = os.environ.get(VARIABLE)
@@ -57,7 +73,11 @@ class ImportWatch:
             self.attach(package)
             # The search under way is past the adapter's finder, and this may be one of its seams.
             return _find_spec(name, path, target)
-        if name not in CLIENTS or name in self._finding:
+        if name not in SEAMS or name in self._finding:
+            return None
+        if not _IS_NEW_ENOUGH:  # Under a guard, its clients follow the proxy variables.
+            if package in ("aiohttp", "httpx", "urllib3"):
+                sys.stderr.write(f"evalcache: WARNING: {sys.executable} {_TOO_OLD}\n")
             return None
         self._finding.add(name)
         try:
@@ -83,7 +103,7 @@ def _find_spec(name: str, path: "Any", target: "Any") -> "Any":
 
 
 class _PatchingLoader:
-    """Stands in for the loader of a client's module, and patches the module once it has run."""
+    """Stands in for the loader of a module with a seam, and patches the module once it has run."""
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
@@ -94,51 +114,33 @@ class _PatchingLoader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _patch_client(module)
+        _patch(module)
 
 
-def _patch_client(module: "Any") -> None:
-    for class_name, method, file, function in CLIENTS[module.__name__]:
-        cls = getattr(module, class_name, None)
-        real = getattr(cls, method, None)
+def _patch(module: "Any") -> None:
+    for path, stub in SEAMS[module.__name__].items():
+        class_name, _, name = path.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        real = getattr(owner, name, None)
         if real and not hasattr(real, "evalcache_stub"):
-            setattr(cls, method, _with_stub(real, file, function))
+            setattr(owner, name, _with_stub(real, stub))
 
 
-def _with_stub(real: "Any", file: str, function: str) -> "Any":
-    """Many programs import a client and call no model, so the stub loads with the first POST."""
-    import functools
+def _with_stub(real: "Any", stub: str) -> "Any":
+    """Many programs import a client and never use it, so the stub loads with the first call."""
+    file, _, function = stub.partition(".")
 
-    @functools.wraps(real)
-    def send(client: "Any", *args: "Any", **kwargs: "Any") -> "Any":
-        if not (run_settings() and _is_post(args, kwargs) and _is_python_new_enough()):
-            return real(client, *args, **kwargs)
-        stub = getattr(__import__("evalcache.hooks." + file, fromlist=[function]), function)
-        return stub(real.__get__(client), client, *args, **kwargs)
+    def patched(*args: "Any", **kwargs: "Any") -> "Any":
+        if not run_settings():
+            return real(*args, **kwargs)
+        module = __import__("evalcache.hooks." + file, fromlist=[function])
+        return getattr(module, function)(real, *args, **kwargs)
 
-    vars(send)["evalcache_stub"] = function
-    return send
-
-
-def _is_post(args: "Any", kwargs: "Any") -> bool:
-    first = args[0] if args else kwargs.get("request", kwargs.get("method"))
-    is_urllib = len(args) > 1 and hasattr(args[1], "get_method")
-    verb = args[1].get_method() if is_urllib else getattr(first, "method", first)
-    return str(verb).upper() == "POST"
-
-
-def _is_python_new_enough() -> bool:
-    """Any tool may use an HTTP client, so an old Python is stopped only if it must not pay."""
-    if sys.version_info >= (3, 9):  # noqa: UP036
-        return True
-    settings = _settings()
-    message = f"{sys.executable} is older than Python 3.9, so its model calls are not cached."
-    if settings["replay"] or settings["dry_run"] or settings["has_budget"]:
-        _exit(message)
-    import warnings
-
-    warnings.warn(f"evalcache: {message}", stacklevel=1)
-    return False
+    # functools would do this, but to import it costs every Python more than all of this file.
+    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(patched, name, getattr(real, name, getattr(patched, name)))
+    vars(patched).update(__wrapped__=real, evalcache_stub=stub)
+    return patched
 
 
 class _LibraryLender:
@@ -192,8 +194,9 @@ def install() -> None:
     """Start to watch imports, and patch what has been imported already."""
     if not is_installed():
         sys.meta_path.insert(0, _watch)
-    for name in CLIENTS.keys() & sys.modules.keys():
-        _patch_client(sys.modules[name])
+    if _IS_NEW_ENOUGH:
+        for name in SEAMS.keys() & sys.modules.keys():
+            _patch(sys.modules[name])
     for harness in HARNESSES:
         if harness in sys.modules:
             _watch.attach(harness)
@@ -201,3 +204,7 @@ def install() -> None:
 
 if inherited_settings:
     install()
+    if GUARDED in os.environ and _IS_NEW_ENOUGH:
+        from evalcache.hooks import environment
+
+        environment.hide_from_python(inherited_settings)

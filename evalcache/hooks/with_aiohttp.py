@@ -17,15 +17,7 @@ from typing import Any
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from evalcache.hooks.exchange import (
-    LARGEST_BODY,
-    SEEN,
-    Exchange,
-    Outgoing,
-    begin_async,
-    may_call_a_model,
-    other_post_async,
-)
+from evalcache.hooks.exchange import LARGEST_BODY, SEEN, Exchange, Outgoing, begin_async
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
 from evalcache.hooks.sessions import current
@@ -41,28 +33,25 @@ _NO_FLOW_CONTROL: Any = SimpleNamespace(
 
 def request(real: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
     if not hasattr(session, "_middlewares"):
-        return _without_middlewares(real, session, args, kwargs)
+        return _without_middlewares(real.__get__(session), session, args, kwargs)
     through_the_cache = functools.partial(_through_the_cache, session)
     given = kwargs.get("middlewares")
     middlewares = (*(session._middlewares or () if given is None else given), through_the_cache)
-    return real(*args, **kwargs | {"middlewares": middlewares})
+    return real(session, *args, **kwargs | {"middlewares": middlewares})
 
 
 async def _through_the_cache(session: Any, request: Any, send: Any) -> Any:
-    run, (url, connection) = current(), _destination(session, request)
+    url, connection = _destination(session, request)
     body = request.body
     content = bytes(body._value) if isinstance(body, aiohttp.BytesPayload) else None
-    content = content if body else b""
-    if request.method != "POST":  # A redirect has made it a GET.
-        return await send(request)
-    if not (run and may_call_a_model(run, url)):
-        async with other_post_async(run, url, content, asyncio.to_thread):
-            return await send(request)
-    call = Outgoing(url, request.headers, content, connection)
-    exchange = await begin_async(run, call, asyncio.to_thread)
+    call = Outgoing(
+        request.method, url, request.headers.items(), content if body else b"", connection
+    )
+    exchange = await begin_async(current(), call, asyncio.to_thread)
     if exchange.reply:
         return _response(session, request, exchange.reply)
-    with exchange:
+    request.headers.update(exchange.added_headers)
+    with exchange.sending():
         response = await send(request)
     exchange.head(response.status, response.headers)
     if exchange.is_open:

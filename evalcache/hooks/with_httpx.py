@@ -9,15 +9,7 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from evalcache.hooks.exchange import (
-    Exchange,
-    Outgoing,
-    begin,
-    begin_async,
-    may_call_a_model,
-    other_post,
-    other_post_async,
-)
+from evalcache.hooks.exchange import Exchange, Outgoing, begin, begin_async, needs_body
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
 from evalcache.hooks.sessions import current
@@ -25,30 +17,35 @@ from evalcache.hooks.sessions import current
 
 def send(real: Any, transport: Any, request: Any) -> Any:
     run, (url, connection) = current(), _destination(transport, request)
-    if not (run and may_call_a_model(run, url)):
-        with other_post(run, url, vars(request).get("_content")):
-            return real(request)
-    exchange = begin(run, Outgoing(url, request.headers, request.read(), connection))
+    if needs_body(run, request.method, url):
+        request.read()
+    exchange = begin(run, _outgoing(request, url, connection))
     if exchange.reply:
         return _response(request, exchange.reply)
-    with exchange:
-        return _watched(request, real(request), exchange)
+    request.headers.update(exchange.added_headers)
+    with exchange.sending():
+        return _watched(request, real(transport, request), exchange)
 
 
 async def send_async(real: Any, transport: Any, request: Any) -> Any:
     import anyio  # httpx needs it too.
 
     run, (url, connection) = current(), _destination(transport, request)
-    in_thread = anyio.to_thread.run_sync
-    if not (run and may_call_a_model(run, url)):
-        async with other_post_async(run, url, vars(request).get("_content"), in_thread):
-            return await real(request)
-    call = Outgoing(url, request.headers, await request.aread(), connection)
-    exchange = await begin_async(run, call, in_thread)
+    if needs_body(run, request.method, url):
+        await request.aread()
+    exchange = await begin_async(run, _outgoing(request, url, connection), anyio.to_thread.run_sync)
     if exchange.reply:
         return _response(request, exchange.reply)
-    with exchange:
-        return _watched(request, await real(request), exchange)
+    request.headers.update(exchange.added_headers)
+    with exchange.sending():
+        return _watched(request, await real(transport, request), exchange)
+
+
+def _outgoing(request: Any, url: str, connection: Connection) -> Outgoing:
+    # A redirect's request has a stream in memory that nobody has read yet.
+    is_in_memory = isinstance(request.stream, _library(request).ByteStream)
+    content = request.read() if is_in_memory else vars(request).get("_content")
+    return Outgoing(request.method, url, request.headers.raw, content, connection)
 
 
 def _destination(transport: Any, request: Any) -> tuple[str, Connection]:

@@ -7,6 +7,8 @@
   `borrowing` from another model, and writes through `writer`. `reasons` explains the misses.
 - `served` adds the evidence about a server to its model's identity, with a `watch` on each.
 - `http/` keys the calls of every HTTP client, and holds the proxy.
+- `guard` decides about the calls that cannot be cached, and `guard_proxy` brings it those of native
+  code.
 - `ending` makes the `report`, the `receipt` and the `record`.
 
 `evalcache run` starts its command before it loads pyarrow, so `owner`, `server` and `state` import

@@ -7,7 +7,7 @@ from evalcache.hooks.fetch import Fetched
 from evalcache.hooks.link import Callback
 from evalcache.identity.servers import couriers
 from evalcache.owner import ending, fingerprints, lookup, served, spending
-from evalcache.owner.http import calls, other_posts
+from evalcache.owner.http import calls, routes
 from evalcache.owner.server import RemoteCallback
 from evalcache.owner.state import RunState
 
@@ -21,12 +21,12 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
             calls.end(message)
         case messages.LacksOnlyItsClosing():
             return calls.lacks_only_its_closing(message)
-        case messages.KindOfRoute():
-            return other_posts.kind_of_route(message.url)
-        case messages.BeforeOtherPost():
-            other_posts.before(state, message.url)
+        case messages.IsModelRoute():
+            return routes.may_reach_a_model(message.url, state.run.routes)
         case messages.AfterOtherPost():
-            other_posts.after(state, message.url, message.body)
+            state.shared.posts[message.origin].extend(message.mark)
+        case messages.Unhooked():
+            return calls.admit_unhooked(state, message)
         case messages.OfferCourier():
             _use_courier(message.process, callback)
 

@@ -9,7 +9,7 @@ from evalcache.hooks.messages import Close, Ending, Event
 from evalcache.owner.costs import with_costs
 from evalcache.owner.receipt import receipt_of
 from evalcache.owner.record import record_of
-from evalcache.owner.report import build_report, summary
+from evalcache.owner.report import build_report, calls_in_summary, summary
 from evalcache.owner.state import RunState
 from evalcache.store import runs
 
@@ -61,7 +61,7 @@ def close(state: RunState, message: Close) -> Ending:
     told = {event["warning"] for event in events if event.get("in_summary") is False}
     untold = [warning for warning in report["warnings"] if warning not in told]
     errors = [error for error in report["errors"] if error != message.raised]
-    lines = list(summary(report | {"warnings": untold}, state.run))
+    lines = list(summary(report | {"warnings": untold}, state.run, calls_in_summary(events)))
     return Ending(report, lines + [f"ERROR: {e}" for e in errors if state.is_first_to_tell(e)])
 
 
@@ -104,7 +104,8 @@ def _report(state: RunState, events: Sequence[Event], used: runs.Used) -> dict[s
 def _receipt(state: RunState, report: dict[str, Any], used: runs.Used) -> str | None:
     # The hits of a replay that has missed could pass for the whole of another run.
     is_partial = report["uncached_models"] or (state.run.replay and report["misses"])
-    return None if state.run.off or is_partial else receipt_of(used)
+    was_refused = state.ledger.events("refused") or state.ledger.events("over_budget")
+    return None if state.run.off or is_partial or was_refused else receipt_of(used)
 
 
 def _are_all_copies(events: Sequence[Event]) -> bool:

@@ -14,6 +14,7 @@ from evalcache.store.runs import Used
 
 # A loop notes these again and again, and one of each is enough.
 _NOTED_ONCE = frozenset({"checkpoint", "completed", "versions", "vouched"})
+_MOST_PATHS = 200
 
 
 class Ledger:
@@ -23,6 +24,7 @@ class Ledger:
         self._events: list[Event] = []
         # One event for each model and task, to which all their counts are added.
         self._tallies: dict[tuple[str, Any, Any], Event] = {}
+        self._calls: dict[tuple[str, str, str], Event] = {}
         self._noted_once: set[str] = set()
         self._used: Used = {}
         self._lock = threading.RLock()
@@ -47,6 +49,17 @@ class Ledger:
                     # A stranger's store may say that an answer took for ever.
                     is_finite = isinstance(number, int) or math.isfinite(number)
                     totals[name] = totals.get(name, 0) + (number if is_finite else 0)
+
+    def count_call(self, kind: str, host: str, path: str, *, is_shown: bool) -> None:
+        """Count a request that went past the cache. `kind` names its list in the report."""
+        with self._lock:
+            if len(self._calls) >= _MOST_PATHS and (kind, host, path) not in self._calls:
+                path = "/*"
+            if not (event := self._calls.get((kind, host, path))):
+                event = {"list": kind, "host": host, "path": path, "calls": 0, "is_shown": False}
+                self._events.append(self._calls.setdefault((kind, host, path), event))
+            event["calls"] += 1
+            event["is_shown"] |= is_shown
 
     def use(self, folder: str, uses: Iterable[bytes], instead_of: Iterable[bytes] = ()) -> None:
         """Add responses to the receipt. Each is given as its key, followed by its checksum."""

@@ -10,12 +10,13 @@ import socket
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from platformdirs import user_cache_dir
 
 from evalcache.errors import EvalcacheError
 from evalcache.hooks import messages, start
+from evalcache.hooks.environment import PROXY_VARIABLES
 from evalcache.hooks.link import Callback
 from evalcache.hooks.run import Run, owners_here
 from evalcache.owner.draws import Draws
@@ -23,6 +24,9 @@ from evalcache.owner.membership import which_run
 from evalcache.owner.server import Server
 from evalcache.owner.state import RunState
 from evalcache.store.layout import DIGESTS
+
+if TYPE_CHECKING:
+    from evalcache.owner.guard_proxy import GuardProxy
 
 
 class Owner:
@@ -109,6 +113,8 @@ class Owner:
             if run_id in (state.run.id, *state.run.enclosing):
                 self._states.pop(state.run.id, None)
                 state.shared.members.remove(state)
+                if state.guard_proxy:
+                    state.guard_proxy.close()
                 if state.run in self._open:
                     self._open.remove(state.run)
 
@@ -125,8 +131,12 @@ class Owner:
     ) -> RunState:
         run = _within(parent.run, asked) if parent else asked
         home = user_cache_dir("evalcache") if "://" in run.store else run.store
+        has_own_guard = asked.guard or (asked.max_misses, asked.max_dollars) != (None, None)
+        proxy = _new_guard_proxy() if has_own_guard and self.server else None
         run = dataclasses.replace(
             run,
+            guard_proxy=proxy.url if proxy else run.guard_proxy,
+            user_proxies={name: os.environ[name] for name in PROXY_VARIABLES if name in os.environ},
             id=secrets.token_hex(4),
             repeat=run.repeat or 1,
             has_budget=run.has_budget or (run.max_misses, run.max_dollars) != (None, None),
@@ -140,6 +150,9 @@ class Owner:
         state = RunState(run, parent, _draws_for(asked, parent), packs, **kind)
         for pack in packs:
             state.draws.moved |= {bytes.fromhex(k): draw for k, draw in pack.moved_draws.items()}
+        if proxy:
+            state.guard_proxy = proxy
+            proxy.start(state)
         state.stores()  # Any trouble with them shows now.
         state.shared.members.append(state)
         self._states[run.id], self._known[run.id] = state, run
@@ -153,6 +166,12 @@ class Owner:
 
 
 _DETACHED = {"is_reported": False, "is_detached": True}
+
+
+def _new_guard_proxy() -> "GuardProxy":
+    from evalcache.owner.guard_proxy import GuardProxy
+
+    return GuardProxy()
 
 
 def _within(outer: Run, inner: Run) -> Run:
@@ -172,6 +191,9 @@ def _within(outer: Run, inner: Run) -> Run:
         dry_run=outer.dry_run or inner.dry_run,
         repeat=inner.repeat or outer.repeat,
         has_budget=outer.has_budget,
+        guard_proxy=outer.guard_proxy,
+        allow=outer.allow if outer.guard else [*outer.allow, *inner.allow],
+        routes=[*outer.routes, *inner.routes],
         has_dollar_budget=outer.has_dollar_budget,
         prices={**inner.prices, **outer.prices},
         sources=[*inner.sources, *outer.sources],
@@ -228,7 +250,10 @@ def open_detached(run: Run) -> Run:
     owner = of_this_process()
     owner.start_serving()
     return owner.open(
-        dataclasses.replace(_with_budget_spent(run), enclosing=()), (), None, **_DETACHED
+        dataclasses.replace(_with_budget_spent(run), enclosing=(), guard_proxy=""),
+        (),
+        None,
+        **_DETACHED,
     )
 
 

@@ -32,6 +32,7 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
             "model_version": run.model_version,
             "reuse_across": list(run.reuse_across),
             "repeat": run.repeat,
+            "routes": list(run.routes),
         },
         "versions": versions,
         "sources": [*close.sources, *sorted(stores - {run.store, *close.sources})],

@@ -1,7 +1,7 @@
 """The report of a run, and its summary for the terminal."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from evalcache.hooks.run import Run
@@ -11,7 +11,7 @@ from evalcache.run.terminal import plural
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
 EXAMPLES_FOR_REASON = 2
-_MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = 5
+_MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = _PATHS_IN_SUMMARY = 5
 
 
 def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -55,11 +55,32 @@ def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "reused_samples": sum(event.get("reused_samples", 0) for event in events),
         "borrowed": list(borrowed.values()),
         "alias_calls": [event["alias_call"] for event in events if "alias_call" in event],
+        **{kind: _calls(events, kind) for kind in ("uncached", "allowed")},
         "uncached_models": sorted({e["uncached_model"] for e in events if "uncached_model" in e}),
         "warnings": list(messages["warning"]),
         "errors": list(messages["error"]),
         "explanations": [example for kept in examples.values() for example in kept],
     }
+
+
+def _calls(events: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    """Return one list of the requests that went past the cache, the most frequent first."""
+    found = [event for event in events if event.get("list") == kind]
+    found.sort(key=lambda event: -event["calls"])
+    return [{name: event[name] for name in ("host", "path", "calls")} for event in found]
+
+
+def calls_in_summary(events: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Name what --allow has let through, and the uncached requests that look like model calls."""
+    named: set[tuple[str, str]] = set()
+    for kind, words in (("allowed", "let through"), ("uncached", "not cached")):
+        shown = _calls([event for event in events if event.get("is_shown")], kind)
+        shown = [each for each in shown if (each["host"], each["path"]) not in named]
+        named |= {(each["host"], each["path"]) for each in shown}
+        for each in shown[:_PATHS_IN_SUMMARY]:
+            yield f"  {words}: {plural(each['calls'], 'call')} to {each['host']}{each['path']}"
+        if rest := sum(each["calls"] for each in shown[_PATHS_IN_SUMMARY:]):
+            yield f"  {words}: {plural(rest, 'call')} to other paths"
 
 
 def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dict[str, Any]:
@@ -89,7 +110,7 @@ def _zeros(**first: Any) -> dict[str, Any]:
     return {**first, **dict.fromkeys(COUNTS, 0), "reasons": {}}
 
 
-def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
+def summary(report: dict[str, Any], run: Run, calls: Iterable[str]) -> Iterator[str]:
     if run.off and report["requests"]:
         yield f"off: {plural(report['requests'], 'request')}, nothing read or stored"
     elif report["requests"] or report["stored"]:
@@ -134,12 +155,13 @@ def summary(report: dict[str, Any], run: Run) -> Iterator[str]:
             else:
                 yield f"  this run DOES NOT MATCH {pack['file']}"
                 yield f"    which has the receipt {pack['receipt']}"
+    yield from calls
     if report["uncached_models"]:
         yield f"no receipt, as {' and '.join(report['uncached_models'])} answered uncached"
     if report["config"]:
         yield f"  settings from {report['config']}"
     if run.dry_run:
-        yield "dry run: no model was called, and nothing was stored"
+        yield "dry run: evalcache saw no model call go out, and stored nothing"
     if report["lower_bound"]:
         yield "  the counts are a lower bound: later requests may depend on the missing answers"
     if report["failed"]:

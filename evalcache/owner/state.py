@@ -24,6 +24,7 @@ from evalcache.store.layout import open_existing_store, open_store
 
 if TYPE_CHECKING:
     from evalcache.owner.cache import Cache
+    from evalcache.owner.guard_proxy import GuardProxy
     from evalcache.owner.http.requests import Endpoint
 
 
@@ -71,6 +72,7 @@ class RunState:
         self.chain: list[RunState] = [self, *(parent.chain if parent else ())]
         self.ledger = Ledger()
         self.has_ended = False
+        self.guard_proxy: GuardProxy | None = None
         self.spending = Spending()
         self.misses_spent = 0
         # By model id and kind of request, how many hits have been picked for --recheck.
@@ -129,6 +131,7 @@ class RunState:
             for state in self.chain:
                 state.misses_spent += misses
                 if (limit := state.run.max_misses) is not None and state.misses_spent > limit:
+                    self.note({"over_budget": True})
                     raise EvalcacheError(
                         f"The run has {plural(state.misses_spent, 'miss')} so far, and "
                         f"--max-misses allows {limit:,}. It stopped before paying for more. "
@@ -156,6 +159,10 @@ class RunState:
     ) -> None:
         for ledger in self._ledgers():
             ledger.count(model, task, counts, saved)
+
+    def count_call(self, kind: str, host: str, path: str, *, is_shown: bool) -> None:
+        for ledger in self._ledgers():
+            ledger.count_call(kind, host, path, is_shown=is_shown)
 
     def use(self, folder: str, uses: Collection[bytes], instead_of: Collection[bytes] = ()) -> None:
         for ledger in self._ledgers():

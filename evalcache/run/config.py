@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from platformdirs import user_cache_dir
 
 from evalcache.errors import InputError
 from evalcache.hooks.sessions import current
+from evalcache.run.allowing import allowed_hosts
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,8 +28,11 @@ _EXPECTED = {
     "from": "a path or a list of paths",
     "strict": "true or false",
     "reuse-across": "a word or a list of words",
+    "allow": "a host or a list of hosts",
+    "routes": 'a list of paths, such as ["/my/predict"]',
     "prices": "a table of models",
 }
+_ROUTE = re.compile(r"/?[^\s/?#]+(/[^\s/?#]+)*/?")
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -41,6 +46,8 @@ class Config:
     reuse_across: Sequence[str]
     # By model name, the dollars for a million input tokens and for a million output tokens.
     prices: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    allow: Sequence[str] = ()
+    routes: Sequence[str] = ()
 
 
 def configured(
@@ -66,6 +73,8 @@ def configured(
         str(file) if table.keys() - given.keys() else None,
         kinds_of_change(chosen.get("reuse-across", ())),
         chosen.get("prices", {}),
+        chosen.get("allow", ()),
+        chosen.get("routes", ()),
     )
 
 
@@ -152,6 +161,10 @@ def _checked(file: Path, table: Any) -> dict[str, Any]:
             checked[name] = {model: _rates(file, model, price) for model, price in value.items()}
         elif name == "reuse-across" and all(isinstance(word, str) for word in paths):
             checked[name] = kinds_of_change(paths, f"In {file}, {key}")
+        elif name == "allow" and all(isinstance(word, str) for word in paths):
+            checked[name] = allowed_hosts(paths, f"In {file}, allow")
+        elif name == "routes" and all(isinstance(p, str) and _ROUTE.fullmatch(p) for p in paths):
+            checked[name] = ["/" + path.strip("/") for path in paths]
         elif name in ("store", "from") and all(path and isinstance(path, str) for path in paths):
             paths = [location(path, file.parent) for path in paths]
             checked[name] = paths if name == "from" else paths[0]

@@ -50,6 +50,7 @@ _Draw = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 
 class _Options(msgspec.Struct, frozen=True):
     repeat: Annotated[int, msgspec.Meta(ge=1, lt=10**9)] = 1
+    routes: tuple[Annotated[str, msgspec.Meta(max_length=1024)], ...] = ()
 
 
 class _Record(msgspec.Struct):

@@ -23,6 +23,7 @@ from botocore.config import Config
 
 from evalcache.canonical import digest
 from evalcache.errors import StoreError
+from evalcache.hooks.computing import own_call
 from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo, Versions
 from evalcache.store.kept import Kept
 
@@ -216,7 +217,8 @@ class S3Files:
     def _errors(self) -> Iterator[None]:
         """What may pass is an OSError, as on a disk, and so is tried again."""
         try:
-            yield
+            with own_call():  # A guard must not count or refuse the store's own requests.
+                yield
         except (exceptions.ClientError, exceptions.BotoCoreError) as error:
             reply = getattr(error, "response", None) or {}
             code = reply.get("Error", {}).get("Code") or type(error).__name__

@@ -1,20 +1,17 @@
-"""Decides what becomes of a POST that may call a model, and stores the server's reply to a miss."""
+"""Decides what becomes of a request, and stores the server's reply to a miss."""
 
-import contextlib
 import dataclasses
-import gzip
-import json
+import re
 import secrets
-import zlib
 
 import psutil
 
 from evalcache.adapters.links import links_in
 from evalcache.engine.single import Single
-from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.errors import EvalcacheError
 from evalcache.hooks.asking import refusal
 from evalcache.hooks.computing import Caller
-from evalcache.hooks.exchange import LARGEST_BODY, SEEN
+from evalcache.hooks.exchange import LARGEST_BODY
 from evalcache.hooks.messages import (
     BeginCall,
     EndCall,
@@ -23,17 +20,26 @@ from evalcache.hooks.messages import (
     Pass,
     Reply,
     Send,
+    Unhooked,
 )
 from evalcache.identity.served import with_links
 from evalcache.identity.servers import LookFailed, Server
 from evalcache.keys import ModelIdentity, as_sample, make_entry
-from evalcache.owner.http import replies, requests, routes
+from evalcache.owner import guard
+from evalcache.owner.http import formats, model_lists, other_posts, replies, requests, routes
 from evalcache.owner.state import RunState
 
 Outcome = Reply | Send | Pass | EndOfDryRun
 
 _TOO_LARGE = f"is larger than {LARGEST_BODY >> 20} MiB"
 _SMALL_CALL_SECONDS = 120
+# The summary shows an uncached call only if it has one of these. The report lists them all.
+_FIELDS_OF_MODEL_CALLS = frozenset(
+    {"contents", "inputs", "instances", "messages", "model", "prompt"}
+)
+_WORDS_OF_MODEL_CALLS = re.compile(
+    r"(chat|complet|embed|generat|infer|invo[ck]|predict)\w*/?$", re.I
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,20 +63,32 @@ def begin(state: RunState, call: BeginCall) -> Outcome:
     try:
         return _begin(state, call)
     except EvalcacheError as error:
-        return _refuse(state, error)
+        return refusal(guard.refuse(state, error))
+
+
+def admit_unhooked(state: RunState, asked: Unhooked) -> Pass | EndOfDryRun:
+    is_on_a_route = routes.may_reach_a_model(asked.url, state.run.routes)
+    call = guard.UncachedCall(asked.url, None, is_on_a_route, asked.is_one_request)
+    try:
+        return guard.admit(state, call)
+    except EvalcacheError as error:
+        guard.refuse(state, error)
+        raise
 
 
 def end(given: EndCall) -> None:
     _clients.pop(given.ticket, None)
     if not (sent := _under_way.pop(given.ticket, None)):
+        model_lists.end(given)
         return
-    state, request, text = sent.state, sent.request, _text(given.body or b"")
+    state, request = sent.state, sent.request
+    text = formats.reply_content(given.body or b"", given.headers.get("content-type", ""))
     answer = replies.answer_in(sent.route, sent.body, text, is_cut=given.is_cut, run=state.run)
     spent = answer["usage"] if answer else replies.tokens_in(text)
     request.count_spent(spent, was_billed=bool(answer or (given.is_cut and text)))
     if given.body is None:
         state.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
-    elif answer and any(secret in text for secret in requests.credentials_in(sent.body)):
+    elif answer and any(secret in str(text) for secret in requests.credentials_in(sent.body)):
         state.warn("A reply repeats a credential of its request, so it is not stored.")
         answer = None
     elif not (answer or given.is_cut):
@@ -82,49 +100,54 @@ def end(given: EndCall) -> None:
                 request.give_back()
             request.compare(value, lambda response: replies.essence(sent.route, response))
         elif value:
-            request.answer(value, replies.named_snapshot(text) or "")
+            snapshot = replies.named_snapshot(text) if sent.route.names_snapshot else None
+            request.answer(value, snapshot or "")
         else:
             request.fail()
     except EvalcacheError as error:
-        _refuse(state, error)
+        guard.refuse(state, error)
 
 
 def lacks_only_its_closing(asked: LacksOnlyItsClosing) -> bool:
-    sent, text = _under_way.get(asked.ticket), _text(asked.body).replace("\r\n", "\n")
+    sent, text = (
+        _under_way.get(asked.ticket),
+        asked.body.decode(errors="replace").replace("\r\n", "\n"),
+    )
     return bool(sent and replies.lacks_only_its_closing(sent.route, sent.body, text))
 
 
 def _begin(state: RunState, call: BeginCall) -> Outcome:
-    path, _, query = call.url.partition("#")[0].partition("?")
-    found = routes.find_route(path)
-    if routes.is_of_an_uncached_route(path):
-        return _uncached(state, "on a route that evalcache does not know")
-    if call.is_too_large:
-        return _uncached(state, f"whose body {_TOO_LARGE}")
+    if call.is_download:
+        return model_lists.begin(state, call)
+    path, own_routes = routes.path_of(call.url), state.run.routes
+    found = routes.find_route(path, own_routes) if call.method == "POST" else None
     headers = {name.lower(): value for name, value in reversed(call.headers)}
-    if call.content is None or headers.get("content-encoding"):
-        return _uncached(state, "whose body is streamed or compressed") if found else Pass()
-    try:
-        body = json.loads(call.content)
-    except (ValueError, RecursionError):
-        return Pass()
+    if found and call.digest:
+        return _uncached(state, call, f"whose body {_TOO_LARGE}")
+    if found and (call.content is None or headers.get("content-encoding")):
+        return _uncached(state, call, "whose body is streamed or compressed")
+    body = formats.request_body(call.content or b"", headers.get("content-type", ""))
+    if found and not found[0].needs_prompt and isinstance(body, list):
+        body = {"inputs": body, "is a list": True}
     if not isinstance(body, dict):
-        return Pass()
-    if routes.changes_the_server(path, body):
-        which = "that changes state on the server, such as a batch or a conversation"
-        return _uncached(state, which)
+        return _other(state, call, {}, is_on_a_route=bool(found))
+    if call.method == "POST" and routes.changes_the_server(path, body, own_routes):
+        reason = "that changes state on the server, such as a batch or a conversation"
+        return _uncached(state, call, reason)
     if not (found and routes.is_model_call(*found, body)):
-        return Pass()
-    if call.caller is Caller.PROCESS_OF_MODEL:
-        return _uncached(state, "from a process that a model started", warns=False)
+        return _other(state, call, body, is_on_a_route=bool(found))
+    if call.caller is Caller.PROCESS_OF_MODEL or not call.may_cache:
+        reason = "from a process that a model started" if call.may_cache else "under --no-http"
+        return (
+            guard.admit(state, guard.UncachedCall(call.url, reason)) if state.run.guard else Pass()
+        )
     if state.refusal and not state.run.replay:
         return refusal(state.refusal)
 
     route, match = found
-    # A call that is on its way to our own proxy has that in its Host header.
-    host = None if SEEN in headers else headers.get("host")
-    endpoint = requests.Endpoint.of(state, route, match, body, host)
+    endpoint = requests.Endpoint.of(state, route, match, body, headers.get("host"))
     links = links_in(body, call.folder)
+    query = call.url.partition("#")[0].partition("?")[2]
     asked = requests.to_request(route, match, query, call.headers, body, links.files)
     model = endpoint.just_seen(call.process) or _look(endpoint, call, route, body)
     model = with_links(state.run, model) if links.has_unseen else model
@@ -157,7 +180,7 @@ def _outcome(sent: _Sent) -> Outcome:
         if psutil.pid_exists(sent.process):
             _clients[ticket] = sent.process
         return Send(ticket)
-    pieces = replies.pieces(stored["body"], stored["headers"].get("content-type", ""))
+    pieces = formats.pieces(stored["body"], stored["headers"].get("content-type", ""))
     return Reply(200, stored["headers"] | {"x-evalcache": "hit"}, pieces)
 
 
@@ -165,10 +188,7 @@ def _look(
     endpoint: requests.Endpoint, call: BeginCall, route: routes.Route, body: routes.Body
 ) -> ModelIdentity:
     """Ask the server what it serves, with the credentials and certificates of the call."""
-    headers = dict(call.headers)
-    if SEEN in headers:
-        headers = {name: value for name, value in headers.items() if name.lower() != "host"}
-    headers |= call.connection.headers
+    headers = {**dict(call.headers), **call.connection.headers}
     url = call.url.partition("#")[0]
 
     def small_call(server: Server) -> str | None:
@@ -181,36 +201,31 @@ def _look(
             return None
 
     connection = dataclasses.replace(call.connection, headers=headers)
-    return endpoint.look(connection, small_call, call.process)
+    return endpoint.look(connection, small_call if route.names_snapshot else None, call.process)
 
 
-def _uncached(state: RunState, which: str, *, warns: bool = True) -> Outcome:
+def _uncached(state: RunState, call: BeginCall, reason: str) -> Outcome:
     """Let a model call pass that cannot be cached, unless a guard forbids it."""
-    if state.run.dry_run:
-        state.note({"stopped": True})
-        return EndOfDryRun()
-    if state.run.replay:
-        raise ReplayMissError(f"A replay cannot make a model call {which}. Run without --replay.")
-    if state.run.has_dollar_budget:
-        raise EvalcacheError(
-            f"--max-dollars cannot price a model call {which}. Set the limit with: --max-misses N"
-        )
-    state.spend(1)
-    if warns and not state.run.off:
-        state.warn(f"A model call {which} was passed on, and not cached.")
-    return Pass()
+    outcome = guard.admit(state, guard.UncachedCall(call.url, reason))
+    if isinstance(outcome, Pass) and call.may_cache and not state.run.off:
+        state.warn(f"A model call {reason} was passed on, and not cached.")
+    return outcome
 
 
-def _refuse(state: RunState, error: EvalcacheError) -> Reply:
-    """A script may swallow the reply, so the run notes the error too."""
-    if state.refusal is None:
-        state.refusal = str(error)
-        state.note({"error": str(error), "refused": type(error).__name__})
-    return refusal(str(error))
-
-
-def _text(data: bytes) -> str:
-    with contextlib.suppress(OSError, EOFError, zlib.error, ValueError):
-        # Some servers compress though they were asked not to.
-        return (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode()
-    return ""
+def _other(state: RunState, call: BeginCall, body: routes.Body, *, is_on_a_route: bool) -> Outcome:
+    """Let a request pass that is not known to call a model, unless a guard forbids it."""
+    looks_like_one = bool(_WORDS_OF_MODEL_CALLS.search(routes.path_of(call.url)))
+    looks_like_one |= not _FIELDS_OF_MODEL_CALLS.isdisjoint(body)
+    advice = "If it calls a model, name its path under `routes` in the config. " if body else ""
+    # A WebSocket is opened by a GET, and could then carry any number of calls.
+    is_one_request = all(name.lower() != "upgrade" for name, _ in call.headers)
+    outcome = guard.admit(
+        state, guard.UncachedCall(call.url, None, looks_like_one, is_one_request, advice)
+    )
+    if (
+        isinstance(outcome, Pass)
+        and not is_on_a_route
+        and call.caller is not Caller.PROCESS_OF_MODEL
+    ):
+        return Pass(other_posts.before(state, call))
+    return outcome

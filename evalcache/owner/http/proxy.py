@@ -24,8 +24,7 @@ from evalcache.hooks.exchange import (
     Exchange,
     Outgoing,
     begin_async,
-    may_call_a_model,
-    other_post_async,
+    needs_body,
 )
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
@@ -37,6 +36,7 @@ USUAL_ADDRESSES = {
     "OPENAI_API_BASE": "https://api.openai.com/v1",
     "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
     "GOOGLE_GEMINI_BASE_URL": "https://generativelanguage.googleapis.com",
+    "CO_API_URL": "https://api.cohere.com",
     "OLLAMA_HOST": "http://127.0.0.1:11434",
 }
 _is_of_one_connection = functools.lru_cache(maxsize=256)(
@@ -120,10 +120,7 @@ async def _serve(proxy: Proxy, run: Run, stop: asyncio.Event) -> None:
             return web.Response(status=404)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # curl waits for this.
-        if request.method != "POST" or may_call_a_model(run, url):
-            return await _forward(run, client, request, url)
-        async with other_post_async(run, url, None, asyncio.to_thread):
-            return await _forward(run, client, request, url)
+        return await _forward(run, client, request, url)
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -148,11 +145,14 @@ async def _forward(
 ) -> web.StreamResponse:
     headers = _end_to_end(request.headers.items())
     body: bytes | aiohttp.StreamReader | None = request.content if request.body_exists else None
-    exchange, is_seen = Exchange(), headers.pop(SEEN, None)
-    if not is_seen and request.method == "POST" and may_call_a_model(run, url):
-        body = await request.content.read()
-        call = Outgoing(url, headers, body, Connection())
+    exchange = Exchange()
+    if not headers.pop(SEEN, None):
+        if needs_body(run, request.method, url):
+            body = await request.content.read()
+        content = b"" if body is None else body if isinstance(body, bytes) else None
+        call = Outgoing(request.method, url, headers.items(), content, Connection())
         exchange = await begin_async(run, call, asyncio.to_thread, at_proxy=True)
+        headers.update(exchange.added_headers)
     if exchange.reply:
         return await _send(request, exchange.reply)
     with exchange:

@@ -13,31 +13,25 @@ from evalcache.canonical import digest
 from evalcache.hooks.run import Run
 from evalcache.identity.hosted import snapshot_in
 from evalcache.owner.http import routes
-from evalcache.owner.http.routes import Body, Route
+from evalcache.owner.http.formats import DONE, Content, events_in
+from evalcache.owner.http.routes import Body, Route, Whole
 
-_DONE = {"type": "[DONE]"}
-_EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
-_LINE_END = re.compile(r"\r\n|\n|\r")
+_CLOSING_EVENTS = ("message_stop", "message-end")
+_LABEL = re.compile(r"id|created.*|meta|metrics|usage|.*_duration")
 _UNDER_WAY = (None, "", "in_progress", "queued")
 # What a model says beside its text.
 _DATA = ("name", "arguments", "partial_json", "args", "input")
 _ODDS = ("logprob", "token_logprobs")
+_TEXT_FIELDS = (
+    "generated_text", "message", "delta", "content", "parts", "text", "response", "output",
+    "generation", "outputText",
+)  # fmt: skip
 _NESTED = (dict, list)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-def pieces(body: str, content_type: str) -> list[bytes]:
-    """A reply as a server sends it: an event or a line at a time, if it is a stream."""
-    if not _is_stream(content_type):
-        return [body.encode()]
-    end = _EVENT_END if "event-stream" in content_type else _LINE_END
-    cuts = [match.end() for match in end.finditer(body)]
-    parts = (body[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
-    return [part.encode() for part in parts if part]
-
-
 def answer_in(
-    route: Route, request: Body, reply: str, *, is_cut: bool, run: Run | None = None
+    route: Route, request: Body, reply: Content, *, is_cut: bool, run: Run | None = None
 ) -> Body | None:
     """What is read from a reply, or None unless all the answers are there and ended well.
 
@@ -45,7 +39,11 @@ def answer_in(
     warned of a bad ending.
     """
     try:
-        events = _events(reply)
+        if route.whole is Whole.BYTES:
+            return _bytes_answer(reply, is_cut=is_cut)
+        events = events_in(reply)
+        if route.whole is Whole.JSON:
+            return _json_answer(route, reply, events, is_cut, run)
         is_whole = _is_whole(route, request, events, is_cut)
         if not (is_whole and _ended_well(route, request, events, run)):
             return None
@@ -60,18 +58,67 @@ def answer_in(
         return None
 
 
-def tokens_in(reply: str) -> dict[str, int]:
+def tokens_in(reply: Content) -> dict[str, int]:
     """Return the tokens of a reply that is no whole answer, and may have been billed anyway."""
     try:
-        return tokens.in_reply(_events(reply))
+        return tokens.in_reply(events_in(reply))
     except _MALFORMED:
         return {}
 
 
-def named_snapshot(reply: str) -> str | None:
+def _json_answer(
+    route: Route, reply: Content, events: list[Any], is_cut: bool, run: Run | None
+) -> Body | None:
+    objects = [event for event in events if isinstance(event, dict) and event is not DONE]
+    if not events or any(each.get("error") or each.get("type") == "error" for each in objects):
+        return None
+    found = [value for _, value in _members(events, route.answers) if value or value == ""]
+    parts = [part for each in objects for part in (each, each.get("delta"), each.get("details"))]
+    reasons = [reason for part in parts for reason in endings(part) if reason not in _UNDER_WAY]
+    # A stream that breaks off between two events looks whole, unless its last one closes it.
+    is_one_document = isinstance(reply, str) and len(events) == 1 and not reply.startswith("data:")
+    closing = events[-1] is DONE or (objects and objects[-1].get("type") in _CLOSING_EVENTS)
+    is_whole = not is_cut or is_one_document or closing
+    # A server may also end the stream in good order before the model has ended its answer.
+    is_unfinished = not reasons and _members(events, ("finish_reason", "stop_reason"))
+    if not is_whole or is_unfinished or (route.answers and not found):
+        return None
+    if not all(is_good(reason, run) for reason in reasons):
+        return None
+    texts = ["".join(_text_within(each)) for each in objects]
+    # SGLang and TGI give the whole text again in their last event.
+    text = texts[-1] if texts and "generated_text" in route.answers else "".join(texts)
+    calls = "".join(str(value) for _, value in _members(events, _DATA) if value) if text else ""
+    data = [calls] if text else [digest("reply", [_without_labels(each) for each in events])]
+    return {"text": text, "data": list(filter(None, data)), "usage": tokens.in_reply(objects)}
+
+
+def _bytes_answer(reply: Content, *, is_cut: bool) -> Body | None:
+    if is_cut or not reply:
+        return None
+    if isinstance(reply, bytes):
+        return {"text": "", "data": [digest("reply", reply)], "usage": {}}
+    try:
+        objects = [event for event in events_in(reply) if event is not DONE]
+    except ValueError:  # A transcript in plain text may begin with a bracket, as in "[Music]".
+        objects = []
+    if any(each.get("error") or each.get("type") == "error" for each in objects):
+        return None
+    text = objects[-1].get("text", "") if objects else reply
+    return {"text": text, "data": [], "usage": tokens.in_reply(objects)}
+
+
+def _without_labels(event: Any) -> Any:
+    """Leave out what differs between two replies that say the same."""
+    if not isinstance(event, dict):
+        return event
+    return {name: value for name, value in event.items() if not _LABEL.fullmatch(name)}
+
+
+def named_snapshot(reply: Content) -> str | None:
     """Return the model that a reply names: "" if it names none, and None if it is no answer."""
     try:
-        events = _events(reply)
+        events = events_in(reply)
         if not events or any(event.get("error") for event in events):
             return None
     except _MALFORMED:
@@ -82,7 +129,9 @@ def named_snapshot(reply: str) -> str | None:
 
 def lacks_only_its_closing(route: Route, request: Body, reply: str) -> bool:
     try:
-        events = _events(reply[: reply.rfind("\n\n") + 1])
+        events = events_in(reply[: reply.rfind("\n\n") + 1])
+        if route.whole is not Whole.ENDINGS:
+            return bool(events and any(map(endings, [events[-1], events[-1].get("details")])))
         is_closed = _is_whole(route, request, events, is_cut=True)
         return not is_closed and _ended_well(route, request, events, None)
     except _MALFORMED:
@@ -120,7 +169,7 @@ def _ended_well(route: Route, request: Body, events: list[Any], run: Run | None)
 
 def _is_whole(route: Route, request: Body, events: list[Any], is_cut: bool) -> bool:
     if request.get("stream") and route in (routes.CHAT, routes.COMPLETIONS):
-        return events[-1] is _DONE
+        return events[-1] is DONE
     if request.get("stream") and route is routes.MESSAGES:
         return any(event.get("type") == "message_stop" for event in events)
     # In the others the reason comes last, but Gemini may yet send its token counts.
@@ -139,29 +188,11 @@ def _prompt_count(prompt: Any) -> int:
     return len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
 
 
-def _is_stream(content_type: str) -> bool:
-    return "event-stream" in content_type or "ndjson" in content_type
-
-
-def _events(reply: str) -> list[Any]:
-    if (text := reply.lstrip("\ufeff").strip()).startswith(("{", "[")):
-        try:
-            return whole if isinstance(whole := json.loads(text), list) else [whole]
-        except ValueError:
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
-    events = []
-    for event in _EVENT_END.split(text):
-        lines = [line[5:].strip() for line in _LINE_END.split(event) if line.startswith("data:")]
-        if data := "\n".join(lines):
-            events.append(_DONE if data == "[DONE]" else json.loads(data))
-    return events
-
-
 def _texts(route: Route, events: list[Any]) -> list[str]:
     """The text of each choice."""
     texts: dict[int, list[str]] = {0: []}
     if route is routes.RESPONSES:
-        last = [event.get("response", event) for event in events if event is not _DONE][-1]
+        last = [event.get("response", event) for event in events if event is not DONE][-1]
         events = [item for item in last.get("output", ()) if item.get("type") == "message"]
     for event in events:
         parts = event.get("choices") or event.get("candidates") or [event]
@@ -188,5 +219,4 @@ def _text_within(value: Any) -> Iterator[str]:
         for member in value:
             yield from _text_within(member)
     elif isinstance(value, dict) and not value.get("thought"):
-        fields = ("message", "delta", "content", "parts", "text", "response")
-        yield from _text_within(next(filter(None, map(value.get, fields)), None))
+        yield from _text_within(next(filter(None, map(value.get, _TEXT_FIELDS)), None))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -16,7 +16,7 @@ from evalcache.identity.served import LOOK_SECONDS
 from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity, Request
 from evalcache.owner import served
-from evalcache.owner.http.routes import COMPLETIONS, EMBEDDINGS, Body, Route
+from evalcache.owner.http.routes import Body, Route, Whole
 from evalcache.owner.state import RunState
 from evalcache.owner.watch import ServerWatch
 
@@ -37,6 +37,11 @@ _READABLE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _READABLE_QUERIES = ("api-version", "alt", "beta")
 # What the model reads is stored as it is, even where it looks like a credential.
 _PROMPTS = ("messages", "input", "contents", "prompt", "system", "instructions")
+# Where the APIs put a call's temperature, if not at the top of its body.
+_OPTIONS = (
+    "generationConfig", "options", "inferenceConfig", "textGenerationConfig", "parameters",
+    "sampling_params",
+)  # fmt: skip
 _TEXT_FIELDS = ("content", "parts", "text")
 
 
@@ -79,7 +84,7 @@ class Endpoint:
             address,
             host,
             adapters,
-            route not in (COMPLETIONS, EMBEDDINGS),
+            route.applies_template,
         )
         if subject not in state.endpoints:
             state.endpoints[subject] = Endpoint(state, *subject)
@@ -94,10 +99,10 @@ class Endpoint:
         return model if is_current else None
 
     def look(
-        self, connection: Connection, small_call: Callable[[Server], Any], process: int
+        self, connection: Connection, small_call: Callable[[Server], Any] | None, process: int
     ) -> ModelIdentity:
         state, server = self._state, dataclasses.replace(self._server, connection=connection)
-        resolve = functools.partial(small_call, server)
+        resolve = functools.partial(small_call, server) if small_call else None
         model = served.as_served(
             state, self.named, server, resolve, process=process, max_age=LOOK_SECONDS
         )
@@ -114,19 +119,20 @@ def to_request(
     route: Route,
     match: re.Match[str],
     query: str,
-    headers: Iterable[tuple[str, str]],
+    headers: Sequence[tuple[str, str]],
     body: Body,
     linked_files: list[str],
 ) -> Request:
-    model = _name(match, body)
+    model, field = _name(match, body), route.prompt_field(body)
+    prompts = (*_PROMPTS, field)
     options = {
         # JavaScript writes 1 where Python writes 1.0.
         name: int(value) if type(value) is float and value.is_integer() else value
         for name, value in body.items()
-        if name not in _PROMPTS and (name != "model" or value != model)
+        if name not in prompts and (name != "model" or value != model)
     }
-    fields = _cleaned(json.dumps(options))[0] | {k: body[k] for k in _PROMPTS if k in body}
-    question, fields[route.prompt] = _last_user_message(body.get(route.prompt))
+    fields = _cleaned(json.dumps(options))[0] | {k: body[k] for k in prompts if k in body}
+    question, fields[field] = _last_user_message(body.get(field))
     # A name of ours has a space, and so the rare field that has one gets another.
     params = {name.replace(" ", "  "): value for name, value in fields.items()}
     params["url path"] = unquote(match[0]).rstrip("/")
@@ -137,6 +143,8 @@ def to_request(
             params.setdefault(f"url {name}=", []).append(
                 value if name in _READABLE_QUERIES else masked(value)
             )
+    if not route.needs_prompt or route.whole is Whole.BYTES:  # Such a reply may have any format.
+        params["header accept"] = [v for k, v in headers if k.lower() == "accept" and v != "*/*"]
     keyed = [_keyed_header(name, value) for name, value in headers if _may_be_keyed(name)]
     for name, value in filter(None, keyed):
         params.setdefault(f"header {name}", []).append(value)
@@ -164,8 +172,9 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def is_deterministic(route: Route, body: Body) -> bool:
-    options = body.get("generationConfig") or body.get("options") or body
-    return route is EMBEDDINGS or (isinstance(options, dict) and options.get("temperature") == 0)
+    options = next(filter(None, map(body.get, _OPTIONS)), body)
+    temperature = options.get("temperature") if isinstance(options, dict) else None
+    return temperature in (0, "0", "0.0") or (temperature is None and not route.samples)
 
 
 @functools.lru_cache(maxsize=256)

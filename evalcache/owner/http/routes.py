@@ -1,10 +1,12 @@
 """Which HTTP requests are calls of a model. The path and the body must both say so."""
 
 import dataclasses
+import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from evalcache.adapters.links import names_server_state
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
@@ -12,43 +14,110 @@ from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
 Body = dict[str, Any]
 
 
+class Whole(enum.Enum):
+    """What shows that a reply is a whole answer. None of them may hold an error."""
+
+    # Each answer that was asked for says why it ended.
+    ENDINGS = enum.auto()
+    # It is JSON that has one of the route's `answers`, and any ending that it gives is good.
+    JSON = enum.auto()
+    # It was read to its end, whatever it holds.
+    BYTES = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
     name: str
     # The end of the path. What comes before it is the API's address.
     path: str
-    # The field that holds the prompt or the conversation.
-    prompt: str
+    # The fields that may hold the prompt or the conversation. The first that is there counts.
+    prompts: tuple[str, ...]
+    whole: Whole = Whole.ENDINGS
+    answers: tuple[str, ...] = ()
     # Where the path is a common word, the body must name a model too.
     needs_model: bool = True
+    # False where the path alone shows a model call, and each model has fields of its own.
+    needs_prompt: bool = True
+    # Whether two calls may get different answers, unless they set a temperature of 0.
+    samples: bool = True
+    applies_template: bool = True
+    # Whether its replies' `model` counts as evidence, and a small call can resolve an alias.
+    names_snapshot: bool = True
     # Where a call says how many tokens it wants at most.
     token_limit: str | None = "max_tokens"
+    # The variable from which its usual clients take their address.
+    variable: str = ""
+
+    def prompt_field(self, body: Body) -> str:
+        return next((name for name in self.prompts if body.get(name) is not None), self.prompts[0])
 
 
+_OPENAI, _GEMINI, _OLLAMA = "OPENAI_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "OLLAMA_HOST"
+_BEDROCK, _COHERE = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "CO_API_URL"
 _AZURE = r"(/deployments/(?P<model>[^/]+))?"
-CHAT = Route("chat", _AZURE + "/chat/completions", "messages", needs_model=False)
-COMPLETIONS = Route("completions", _AZURE + "/completions", "prompt")
-EMBEDDINGS = Route("embeddings", _AZURE + "/embeddings", "input", token_limit=None)
-RESPONSES = Route("responses", _AZURE + "/responses", "input", token_limit="max_output_tokens")
-MESSAGES = Route("messages", "/messages", "messages")
-GEMINI = Route(
-    "generateContent",
-    "/(?P<model>[^/]+)(:|%3A)(streamG|g)enerateContent",
-    "contents",
-    token_limit="generationConfig.maxOutputTokens",
+_GOOGLE = r"/(?P<model>[^/]+)(:|%3A)"
+_ANY_PROMPT = ("messages", "prompt", "inputs", "input", "inputText", "text", "texts", "query")
+# The replies of these routes have no fixed format, or name no snapshot.
+_plain = functools.partial(
+    Route, whole=Whole.JSON, names_snapshot=False, applies_template=False, needs_model=False
 )
-OLLAMA_CHAT = Route("ollama chat", "/api/chat", "messages", token_limit="options.num_predict")
-OLLAMA_GENERATE = Route(
-    "ollama generate", "/api/generate", "prompt", token_limit="options.num_predict"
-)
+_greedy = functools.partial(_plain, samples=False)
 
-_ROUTES = [
-    (route, re.compile(route.path + "/?$"))
-    for route in (
-        *(CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES),
-        *(MESSAGES, GEMINI, OLLAMA_CHAT, OLLAMA_GENERATE),
-    )
-]
+CHAT = Route(
+    "chat", _AZURE + "/chat/completions", ("messages",), needs_model=False, variable=_OPENAI
+)
+COMPLETIONS = Route(
+    "completions", _AZURE + "/completions", ("prompt",), applies_template=False, variable=_OPENAI
+)
+EMBEDDINGS = Route(
+    "embeddings", _AZURE + "/embeddings", ("input",),
+    samples=False, applies_template=False, token_limit=None, variable=_OPENAI,
+)  # fmt: skip
+RESPONSES = Route(
+    "responses",
+    _AZURE + "/responses",
+    ("input",),
+    token_limit="max_output_tokens",
+    variable=_OPENAI,
+)
+MESSAGES = Route("messages", "/messages", ("messages",), variable="ANTHROPIC_BASE_URL")
+GEMINI = Route(
+    "generateContent", _GOOGLE + "(streamG|g)enerateContent", ("contents",),
+    token_limit="generationConfig.maxOutputTokens", variable=_GEMINI,
+)  # fmt: skip
+_ollama = functools.partial(Route, token_limit="options.num_predict", variable=_OLLAMA)
+
+# The first row that fits a path counts.
+ROUTES = (
+    _greedy("ollama embeddings", "/api/embeddings", ("prompt", "input"),
+            answers=("embedding", "data"), needs_model=True, variable=_OLLAMA),
+    CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, GEMINI,
+    _ollama("ollama chat", "/api/chat", ("messages",)),
+    _ollama("ollama generate", "/api/generate", ("prompt",)),
+    _greedy("ollama embed", "/api/embed", ("input",), answers=("embeddings",), variable=_OLLAMA),
+    _greedy("embedContent", _GOOGLE + "(embedContent|batchEmbedContents)", ("content", "requests"),
+            answers=("embedding", "embeddings"), variable=_GEMINI),
+    _greedy("predict", r"/(?P<model>[^/]*embedding[^/]*)(:|%3A)predict", ("instances",),
+            answers=("predictions",), variable="GOOGLE_VERTEX_BASE_URL"),
+    _plain("rawPredict", _GOOGLE + "(streamR|r)awPredict", _ANY_PROMPT, needs_prompt=False,
+           applies_template=True, names_snapshot=True, variable="ANTHROPIC_VERTEX_BASE_URL"),
+    _plain("converse", "/model/(?P<model>[^/]+)/converse(-stream)?", ("messages",),
+           answers=("stopReason",), variable=_BEDROCK),
+    _plain("invoke", "/model/(?P<model>[^/]+)/invoke(-with-response-stream)?", _ANY_PROMPT,
+           needs_prompt=False, variable=_BEDROCK),
+    _plain("cohere chat", "/v[12]/chat", ("messages", "message"),
+           answers=("finish_reason",), variable=_COHERE),
+    _greedy("embed", "(/v2)?/embed", ("texts", "inputs", "images"), variable=_COHERE),
+    _greedy("rerank", "(/v2)?/rerank(ing)?", ("query",), variable=_COHERE),
+    _greedy("moderations", "/moderations", ("input",),
+            answers=("results",), names_snapshot=True, token_limit=None, variable=_OPENAI),
+    _plain("transcriptions", _AZURE + "/audio/(transcriptions|translations)", ("file",),
+           whole=Whole.BYTES, samples=False, variable=_OPENAI),
+    _plain("speech", _AZURE + "/audio/speech", ("input",), whole=Whole.BYTES, variable=_OPENAI),
+    _plain("generate", "/generate(_stream)?", ("inputs", "text", "input_ids"),
+           answers=("generated_text", "meta_info")),
+)  # fmt: skip
+
 # These start something that the server keeps, so their reply is no answer that could be stored.
 _JOBS: dict[str, Callable[[Body], bool]] = {
     "/batches": lambda body: "input_file_id" in body or "requests" in body,
@@ -56,42 +125,58 @@ _JOBS: dict[str, Callable[[Body], bool]] = {
     "/v1/conversations": lambda body: True,
     "/runs": lambda body: "assistant_id" in body,
 }
-# These call a model too, so a replay must not send them.
-_UNCACHED = (
-    "/api/embed", "/api/embeddings", ":batchEmbedContents", ":embedContent", ":rawPredict",
-    ":streamRawPredict",
-)  # fmt: skip
+# Of HTTPS that native code sends, only the host can be seen.
+_VARIABLE_OF_HOST = {
+    "api.openai.com": _OPENAI,
+    "api.anthropic.com": MESSAGES.variable,
+    "generativelanguage.googleapis.com": _GEMINI,
+    "api.cohere.com": _COHERE,
+}
 _SMALL_PROMPTS = {
     "messages": [{"role": "user", "content": SMALL_PROMPT}],
     "contents": [{"role": "user", "parts": [{"text": SMALL_PROMPT}]}],
 }
 
 
+def path_of(url: str) -> str:
+    """Return a URL without its query and fragment. Mistral's SDK ends a stream's in `#stream`."""
+    return url.partition("#")[0].partition("?")[0]
+
+
+def find_route(path: str, own_routes: Sequence[str] = ()) -> tuple[Route, re.Match[str]] | None:
+    """`own_routes` holds the ends of the paths that the project's config names."""
+    return _find_route(path, tuple(own_routes))
+
+
 @functools.lru_cache(maxsize=256)
-def find_route(path: str) -> tuple[Route, re.Match[str]] | None:
-    for route, pattern in _ROUTES:
-        if match := pattern.search(path):
+def _find_route(path: str, own_routes: tuple[str, ...]) -> tuple[Route, re.Match[str]] | None:
+    own = [_plain(end, re.escape(end), _ANY_PROMPT, needs_prompt=False) for end in own_routes]
+    for route in (*own, *ROUTES):
+        if match := re.search(route.path + "/?$", path):
             return route, match
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def may_reach_a_model(method: str, url: str) -> bool:
-    """Whether the body is worth reading."""
-    path = url.partition("?")[0]
-    ends = (*_JOBS, *_UNCACHED)
-    return method.upper() == "POST" and (path.endswith(ends) or bool(find_route(path)))
+def may_reach_a_model(url: str, own_routes: Sequence[str]) -> bool:
+    """Whether the body of a POST is worth reading."""
+    path = path_of(url)
+    return path.endswith(tuple(_JOBS)) or bool(find_route(path, own_routes))
 
 
-def is_of_an_uncached_route(path: str) -> bool:
-    return path.endswith(_UNCACHED)
+def proxy_variable_for(url: str) -> str | None:
+    """Return the variable that --proxy would have to name, to cache a call of this URL."""
+    if found := find_route(path_of(url)):
+        return found[0].variable or "NAME=URL"
+    return _VARIABLE_OF_HOST.get(urlsplit(url).hostname or "")
 
 
 def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
-    prompt = body.get(route.prompt)
+    prompt = body.get(field := route.prompt_field(body))
     if route is RESPONSES:  # Its input may be on the server, in a template or an earlier turn.
         prompt = prompt or body.get("prompt") or body.get("previous_response_id")
-    if route.prompt == "messages" and not isinstance(prompt, list):
+    if not route.needs_prompt:
+        return True
+    if field == "messages" and not isinstance(prompt, list):
         return False
     address = match.string[: match.start()]
     is_versioned = route in (COMPLETIONS, EMBEDDINGS, RESPONSES) and address.endswith("/v1")
@@ -101,8 +186,8 @@ def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
     return bool(has_prompt and (is_named or not route.needs_model))
 
 
-def changes_the_server(path: str, body: Body) -> bool:
-    if found := find_route(path):
+def changes_the_server(path: str, body: Body, own_routes: Sequence[str]) -> bool:
+    if found := find_route(path, own_routes):
         is_to_a_model = "model" in body or is_model_call(*found, body)
         return is_to_a_model and (bool(body.get("background")) or names_server_state(body))
     return any(path.endswith(end) and is_job(body) for end, is_job in _JOBS.items())
@@ -110,8 +195,10 @@ def changes_the_server(path: str, body: Body) -> bool:
 
 def small_body(route: Route, body: Body, url: str) -> Body:
     """Return the body of the cheapest call to the model that `body` asks."""
-    small: Body = {name: body[name] for name in ("model", "provider", "stream") if name in body}
-    small[route.prompt] = _SMALL_PROMPTS.get(route.prompt, SMALL_PROMPT)
+    kept = ("model", "provider", "stream", "anthropic_version")
+    small: Body = {name: body[name] for name in kept if name in body}
+    field = route.prompt_field(body)
+    small[field] = _SMALL_PROMPTS.get(field, SMALL_PROMPT)
     limit = route.token_limit
     # OpenAI's reasoning models refuse the older name, and many other servers the newer.
     is_openai = "max_tokens" not in body and re.search(r"\.openai\.(azure\.)?com/", url)

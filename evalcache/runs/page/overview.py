@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from typing import Any
 
+from evalcache.run.terminal import plural
 from evalcache.runs import diff
 from evalcache.runs.comparison import Comparison
 
@@ -49,9 +50,18 @@ def cards(comparison: Comparison) -> list[dict[str, Any]]:
 def _passed_by(record: dict[str, Any]) -> dict[str, list[str]]:
     """Describe the calls that the cache did not handle, under a title for each kind."""
     return {
-        "Uncached": _lines(record.get("uncached_models")) + _lines(record.get("uncached")),
+        "Uncached": _lines(record.get("uncached_models")) + _calls(record.get("uncached", ())),
         "Ignored": _lines(record.get("ignored")),
     }
+
+
+def _calls(uncached: Any) -> list[str]:
+    try:
+        return [
+            f"{each['host']}{each['path']}: {plural(each['calls'], 'call')}" for each in uncached
+        ]
+    except (LookupError, TypeError, ValueError):  # A stranger's pack may hold anything here.
+        return _lines(uncached)
 
 
 def _lines(value: Any) -> list[str]:
