@@ -26,10 +26,16 @@ _WRITTEN_APART = ("cache_creation_input_tokens", "input_tokens_cache_write")
 def in_responses(responses: Iterable[Any]) -> Tokens:
     """Add up responses. APIs give counts under `usage`, and lighteval the tokens themselves."""
     total: Counter[str] = Counter()
+    read = written = 0
     for response in responses:
-        if type(response) is dict and type(usage := response.get("usage") or response) is dict:
-            for name, count in _in_usage(usage).items():
-                total[name] += count
+        if type(response) is not dict:
+            continue
+        if type(tokens := response.get("input_tokens")) is list:
+            read += _count(tokens)
+            written += _count(response.get("output_tokens"))
+        elif type(usage := response.get("usage") or response) is dict:
+            total.update(_in_usage(usage))
+    total.update(_without_zeros(input_tokens=read, output_tokens=written))
     return dict(total)
 
 
@@ -46,8 +52,8 @@ def in_reply(events: Iterable[Any]) -> dict[str, int]:
 
 def _in_usage(usage: dict[str, Any]) -> dict[str, int]:
     read, written = _first(usage, _INPUT), _first(usage, _OUTPUT)
-    if type(usage.get("input_tokens")) is list or not (read or written):
-        return _without_zeros(input_tokens=read, output_tokens=written)
+    if not (read or written):
+        return {}
     total = _first(usage, _TOTAL)
     from_cache, to_cache = _first(usage, _READ_APART), _first(usage, _WRITTEN_APART)
     # A gateway may give Anthropic's fields beside a count that includes them. Its total shows so.

@@ -66,7 +66,10 @@ class Channel:
 
     def send(self, value: Any) -> None:
         data = pickle.dumps(value, protocol=5)
-        self.socket.sendall(len(data).to_bytes(8, "big") + data)
+        header = len(data).to_bytes(8, "big")
+        # One write is quicker for a small frame, but to join a large one would copy it.
+        for part in [header + data] if len(data) < 1 << 16 else [header, data]:
+            self.socket.sendall(part)
 
     def is_readable(self, seconds: float) -> bool:
         waiting = select.poll()

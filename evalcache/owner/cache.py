@@ -6,7 +6,9 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from evalcache.errors import StoreError
 from evalcache.identity.served import lacks_evidence
@@ -38,7 +40,7 @@ _DOUBTS = {
 }
 
 
-class Hit(NamedTuple):
+class Hit(Struct, gc=False):
     # The key that it is stored under, which is not the one asked for if it is borrowed or moved.
     key: bytes
     payload: bytes
@@ -190,7 +192,7 @@ class Cache:
         folder = layout.partition_folder(lender.id, entries[0].task)
         wanted = {entry_key(lender.id, entry.request, entry.draw): entry for entry in entries}
         found = self._read_stores({folder: wanted}, skipped={})
-        return {key: hit._replace(lender=lender) for key, hit in found.items()}
+        return {key: Hit(hit.key, hit.payload, lender) for key, hit in found.items()}
 
     def _row_count(self, lender: CompatibleModel, task: str) -> int:
         folder = layout.partition_folder(lender.id, task)

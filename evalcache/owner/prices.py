@@ -55,6 +55,9 @@ def list_price(model: ModelIdentity) -> Price | None:
     # Weights that run on the user's own machine do not cost what a provider asks for them.
     if model.verified or (served and "backend" in served.fingerprint.facts):
         return None
+    # A harness's model that has no server is code of the user's, whatever it is called.
+    if not served and model.keyed.get("harness") != "api":
+        return None
     url = served.server.root if served and served.server.is_hosted else None
     found = (_look_up(name, url) for name in _names_of(model))
     return next(filter(None, found), None)
