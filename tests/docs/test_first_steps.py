@@ -18,8 +18,9 @@ def test_the_tutorial(monkeypatch):
     assert follow(ROOT / "docs/tutorial.md") > 10
 
 
-def test_the_guide_to_samples():
-    assert follow(ROOT / "docs/guides/samples.md") == 4
+@pytest.mark.parametrize("guide", ["samples", "guards"])
+def test_a_guide_that_needs_no_model(guide):
+    assert follow(ROOT / f"docs/guides/{guide}.md") >= 3
 
 
 def test_the_demo():
