@@ -11,6 +11,7 @@ from evalcache.store.files import Files
 
 RUNS_KEPT = 100
 KEY_SIZE, USE_SIZE = 32, 64
+_SHORTEST_ID = 4
 _SHORTEST_RECEIPT = 8
 
 Record = dict[str, Any]
@@ -175,7 +176,8 @@ def parse(data: bytes, name: str) -> Record:
 
 def _starting_with(digits: str, records: list[Record]) -> list[Record]:
     found, names = [], set()
-    for record in records if digits else ():
+    # A tag with a slip in it, such as `b` for `a`, must not find a run whose id starts so.
+    for record in records if len(digits) >= _SHORTEST_ID else ():
         receipts = [record.get("receipt") or "", *record.get("earlier_receipts", ())]
         own = [record["run"], *(receipts if len(digits) >= _SHORTEST_RECEIPT else ())]
         if matches := {name for name in own if name.startswith(digits)}:

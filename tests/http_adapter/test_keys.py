@@ -99,7 +99,6 @@ def test_explain_shows_the_changed_line(post):
     ("path", "body"),
     [
         ("/v1/files", BODY),
-        ("/v1/messages/count_tokens", BODY),
         ("/channels/1/messages", {"content": "hello"}),
         ("/survey/responses", {"input": "yes"}),
         ("/editor/completions", {"prompt": "pri"}),
@@ -108,11 +107,19 @@ def test_explain_shows_the_changed_line(post):
         ("/ci/runs", {"branch": "main"}),
     ],
 )
-def test_other_traffic_passes_untouched_even_in_a_replay(post, server, path, body):
-    report = post(path, body, replay=True)
+def test_other_traffic_passes_untouched_but_not_in_a_replay(post, server, path, body):
+    with pytest.raises(evalcache.ReplayMissError, match="--allow"):
+        post(path, body, replay=True)
+    assert server.calls == []
+    report = post(path, body)
     assert (report["requests"], server.calls[0].body) == (0, body)
     assert "gzip" in server.calls[0].headers["Accept-Encoding"]
     assert ["no request reached the cache" in each for each in report["warnings"]] == [True]
+
+
+def test_a_replay_may_count_tokens(post, server):
+    report = post("/v1/messages/count_tokens", replay=True)
+    assert (report["requests"], server.calls[0].body) == (0, BODY)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +127,6 @@ def test_other_traffic_passes_untouched_even_in_a_replay(post, server, path, bod
     [
         ("/v1/responses", {"model": "m", "input": "q", "conversation": "c"}, "changes state"),
         ("/v1/responses", {"model": "m", "input": "q", "background": True}, "changes state"),
-        ("/api/embed", {"model": "m", "input": "q"}, "does not know"),
         ("/v1/batches", {"input_file_id": "f"}, "changes state"),
         ("/v1/messages/batches", {"requests": [BODY]}, "changes state"),
         ("/v1/chat/completions", BODY | {"padding": "x" * 2000}, "larger than 64 MiB"),

@@ -242,7 +242,7 @@ def test_a_pack_with_an_odd_record_is_refused_in_a_sentence(fields):
         ("report a --out a.zip", "ends in .html"),
         ("report a a --scores x.csv", "1 path for 2 runs"),
         ("report gone.zip", "There is no pack at gone.zip"),
-        ("report b", "No run has the id, tag or receipt b"),
+        ("report z", "No run has the id, tag or receipt z"),
         ("diff a a --task s", "No run has the task s. They have: t"),
         ("pack a.zip b.zip", "a pack already"),
     ],

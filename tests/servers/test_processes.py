@@ -63,7 +63,7 @@ def test_a_forwarder_is_not_the_server_but_its_metrics_come_through(api_server, 
 def sweep(client, server, checkpoints, **options):
     """One run that loads each checkpoint in turn and evaluates it. Returns who answered."""
     driver, answers = importlib.import_module(f"tests.contract.with_{client}"), []
-    with evalcache.session(**options):
+    with evalcache.session(allow=["localhost"], **options):
         for checkpoint in checkpoints:
             httpx.post(server.url.replace("v1", "load"), json={"name": checkpoint})
             answers += [answer for _, answer in driver.run(Job(server.url, ("one",)))]

@@ -1,6 +1,7 @@
 """A served model's identity follows its weights. vllm#30931"""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -177,3 +178,17 @@ def test_every_harness_follows_the_weights(client, first, second):
             outcomes.append(run_with(client, Job(f"{root}/v1", ("abc", "def"))))
     assert [outcome.counts for outcome in outcomes] == [(0, 2), (2, 0), (0, 2)]
     assert outcomes[0].answers == outcomes[1].answers
+
+
+def test_llama_cpp_s_prompt_cache_does_not_look_like_other_weights(first):
+    def ask(text):
+        body = {"model": "m", "messages": [{"role": "user", "content": text}], "temperature": 0}
+        requests.post(f"{root}/v1/chat/completions", json=body | {"max_tokens": 4})
+
+    reports = []
+    with llama_server(first) as root:
+        for _ in range(2):
+            with evalcache.session() as session, ThreadPoolExecutor(2) as pool:
+                list(pool.map(ask, ("abc", "def")))
+            reports.append(session.report)
+    assert [(report["hits"], report["warnings"]) for report in reports] == [(0, []), (2, [])]
