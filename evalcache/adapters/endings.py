@@ -11,9 +11,12 @@ T = TypeVar("T")
 _GOOD = frozenset({
     "completed", "end_turn", "eos", "eos_token", "function_call", "length", "max_output_tokens",
     "max_tokens", "model_context_window_exceeded", "model_length", "pause_turn", "stop",
-    "complete", "stop_sequence", "tool_call", "tool_calls", "tool_use",
+    "complete", "finish", "finished", "stop_criteria_met", "stop_sequence", "tool_call",
+    "tool_calls", "tool_use",
 })  # fmt: skip
-_FIELDS = ("finish_reason", "finishReason", "done_reason", "stop_reason", "stopReason")
+_FIELDS = (
+    "finish_reason", "finishReason", "done_reason", "stop_reason", "stopReason", "completionReason",
+)  # fmt: skip
 
 
 class Failed(str):

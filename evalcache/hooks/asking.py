@@ -56,7 +56,9 @@ def refusal(text: str) -> Reply:
     """Return an error as an API would send it. A client would retry an exception of ours."""
     details = {"message": f"evalcache: {text}", "type": "invalid_request_error", "code": 400}
     headers = {"content-type": "application/json", "x-should-retry": "false"}
-    return Reply(400, headers, [json.dumps({"type": "error", "error": details}).encode()])
+    # boto3 and Cohere's SDK look for the message at the top.
+    body = {"type": "error", "error": details, "message": details["message"]}
+    return Reply(400, headers, [json.dumps(body).encode()])
 
 
 class _Askers:

@@ -7,8 +7,9 @@ child processes find them, and `os.environ` keeps the user's own values.
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from evalcache.hooks import start
@@ -17,6 +18,7 @@ from evalcache.hooks.run import Run, from_json
 _BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 PROXY_VARIABLES = (*_PROXIES, "no_proxy", "NO_PROXY", "NODE_USE_ENV_PROXY", start.GUARDED)
+_putenv, _unsetenv = os.putenv, os.unsetenv
 
 
 def for_python(run: Run, python_path: str | None) -> dict[str, str]:
@@ -44,9 +46,17 @@ def show_native_code(run: Run | None) -> None:
     ours = for_native_code(run)
     for name in PROXY_VARIABLES:
         if (value := ours.get(name, os.environ.get(name))) is None:
-            os.unsetenv(name)
+            _unsetenv(name)
         else:
-            os.putenv(name, value)
+            _putenv(name, value)
+    # `os.environ` writes through these two, so a script that set no_proxy would open the guard.
+    for write in (_putenv, _unsetenv):
+        setattr(os, write.__name__, functools.partial(_unless_proxy, write) if ours else write)
+
+
+def _unless_proxy(write: Callable[..., None], name: str | bytes, *value: str | bytes) -> None:
+    if os.fsdecode(name) not in PROXY_VARIABLES:
+        write(name, *value)
 
 
 def hide_from_python(settings: str) -> None:

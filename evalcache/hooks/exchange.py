@@ -102,7 +102,7 @@ class Exchange:
             with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
                 self._run.ask(last)
 
-    def passing(self, data: bytes | None) -> bytes | None:
+    def record(self, data: bytes | None) -> bytes | None:
         """Note the next part of the reply, or with None its end."""
         if data is None:
             self.end(is_cut=False)
@@ -173,11 +173,11 @@ def _question(
 ) -> tuple[messages.BeginCall | None, dict[str, str]]:
     """Return what to ask the owner, if anything, and the headers that the request must get."""
     who, url = caller(), run.behind_proxies(call.url)
-    is_to_proxy, is_untouched = url != call.url, who in (Caller.MODEL, Caller.EVALCACHE)
-    if is_to_proxy and not (run.http or is_untouched):
+    is_to_proxy, is_exempt = url != call.url, who in (Caller.MODEL, Caller.EVALCACHE)
+    if is_to_proxy and not (run.http or is_exempt):
         return None, {}  # The proxy will deal with it.
     added = {SEEN: "1"} if is_to_proxy else {}
-    if is_untouched:
+    if is_exempt:
         return None, added
     headers = [(_as_text(name), _as_text(value)) for name, value in call.headers]
     if is_to_proxy:  # Its Host header names our own proxy.

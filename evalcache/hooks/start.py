@@ -26,7 +26,7 @@ SEAMS = {
         "StdlibAsyncTransport._do_stream": "with_dspy.stream_async"
     },
     "dspy._vendor.lm15.transports._sync": {"StdlibTransport.stream": "with_dspy.stream"},
-    "http.client": {"HTTPConnection.putrequest": "with_sockets.put_request"},
+    "http.client": {"HTTPConnection.endheaders": "with_sockets.end_headers"},
     "httpx._transports.default": _HTTPX,
     "httpx2._transports.default": _HTTPX,
     "os": dict.fromkeys(("execve", "posix_spawn", "posix_spawnp"), "with_processes.execute"),

@@ -108,7 +108,7 @@ class _Stream:
 
     def _next(self) -> Any:
         with self._exchange:
-            return self._exchange.passing(next(self._parts, None))
+            return self._exchange.record(next(self._parts, None))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         if isinstance(self._source, list):
@@ -118,7 +118,7 @@ class _Stream:
         self._parts = self._parts or self._source.__aiter__()
         while True:
             with self._exchange:
-                part = self._exchange.passing(await _next_or_none(self._parts))
+                part = self._exchange.record(await _next_or_none(self._parts))
             if part is None:
                 return
             yield part

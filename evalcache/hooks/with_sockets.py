@@ -1,12 +1,15 @@
 """The guard's second net: it sees what Python code sends past the hooked clients.
 
-A request through `http.client` is checked by its method and path. Of any other TCP connection
-nothing is known, so a guard refuses it unless it comes from a library that only links processes.
+A request through `http.client` is checked by its method, path and headers. Of any other TCP
+connection nothing is known, so a guard refuses it unless it comes from a library that only links
+processes.
 """
 
 from __future__ import annotations
 
 import errno
+import functools
+import re
 import socket
 import sys
 from types import FrameType
@@ -17,16 +20,19 @@ from evalcache.hooks import messages, start
 from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.exchange import DOWNLOAD_METHODS, is_sending
 from evalcache.hooks.sessions import current
+from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 
 # These packages open connections on behalf of their callers.
-_CARRIERS = ("asyncio", "contextlib", "socket", "ssl")
-# These connect the processes of one job. `http` is here as `put_request` checks what it sends.
+_CARRIERS = ("asyncio", "contextlib", "socket", "ssl", "urllib3")
+# These connect the processes of one job. `http` is here as `end_headers` checks each request.
 _TRUSTED = (
-    "accelerate", "debugpy", "deepspeed", "distributed", "evalcache", "http", "joblib",
-    "multiprocessing", "nanotron", "pydevd", "ray", "sglang", "torch", "vllm",
+    "accelerate", "debugpy", "deepspeed", "evalcache", "http", "joblib",
+    "multiprocessing", "nanotron", "_pydevd_bundle", "ray", "sglang", "torch", "vllm",
 )  # fmt: skip
 _MOST_NAMES = 1024
+_HAS_BODY = re.compile(r"^(transfer-encoding:|content-length: *0*[1-9])", re.I | re.M)
+_UPGRADES = re.compile(r"^upgrade:", re.I | re.M)
 
 # The name that each address was looked up under. A refusal and --allow go by that.
 _names: dict[str, str] = {}
@@ -49,19 +55,36 @@ def connect(real: Any, connection: Any, address: Any) -> Any:
 def connect_ex(real: Any, connection: Any, address: Any) -> Any:
     try:
         _check_connection(connection, address)
-    except ConnectionRefusedError:
+    except ConnectionRefusedError as error:
+        # The caller gets only a number, and may be waiting in a loop for a port to open.
+        _say_once(str(error.strerror).removeprefix("evalcache: "))
         return errno.ECONNREFUSED
     return real(connection, address)
 
 
-def put_request(
-    real: Any, connection: Any, method: str, url: str, *args: Any, **kwargs: Any
-) -> Any:
-    if method.upper() not in DOWNLOAD_METHODS and not is_sending():
+def end_headers(real: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    if connection._buffer and not is_sending():
+        try:
+            _check_request(connection, b"\n".join(connection._buffer).decode("latin-1"))
+        except ConnectionRefusedError:
+            connection._buffer.clear()
+            connection.close()
+            raise
+    return real(connection, *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=16)
+def _say_once(text: str) -> None:
+    say(text)
+
+
+def _check_request(connection: Any, head: str) -> None:
+    method, url, _ = head.split(" ", 2)
+    upgrades = bool(_UPGRADES.search(head))
+    if method.upper() not in DOWNLOAD_METHODS or upgrades or _HAS_BODY.search(head):
         host = connection._tunnel_host or connection.host
         origin = _origin(host, connection._tunnel_port or connection.port)
-        _ask(url if "://" in url.partition("?")[0] else origin + url, is_one_request=True)
-    return real(connection, method, url, *args, **kwargs)
+        _ask(url if "://" in url.partition("?")[0] else origin + url, is_one_request=not upgrades)
 
 
 def _check_connection(connection: Any, address: Any) -> None:
@@ -77,7 +100,8 @@ def _calling_package() -> str:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if module not in (__name__, start.__name__) and module.partition(".")[0] not in _CARRIERS:
-            return module.partition(".")[0]
+            # A script's own `ray.py` is in no package.
+            return getattr(frame.f_globals.get("__spec__"), "parent", "").partition(".")[0]
         frame = frame.f_back
     return ""
 

@@ -11,6 +11,7 @@ import os
 import ssl
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import urllib3
@@ -97,10 +98,15 @@ def _with_client_certificate(trusted: Any, certificate: str, key: str | None) ->
 
 
 def _replayed(reply: Reply, is_preloaded: bool) -> Any:
-    body, reason = io.BytesIO(b"".join(reply.pieces)), http.HTTPStatus(reply.status).phrase
+    body, reason = _StoredBody(b"".join(reply.pieces)), http.HTTPStatus(reply.status).phrase
     raw = _Replayed(body, reply.headers, reply.status, reason=reason, preload_content=is_preloaded)
     raw.sizes = list(map(len, reply.pieces))
     return raw
+
+
+class _StoredBody(io.BytesIO):
+    # boto3's `set_socket_timeout` reaches through the body for its socket.
+    fp = SimpleNamespace(raw=SimpleNamespace(_sock=SimpleNamespace(settimeout=lambda _: None)))
 
 
 class _Replayed(urllib3.HTTPResponse):
@@ -125,6 +131,11 @@ class _Watched:
         vars(self).update(_raw=raw, _exchange=exchange, _parts=iter(()))
 
     def __getattr__(self, name: str) -> Any:
+        if name in (
+            "drain_conn",
+            "read_chunked",
+        ):  # What they read would be missing from the store.
+            self._exchange.end()
         return getattr(self._raw, name)
 
     @property  # type: ignore[misc]
@@ -150,13 +161,13 @@ class _Watched:
     def __iter__(self) -> Any:
         with self._exchange:
             for line in self._raw:
-                yield self._exchange.passing(line)
+                yield self._exchange.record(line)
         self._exchange.end(is_cut=False)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
         vars(self)["_parts"] = parts = self._raw.stream(*args, **kwargs)
         try:
-            while (part := self._exchange.passing(next(parts, None))) is not None:
+            while (part := self._exchange.record(next(parts, None))) is not None:
                 yield part
         finally:  # A client may leave its loop, and never close the response.
             self._finish()
@@ -168,6 +179,31 @@ class _Watched:
             self._exchange.end(is_cut=False)
         return data
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read1(self, *args: Any, **kwargs: Any) -> Any:
+        return self._read_part(self._raw.read1, *args, **kwargs)
+
+    def readline(self, *args: Any) -> Any:
+        return self._read_part(self._raw.readline, *args)
+
+    def readlines(self, hint: int = -1) -> list[bytes]:
+        return list(iter(self.readline, b""))
+
+    def __next__(self) -> bytes:
+        return next(iter(self.readline, b""))  # type: ignore[no-any-return]
+
+    def _read_part(self, read: Any, size: int | None = -1, **kwargs: Any) -> Any:
+        size = kwargs.pop("amt", size)
+        with self._exchange:
+            self._exchange.feed(data := read(size, **kwargs))
+        if size != 0 and not data:
+            self._exchange.end(is_cut=False)
+        return data
+
     def close(self) -> None:
         self._finish()
         self._raw.close()
@@ -175,6 +211,6 @@ class _Watched:
     def _finish(self) -> None:
         with contextlib.suppress(Exception):
             if self._exchange.is_worth_draining:
-                while self._exchange.passing(next(self._parts, None)) is not None:
+                while self._exchange.record(next(self._parts, None)) is not None:
                     pass
         self._exchange.end()

@@ -4,6 +4,7 @@ A list here can only grant trust. Under a guard, whatever is on none of them is 
 """
 
 import dataclasses
+import itertools
 import os
 import re
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ _DOWNLOAD_HOSTS = re.compile(
     r"|pypi\.org|files\.pythonhosted\.org|(codeload\.)?github\.com|[\w-]+\.githubusercontent\.com"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]{1,14}([A-Z][a-z]{1,14}){0,3}|v\d{1,2}[a-z]*\d?|\d{1,3}[a-z]?")
+_UNSPEAKABLE = re.compile(r"[^aeiouy\d]{5}", re.IGNORECASE)
+_BEFORE_A_TOKEN = re.compile(r"((web)?hook|key|secret|token)s?", re.IGNORECASE)
 _LONGEST_PATH = 12
 _USUAL_PORTS = (None, 80, 443)
 _MOST_REFUSALS_NAMED = 10
@@ -39,7 +42,7 @@ _MOST_REFUSALS_NAMED = 10
 class UncachedCall:
     url: str
     # Why a call that is known to be a model's is not cached, in words that follow "a model call".
-    known_reason: str | None = None
+    why_not_cached: str | None = None
     looks_like_model_call: bool = False
     # False for a connection, which could carry any number of calls.
     is_one_request: bool = True
@@ -52,13 +55,13 @@ def admit(state: "RunState", call: UncachedCall) -> Pass | EndOfDryRun:
     run, (host, port, path) = state.run, _parts(call.url)
     shown_host = host if port in _USUAL_PORTS else f"{host}:{port}"
     shown_path = _without_secrets(path) if call.is_one_request else ""
-    if _needs_no_leave(state, call, host, port):
+    if _is_always_allowed(state, call, host, port):
         return Pass()
     if run.guard and is_among(run.allow, host, port):
         state.count_call("allowed", shown_host, shown_path, is_shown=True)
     elif run.guard:
         what = "a request" if call.is_one_request else "a connection"
-        what = f"a model call {call.known_reason}," if call.known_reason else what
+        what = f"a model call {call.why_not_cached}," if call.why_not_cached else what
         subject = f"{what} to {shown_host}{shown_path}"
         remedy = f"{call.advice}To let it through, add: --allow {shown_host}"
         if run.dry_run:
@@ -77,7 +80,7 @@ def admit(state: "RunState", call: UncachedCall) -> Pass | EndOfDryRun:
             budget = str(error).partition(". ")[0]
             raise EvalcacheError(f"{budget}. The last is {subject}. {remedy}") from None
     if call.is_one_request:
-        is_shown = bool(call.known_reason or call.looks_like_model_call)
+        is_shown = bool(call.why_not_cached or call.looks_like_model_call)
         state.count_call("uncached", shown_host, shown_path, is_shown=is_shown)
     return Pass()
 
@@ -93,7 +96,7 @@ def refuse(state: "RunState", error: EvalcacheError) -> str:
     return str(error)
 
 
-def _needs_no_leave(state: "RunState", call: UncachedCall, host: str, port: int | None) -> bool:
+def _is_always_allowed(state: "RunState", call: UncachedCall, host: str, port: int | None) -> bool:
     if call.is_one_request:
         asks_no_model = _ASKS_NO_MODEL.fullmatch(call.url.partition("?")[0])
         # The run's own proxy checks each request that comes to it.
@@ -119,9 +122,12 @@ def _parts(url: str) -> tuple[str, int | None, str]:
 def _without_secrets(path: str) -> str:
     """Keep the steps that are plain words. Any other may be a token, as in a webhook's address."""
 
-    def is_plain(step: str) -> bool:
+    def is_plain(before: str, step: str) -> bool:
         words = re.split(r"[-_.:]", unquote(step))
+        if _BEFORE_A_TOKEN.fullmatch(before) or any(map(_UNSPEAKABLE.search, words)):
+            return False
         return len(words) <= 5 and all(not word or _WORD.fullmatch(word) for word in words)
 
     steps = path.split("/")[: _LONGEST_PATH + 1]
-    return "/".join(step if is_plain(step) else "*" for step in steps)
+    pairs = itertools.pairwise(["", *steps])
+    return "/".join(step if is_plain(before, step) else "*" for before, step in pairs)

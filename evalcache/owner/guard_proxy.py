@@ -86,6 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         is_tunnel = self.command == "CONNECT"
         url = f"https://{self.path}" if is_tunnel else self.path
+        if (
+            self.headers["upgrade"] == "h2c"
+        ):  # The client goes on in HTTP/1.1, which can be checked.
+            del self.headers["upgrade"], self.headers["http2-settings"]
         is_one_request = not (is_tunnel or "upgrade" in self.headers)
         has_body = "transfer-encoding" in self.headers or int(self.headers["content-length"] or 0)
         is_download = is_one_request and self.command in DOWNLOAD_METHODS and not has_body
@@ -95,8 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
             with own_call():
                 upstream, parent = _connect(urlsplit(url), is_tunnel)
         except (OSError, ValueError, http.client.HTTPException):
-            self._send_error(502, "The proxy could not reach the server.")
-            return
+            return  # With any reply, `until curl ...` would take the server to be up.
         with upstream:
             if is_tunnel:
                 self.wfile.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -115,11 +118,11 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             outcome = guard.admit(state, call)
         except EvalcacheError as error:
-            self._send_error(400, guard.refuse(state, error))
+            self._refuse(guard.refuse(state, error))
             return False
         if isinstance(outcome, EndOfDryRun):
             end_process(DryRunEnded(0), sends_sigterm=state.run.command_line)
-            self._send_error(400, DRY_RUN)
+            self._refuse(DRY_RUN)
             return False
         if variable and is_one_request:
             state.warn(
@@ -128,10 +131,14 @@ class _Handler(BaseHTTPRequestHandler):
         return True
 
     def _send_request(
-        self, upstream: socket.socket, url: SplitResult, parent: SplitResult | None, closes: bool
+        self,
+        upstream: socket.socket,
+        url: SplitResult,
+        parent: SplitResult | None,
+        is_one_request: bool,
     ) -> None:
         target = self.path if parent else (url.path or "/") + (f"?{url.query}" if url.query else "")
-        headers = {"Connection": "close" if closes else "Upgrade"} | _login(parent)
+        headers = {"Connection": "close" if is_one_request else "Upgrade"} | _login(parent)
         kept = [(k, v) for k, v in self.headers.items() if k.lower() not in _OF_ONE_CONNECTION]
         lines = [f"{name}: {value}" for name, value in (*kept, *headers.items())]
         head = "\r\n".join([f"{self.command} {target} HTTP/1.1", *lines, "", ""])
@@ -155,11 +162,11 @@ class _Handler(BaseHTTPRequestHandler):
             size -= len(part)
             yield part
 
-    def _send_error(self, status: int, text: str) -> None:
+    def _refuse(self, text: str) -> None:
         for _ in self._body():  # A client that is still sending would get a reset in its place.
             pass
         body = json.dumps({"error": {"message": f"evalcache: {text}"}}).encode()
-        self.send_response(status)
+        self.send_response(400)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Connection", "close")

@@ -31,7 +31,13 @@ def with_boto3():
     raw = {"modelId": "lab.m-v1:0", "body": json.dumps({"prompt": "question"})}
     yield lambda: client.converse(**chat)["output"]
     yield lambda: list(client.converse_stream(**chat)["stream"])
-    yield lambda: json.load(client.invoke_model(**raw)["body"])
+
+    def invoke():
+        body = client.invoke_model(**raw)["body"]
+        body.set_socket_timeout(30)
+        return json.load(body)
+
+    yield invoke
     yield lambda: list(client.invoke_model_with_response_stream(**raw)["body"])
 
 

@@ -34,6 +34,10 @@ CLIENTS = {
         "import http.client as h; c = h.HTTPConnection('127.0.0.1', PORT)\n"
         "c.request('POST', '/made/up', '{}'); c.getresponse()"
     ),
+    "http.client, a GET with a body": (
+        "import http.client as h; c = h.HTTPConnection('127.0.0.1', PORT)\n"
+        "c.request('GET', '/made/up', '{}'); c.getresponse()"
+    ),
     "a socket": f"import socket; s = socket.create_connection(('localhost', PORT)); {RAW}",
     "asyncio's streams": (
         "import asyncio\nasync def ask():\n"
@@ -42,6 +46,9 @@ CLIENTS = {
         "asyncio.run(ask())"
     ),
     "curl": "import subprocess; subprocess.run(['curl', '-s', '-d', '{}', URL])",
+    "curl, after the script has set no_proxy": (
+        "import os; os.environ.update(no_proxy='*', NO_PROXY='*')\nos.system(f'curl -s -d q {URL}')"
+    ),
     "curl, with its own env": (
         "import subprocess; subprocess.run(['curl', '-s', '-d', '{}', URL], env={'no_proxy': '*'})"
     ),
@@ -164,11 +171,32 @@ def test_downloads_and_a_job_s_own_sockets_work_in_a_replay(server):
         "requests.post(URL[:-8] + '/api/datasets/lab/set/paths-info/main', data={'paths': 'a'})\n"
         "c = http.client.HTTPConnection('127.0.0.1', PORT)\n"
         "c.request('GET', '/'); c.getresponse()\n"
+        "import urllib3; c = urllib3.connection.HTTPConnection('127.0.0.1', PORT)\n"
+        "c.request('GET', '/'); c.getresponse(), subprocess.run(['curl', '-s', '--http2', URL])\n"
         "Client((listener := Listener(('127.0.0.1', 0))).address); print('connected')"
     )
     done, report = run(server, code, "--replay")
-    assert (done.returncode, "connected" in done.stdout, len(server.calls)) == (0, True, 6)
+    assert (done.returncode, "connected" in done.stdout, len(server.calls)) == (0, True, 8)
     assert (bool(report["receipt"]), report["uncached"]) == (True, [])
+
+
+def test_a_module_is_not_trusted_for_its_name(server):
+    connect = f"import socket; s = socket.create_connection(('localhost', {server.server_port}))"
+    Path("ray.py").write_text(f"{connect}; {RAW}")
+    assert (run(server, "import ray", "--replay")[0].returncode, server.calls) == (2, [])
+
+
+def test_a_script_that_waits_for_a_server_is_not_misled(server, capsys):
+    with socket.socket() as closed, evalcache.session(max_misses=9):
+        closed.bind(("127.0.0.1", 0))
+        curl = ["curl", "-s", f"http://127.0.0.1:{closed.getsockname()[1]}/health"]
+        assert subprocess.run(curl).returncode != 0
+    with pytest.raises(evalcache.EvalcacheError), evalcache.session(max_misses=9):
+        for _ in range(2):
+            with socket.socket() as connection:
+                assert connection.connect_ex(server.server_address)
+        said = capsys.readouterr().err
+    assert said.count("--allow") == 1
 
 
 def test_a_tunnel_is_refused_even_with_budget_left_unless_it_is_allowed(server):
@@ -244,10 +272,11 @@ def test_an_ordinary_run_lists_what_it_did_not_cache_without_secrets(server, cap
         for _ in range(2):
             requests.post(f"http://me:hunter2@{host}/v3/ask?key=hunter2", json={"prompt": "q"})
         httpx.post(f"{server.root}/hooks/T0A1B2/xoxb-12345678-Zq9hunter2/send", json={"text": "hi"})
+        httpx.post(f"{server.root}/hooks/opensesame/qwhzkdpvbnm/send", json={"text": "hi"})
         httpx.get(f"{server.root}/file")
     assert session.report["uncached"] == [
         {"host": host, "path": "/v3/ask", "calls": 2},
-        {"host": host, "path": "/hooks/*/*/send", "calls": 1},
+        {"host": host, "path": "/hooks/*/*/send", "calls": 2},
     ]
     shown = capsys.readouterr().err
     assert (f"not cached: 2 calls to {host}/v3/ask" in shown, "/hooks" in shown) == (True, False)

@@ -21,6 +21,7 @@ Content = str | bytes
 DONE = {"type": "[DONE]"}
 _EVENT_END = re.compile(r"\r\n\r\n|\n\n|\r\r")
 _LINE_END = re.compile(r"\r\n|\n|\r")
+_ERROR_EVENT = re.compile(r"^event: ?error\s*$", re.MULTILINE)
 _AMAZON_FRAMES = "amazon.eventstream"
 # A frame begins with its own length and that of its headers, and a checksum. It ends with another.
 _PRELUDE = struct.Struct(">III")
@@ -89,7 +90,9 @@ def events_in(reply: Content) -> list[Any]:
     events = []
     for event in _EVENT_END.split(text):
         lines = [line[5:].strip() for line in _LINE_END.split(event) if line.startswith("data:")]
-        if data := "\n".join(lines):
+        if _ERROR_EVENT.search(event):
+            events.append({"error": "The stream holds an error."})
+        elif data := "\n".join(lines):
             events.append(DONE if data == "[DONE]" else json.loads(data))
     return events
 

@@ -1,5 +1,6 @@
 """Whether a reply is a whole answer, and its text. A stream is read as the list of its events."""
 
+import itertools
 import json
 import re
 from array import array
@@ -18,6 +19,7 @@ from evalcache.owner.http.routes import Body, Route, Whole
 
 _CLOSING_EVENTS = ("message_stop", "message-end")
 _LABEL = re.compile(r"id|created.*|meta|metrics|usage|.*_duration")
+_WEB_PAGE = re.compile(r"\s*<(!doctype )?html", re.IGNORECASE)
 _UNDER_WAY = (None, "", "in_progress", "queued")
 # What a model says beside its text.
 _DATA = ("name", "arguments", "partial_json", "args", "input")
@@ -40,10 +42,10 @@ def answer_in(
     """
     try:
         if route.whole is Whole.BYTES:
-            return _bytes_answer(reply, is_cut=is_cut)
+            return _bytes_answer(route, reply, is_cut=is_cut)
         events = events_in(reply)
         if route.whole is Whole.JSON:
-            return _json_answer(route, reply, events, is_cut, run)
+            return _json_answer(route, request, reply, events, is_cut, run)
         is_whole = _is_whole(route, request, events, is_cut)
         if not (is_whole and _ended_well(route, request, events, run)):
             return None
@@ -67,13 +69,14 @@ def tokens_in(reply: Content) -> dict[str, int]:
 
 
 def _json_answer(
-    route: Route, reply: Content, events: list[Any], is_cut: bool, run: Run | None
+    route: Route, request: Body, reply: Content, events: list[Any], is_cut: bool, run: Run | None
 ) -> Body | None:
     objects = [event for event in events if isinstance(event, dict) and event is not DONE]
-    if not events or any(each.get("error") or each.get("type") == "error" for each in objects):
+    if not events or any(map(_is_error, objects)):
         return None
-    found = [value for _, value in _members(events, route.answers) if value or value == ""]
     parts = [part for each in objects for part in (each, each.get("delta"), each.get("details"))]
+    results = [each["results"] for each in objects if isinstance(each.get("results"), list)]
+    parts += itertools.chain(*results)
     reasons = [reason for part in parts for reason in endings(part) if reason not in _UNDER_WAY]
     # A stream that breaks off between two events looks whole, unless its last one closes it.
     is_one_document = isinstance(reply, str) and len(events) == 1 and not reply.startswith("data:")
@@ -81,7 +84,10 @@ def _json_answer(
     is_whole = not is_cut or is_one_document or closing
     # A server may also end the stream in good order before the model has ended its answer.
     is_unfinished = not reasons and _members(events, ("finish_reason", "stop_reason"))
-    if not is_whole or is_unfinished or (route.answers and not found):
+    if not is_whole or is_unfinished or not _has_its_answers(route, request, events):
+        return None
+    has_choices = reasons and any(each.get("choices") for each in objects)
+    if has_choices and not _ended_well(route, request, events, run):
         return None
     if not all(is_good(reason, run) for reason in reasons):
         return None
@@ -93,16 +99,39 @@ def _json_answer(
     return {"text": text, "data": list(filter(None, data)), "usage": tokens.in_reply(objects)}
 
 
-def _bytes_answer(reply: Content, *, is_cut: bool) -> Body | None:
+def _is_error(event: Body) -> bool:
+    is_failure = event.get("status") in ("error", "failed")
+    return bool(event.get("error") or event.get("type") == "error" or is_failure)
+
+
+def _has_its_answers(route: Route, request: Body, events: list[Any]) -> bool:
+    found = [value for _, value in _members(events, route.answers) if value not in (None, [], {})]
+    if not route.answers_each:
+        return bool(found or not route.answers)
+    # TEI gives a bare list of vectors, and Cohere a list for each type of number.
+    answers = events if isinstance(events[0], list) else found[0]
+    wanted = _prompt_count(request[route.prompt_field(request)])
+    lists = filter(None, answers.values()) if isinstance(answers, dict) else [answers]
+    return {len(each) for each in lists} == {wanted}
+
+
+def _bytes_answer(route: Route, reply: Content, *, is_cut: bool) -> Body | None:
     if is_cut or not reply:
         return None
     if isinstance(reply, bytes):
         return {"text": "", "data": [digest("reply", reply)], "usage": {}}
     try:
-        objects = [event for event in events_in(reply) if event is not DONE]
+        events = events_in(reply)
     except ValueError:  # A transcript in plain text may begin with a bracket, as in "[Music]".
-        objects = []
-    if any(each.get("error") or each.get("type") == "error" for each in objects):
+        events = []
+    objects = [event for event in events if event is not DONE]
+    if not events:
+        is_whole = not _WEB_PAGE.match(reply)
+    elif reply.lstrip().startswith("{"):
+        is_whole = bool(_members(events, route.answers))
+    else:
+        is_whole = events[-1] is DONE or events[-1].get("type", "").endswith(".done")
+    if not is_whole or any(map(_is_error, objects)):
         return None
     text = objects[-1].get("text", "") if objects else reply
     return {"text": text, "data": [], "usage": tokens.in_reply(objects)}
@@ -147,7 +176,7 @@ def essence(route: Route, response: dict[str, Any]) -> Any:
 
 
 def _ended_well(route: Route, request: Body, events: list[Any], run: Run | None) -> bool:
-    if any(event.get("error") or event.get("type") == "error" for event in events):
+    if any(map(_is_error, events)):
         return False
     if route is routes.EMBEDDINGS:
         vectors = [item["embedding"] for item in events[0]["data"]]

@@ -21,7 +21,7 @@ class Whole(enum.Enum):
     ENDINGS = enum.auto()
     # It is JSON that has one of the route's `answers`, and any ending that it gives is good.
     JSON = enum.auto()
-    # It was read to its end, whatever it holds.
+    # It is sound or plain text that was read to its end, a closed stream, or such JSON.
     BYTES = enum.auto()
 
 
@@ -34,6 +34,8 @@ class Route:
     prompts: tuple[str, ...]
     whole: Whole = Whole.ENDINGS
     answers: tuple[str, ...] = ()
+    # Whether those are lists, with a member for each of the request's inputs.
+    answers_each: bool = False
     # Where the path is a common word, the body must name a model too.
     needs_model: bool = True
     # False where the path alone shows a model call, and each model has fields of its own.
@@ -62,6 +64,7 @@ _plain = functools.partial(
     Route, whole=Whole.JSON, names_snapshot=False, applies_template=False, needs_model=False
 )
 _greedy = functools.partial(_plain, samples=False)
+_embed = functools.partial(_greedy, answers=("embeddings",), answers_each=True)
 
 CHAT = Route(
     "chat", _AZURE + "/chat/completions", ("messages",), needs_model=False, variable=_OPENAI
@@ -94,11 +97,11 @@ ROUTES = (
     CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, GEMINI,
     _ollama("ollama chat", "/api/chat", ("messages",)),
     _ollama("ollama generate", "/api/generate", ("prompt",)),
-    _greedy("ollama embed", "/api/embed", ("input",), answers=("embeddings",), variable=_OLLAMA),
+    _embed("ollama embed", "/api/embed", ("input",), variable=_OLLAMA),
     _greedy("embedContent", _GOOGLE + "(embedContent|batchEmbedContents)", ("content", "requests"),
             answers=("embedding", "embeddings"), variable=_GEMINI),
     _greedy("predict", r"/(?P<model>[^/]*embedding[^/]*)(:|%3A)predict", ("instances",),
-            answers=("predictions",), variable="GOOGLE_VERTEX_BASE_URL"),
+            answers=("predictions",), answers_each=True, variable="GOOGLE_VERTEX_BASE_URL"),
     _plain("rawPredict", _GOOGLE + "(streamR|r)awPredict", _ANY_PROMPT, needs_prompt=False,
            applies_template=True, names_snapshot=True, variable="ANTHROPIC_VERTEX_BASE_URL"),
     _plain("converse", "/model/(?P<model>[^/]+)/converse(-stream)?", ("messages",),
@@ -107,13 +110,15 @@ ROUTES = (
            needs_prompt=False, variable=_BEDROCK),
     _plain("cohere chat", "/v[12]/chat", ("messages", "message"),
            answers=("finish_reason",), variable=_COHERE),
-    _greedy("embed", "(/v2)?/embed", ("texts", "inputs", "images"), variable=_COHERE),
-    _greedy("rerank", "(/v2)?/rerank(ing)?", ("query",), variable=_COHERE),
+    _embed("embed", "(/v2)?/embed", ("texts", "inputs", "images"), variable=_COHERE),
+    _greedy("rerank", "(/v2)?/rerank(ing)?", ("query",),
+            answers=("relevance_score", "score"), variable=_COHERE),
     _greedy("moderations", "/moderations", ("input",),
             answers=("results",), names_snapshot=True, token_limit=None, variable=_OPENAI),
     _plain("transcriptions", _AZURE + "/audio/(transcriptions|translations)", ("file",),
-           whole=Whole.BYTES, samples=False, variable=_OPENAI),
-    _plain("speech", _AZURE + "/audio/speech", ("input",), whole=Whole.BYTES, variable=_OPENAI),
+           whole=Whole.BYTES, answers=("text",), samples=False, variable=_OPENAI),
+    _plain("speech", _AZURE + "/audio/speech", ("input",),
+           whole=Whole.BYTES, answers=("audio", "audio_data"), variable=_OPENAI),
     _plain("generate", "/generate(_stream)?", ("inputs", "text", "input_ids"),
            answers=("generated_text", "meta_info")),
 )  # fmt: skip
