@@ -41,7 +41,7 @@ class ServerWatch:
         self._models_met = state.shared.models_met[self._note]
         # The processes that have asked for this model.
         self._askers: set[int] = set()
-        self._lock = threading.RLock()
+        self._lock, self._noting = threading.RLock(), threading.Lock()
         # What an earlier run noted, what this one has noted, and what it found last.
         self._last_run = fingerprints.last_seen(state, self._note, ServerFingerprint)
         if state.run.replay and not self._last_run:  # Release 0.1 left one note for all routes.
@@ -142,15 +142,16 @@ class ServerWatch:
 
     def _leave_note(self, found: ServerFingerprint) -> None:
         """Leave this for later runs, and for the run's pack."""
-        found = replace(found, is_alias=self._resolver.is_alias(found.snapshot))
-        if found == self._noted:
-            return
-        self._noted, facts = found, found.facts | {"has_evidence": found.has_evidence}
-        if self._is_named_by_user:
-            facts = {name: value for name, value in found.facts.items() if name != "process"}
-        self._models_met.add(digest("facts", facts))
-        has_changed = len(self._models_met) > 1
-        fingerprints.remember(self._state, self._note, replace(found, has_changed=has_changed))
+        with self._noting:  # Replies come in several threads, and the latest note must win.
+            found = replace(found, is_alias=self._resolver.is_alias(found.snapshot))
+            if found == self._noted:
+                return
+            self._noted, facts = found, found.facts | {"has_evidence": found.has_evidence}
+            if self._is_named_by_user:
+                facts = {name: value for name, value in found.facts.items() if name != "process"}
+            self._models_met.add(digest("facts", facts))
+            has_changed = len(self._models_met) > 1
+            fingerprints.remember(self._state, self._note, replace(found, has_changed=has_changed))
 
     def still_serves(self, server: Server, found: ServerFingerprint) -> bool:
         """Look again, to learn whether answers that came since `found` can be stored under it."""

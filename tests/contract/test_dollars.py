@@ -105,6 +105,6 @@ def test_lm_eval_s_concurrent_calls_stop_within_one_wave(api_server):
 def test_a_call_that_is_not_cached_cannot_be_priced_and_is_refused(api_server):
     posted = []
     api_server.on_post = posted.append
-    with pytest.raises(EvalcacheError, match="cannot price"), evalcache.session(max_dollars=5):
+    with pytest.raises(EvalcacheError, match="the cost of"), evalcache.session(max_dollars=5):
         requests.post(f"{api_server.url}/batches", json={"input_file_id": "f"}, timeout=20)
     assert posted == []
