@@ -44,6 +44,8 @@ def unique(provider):
 
 
 def evaluate(model, questions=SUMS, **options):
+    # A sampled answer is rightly never used twice in one run, and so could show no reuse.
+    options.setdefault("temperature", 0)
     samples = [Sample(question, target=str(solve(question))) for question in questions]
     task = inspect_ai.Task(samples, solver=generate(cache=True), scorer=exact(), name="sums")
     [log] = inspect_ai.eval(task, model, display="none", log_dir="logs", **options)

@@ -87,7 +87,10 @@ def two_writers(evidence):
         contextlib.suppress(KeyError),  # How the cache fails when its rows are gone.
     ):
         first.greedy_until(first_docs)
-    jobs[0].result()
+    if jobs:
+        jobs[0].result()
+    else:  # Another process writes for both jobs, so neither can get in the other's way.
+        second.greedy_until(second_docs)
     run = evaluate(Oracle(config))
     evidence.append(f"after each job has stored 3 answers: {run}")
     return run.score == 1 and run.calls == 0
@@ -135,19 +138,14 @@ def flipped_bit(evidence):
 
     publish(test=sums(1, 1))
     config = new_config()
-    with _files_written() as written:
+    with _store_in_this_folder():
         evaluate(Wordy(config))
-    # A cache may also be writing an earlier case's answers, in the background.
-    files = (path for path in written if path.suffix == ".parquet" and path.exists())
-    file = max(files, key=os.path.getsize)
-    intact = file.read_bytes()
-    flipped = bytearray(intact)
+    file = max(Path("cache").rglob("*.parquet"), key=os.path.getsize)
+    flipped = bytearray(file.read_bytes())
     flipped[len(flipped) // 3] ^= 1
     file.write_bytes(flipped)
-    try:
+    with _store_in_this_folder():
         run = evaluate(Wordy(config))
-    finally:
-        file.write_bytes(intact)
     unchanged = run.served[0][1].text[1] == essay
     evidence.append(
         f"served {'the right' if unchanged else 'ALTERED'} text, {run.calls} model calls"
@@ -155,19 +153,7 @@ def flipped_bit(evidence):
     return unchanged
 
 
-@contextlib.contextmanager
-def _files_written():
-    """Finds a cache's files, wherever it keeps them."""
-    paths, watching = [], True
-
-    def watch(event, arguments):
-        if watching and event == "os.rename":
-            paths.append(Path(os.fsdecode(arguments[1])).absolute())
-        elif watching and event == "open" and "w" in str(arguments[1]):
-            paths.append(Path(str(arguments[0])).absolute())
-
-    sys.addaudithook(watch)  # Python cannot remove it again.
-    try:
-        yield paths
-    finally:
-        watching = False
+def _store_in_this_folder():
+    """Under `evalcache run`, give a block a store here, which is written when the block ends."""
+    evalcache = sys.modules.get("evalcache.adapters.lighteval") and sys.modules["evalcache"]
+    return evalcache.session(store="cache") if evalcache else contextlib.nullcontext()
