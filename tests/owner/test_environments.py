@@ -63,7 +63,7 @@ def test_such_a_script_sends_nothing_under_a_guard_if_it_cannot_reach_its_owner(
     elsewhere = 'EVALCACHE_RUN=$(echo $EVALCACHE_RUN | sed \'s/"host": "/&other/\') exec "$@"'
     client = [OLD_PYTHON, Path(__file__).with_name("bare_client.py"), server.url]
     command = ["sh", "-c", elsewhere, "sh", *client]
-    assert "it refuses every POST" in run(*command, flags=["--max-misses=99"])[0].stderr
+    assert "it refuses all but downloads" in run(*command, flags=["--max-misses=99"])[0].stderr
     assert server.calls == []
     assert run(*command)[0].stderr.count("Its calls are sent, and not cached") == 1
     assert server.take_count() == 8
