@@ -20,6 +20,7 @@ from evalcache.errors import EvalcacheError
 from evalcache.hooks import messages, start
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import enclosing, entered
+from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import DryRunEnded
 from evalcache.run.allowing import allowed_hosts
 from evalcache.run.config import (
@@ -31,7 +32,6 @@ from evalcache.run.config import (
     repeat_in_environment,
 )
 from evalcache.run.exits import explained
-from evalcache.run.terminal import say
 
 if TYPE_CHECKING:
     from evalcache.runs.packs import Pack

@@ -78,7 +78,7 @@ def main() -> None:
     try:
         app(prog_name="evalcache")
     except EvalcacheError as error:
-        from evalcache.run.terminal import say
+        from evalcache.hooks.stderr import say
 
         say(f"ERROR: {error}")
         sys.exit(2)

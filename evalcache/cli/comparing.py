@@ -46,7 +46,8 @@ def report(
     """Show runs side by side, in one HTML file that opens offline."""
     import webbrowser
 
-    from evalcache.run.terminal import plural, say
+    from evalcache.hooks.stderr import say
+    from evalcache.run.terminal import plural
     from evalcache.runs.page.write import check_target, write
 
     check_target(out := out.expanduser())
@@ -85,7 +86,7 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Compare the models, prompts, answers and scores of two runs."""
-    from evalcache.run.terminal import say
+    from evalcache.hooks.stderr import say
     from evalcache.runs.diff import of_answers, of_scores
 
     comparison = _compared(store, [first, second], task, scores or ())

@@ -44,7 +44,7 @@ def _print_tasks(tasks: list[dict[str, Any]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from evalcache.run.terminal import printable
+    from evalcache.hooks.stderr import printable
 
     migrated = any(task["migrated"] for task in tasks)
     numbers = ["rows", *(["migrated"] if migrated else []), "size", "age"]
@@ -129,8 +129,9 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
+    from evalcache.hooks.stderr import say
     from evalcache.owner.report import narrowed
-    from evalcache.run.terminal import counting, plural, say
+    from evalcache.run.terminal import counting, plural
     from evalcache.runs import recorded
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write

@@ -30,7 +30,7 @@ ModelVersion = Annotated[
 
 def warn_of_several_stores(count: int) -> None:
     if count > 1:
-        from evalcache.run.terminal import say
+        from evalcache.hooks.stderr import say
 
         say("WARNING: Only the last --store counts. `run` reads others with --from.")
 

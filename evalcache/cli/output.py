@@ -30,14 +30,14 @@ def print_json(value: Any) -> None:
 
 
 def line(text: str = "") -> None:
-    from evalcache.run.terminal import printable
+    from evalcache.hooks.stderr import printable
 
     print(printable(text))
 
 
 def wrapped(text: str, first: str, rest: str | None = None) -> None:
     """Fold text to the terminal, with a prefix on each line."""
-    from evalcache.run.terminal import printable
+    from evalcache.hooks.stderr import printable
 
     options: dict[str, Any] = {"drop_whitespace": False, "break_on_hyphens": False}
     rest = " " * len(first) if rest is None else rest

@@ -104,8 +104,8 @@ def run(
     from evalcache.hooks.messages import Events
     from evalcache.hooks.run import Run
     from evalcache.hooks.sessions import enclosing
+    from evalcache.hooks.stderr import say
     from evalcache.run.allowing import allowed_hosts
-    from evalcache.run.terminal import say
 
     options.warn_of_several_stores(len(store or ()))
     config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)

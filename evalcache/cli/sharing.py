@@ -29,7 +29,8 @@ def runs(
     as_json: options.Json = False,
 ) -> None:
     """List the recorded runs, newest first."""
-    from evalcache.run.terminal import plural, say
+    from evalcache.hooks.stderr import say
+    from evalcache.run.terminal import plural
     from evalcache.store import runs
 
     if names and untag is not None:
@@ -72,7 +73,8 @@ def pack(
     as_json: options.Json = False,
 ) -> None:
     """Write a run into one file, from which anyone can replay it."""
-    from evalcache.run.terminal import counting, plural, say
+    from evalcache.hooks.stderr import say
+    from evalcache.run.terminal import counting, plural
     from evalcache.runs import packs, recorded
 
     with recorded.opened(store, run) as source:

@@ -40,7 +40,8 @@ def _print_models(models: list[dict[str, Any]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from evalcache.run.terminal import as_dollars, printable
+    from evalcache.hooks.stderr import printable
+    from evalcache.run.terminal import as_dollars
 
     numbers = ("tokens spent", "spent", "tokens saved", "saved")
     table = Table(

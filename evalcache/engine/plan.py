@@ -19,9 +19,10 @@ from evalcache.errors import CopiesError, EvalcacheError, ResponseError
 from evalcache.hooks import messages
 from evalcache.hooks.computing import computing
 from evalcache.hooks.run import Run
+from evalcache.hooks.stderr import say
 from evalcache.identity.served import with_links
 from evalcache.keys import Entry, ModelIdentity, as_sample, describe_request, redrawn
-from evalcache.run.terminal import plural, say
+from evalcache.run.terminal import plural
 
 T = TypeVar("T")
 

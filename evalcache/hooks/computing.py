@@ -33,7 +33,7 @@ class Caller(enum.Enum):
 
 
 _marked: ContextVar[Caller | None] = ContextVar("evalcache_caller", default=None)
-# One item for each block in which a model is at work now.
+# This list has an item for each block in which a model is at work now.
 _blocks: list[None] = []
 _thread = threading.local()
 

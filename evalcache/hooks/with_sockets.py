@@ -25,7 +25,8 @@ from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 
 # These packages open connections on behalf of their callers.
 _CARRIERS = ("asyncio", "contextlib", "socket", "ssl", "urllib3")
-# These connect the processes of one job. `http` is here as `end_headers` checks each request.
+# A guard lets these packages connect, as they only link the processes of one job. It trusts `http`
+# too, because `end_headers` checks each of its requests.
 _TRUSTED = (
     "accelerate", "debugpy", "deepspeed", "evalcache", "http", "joblib",
     "multiprocessing", "nanotron", "_pydevd_bundle", "ray", "sglang", "torch", "vllm",

@@ -45,7 +45,7 @@ def probes_for(server: Server, kind: str | None) -> list[Probe]:
     top = _TOP_TOKENS_OF_TGI if kind == "TGI" else _TOP_TOKENS
     common = {"model": server.model, "max_tokens": 1, "temperature": 0}
     if kind == "llama.cpp":
-        # Its prompt cache makes the numbers depend on earlier requests, by as much as 0.005.
+        # With llama.cpp's prompt cache on, earlier requests move a log-probability by up to 0.005.
         common["cache_prompt"] = False
     options = [common | {"lora_path": adapter} for adapter in server.adapters] or [common]
     chats = [

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from evalcache.errors import StoreError
+from evalcache.hooks.stderr import say
 from evalcache.identity.served import lacks_evidence
 from evalcache.keys import Entry, ModelIdentity, by_task, entry_key
 from evalcache.owner.borrowing import CompatibleModel, compatible_models
 from evalcache.owner.reasons import Explainer
 from evalcache.owner.writer import Writer
-from evalcache.run.terminal import plural, say
+from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.files import Versions
 from evalcache.store.partition import Partitions

@@ -8,7 +8,7 @@ from typing import Any
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import IsFirstToTell
 from evalcache.hooks.sessions import current
-from evalcache.run.terminal import say
+from evalcache.hooks.stderr import say
 
 
 @contextlib.contextmanager

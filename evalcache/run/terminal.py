@@ -1,4 +1,4 @@
-"""Messages and progress bars, on stderr."""
+"""Spells counts and amounts for messages, and shows progress on stderr."""
 
 import contextlib
 import math
@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from evalcache.hooks.stderr import printable as printable
-from evalcache.hooks.stderr import say as say
+from evalcache.hooks.stderr import say
 
 T = TypeVar("T")
 

@@ -16,8 +16,8 @@ from evalcache.adapters.models import let_pass_through
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
+from evalcache.hooks.stderr import say
 from evalcache.run.exits import explained
-from evalcache.run.terminal import say
 
 _LM_EVAL = Harness(
     "lm-eval",

@@ -9,7 +9,7 @@ from evalcache.identity.secrets import without_secrets
 from evalcache.identity.servers import Server
 from evalcache.owner.state import RunState
 
-# These routes only use a model. Any other may change it.
+# A POST to one of these routes only uses the served model. Any other POST may load new weights.
 _HARMLESS = re.compile(
     r"[/:]((de)?tokenize|count_?tokens|apply-template|api/show|embed(dings?)?|rerank(ing)?|score"
     r"|classify|pooling|(stream)?generate(_stream|Content)?|completions?|infill|chat|messages|responses"
