@@ -44,6 +44,9 @@ def variables_for(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
+    # The installed .pth file imports this module, so it stands in for the release's own .pth file.
+    (folder / "evalcache/hooks").mkdir()
+    (folder / "evalcache/hooks/start.py").write_text("import evalcache._boot.evalcache_watch")
     variables = {"PYTHONPATH": f"{OFFLINE}:{folder}:{ROOT}"}
     script = "import evalcache; print(evalcache.__file__)"
     assert str(folder) in execute(sys.executable, "-c", script, env=variables, cwd=OFFLINE).stdout
