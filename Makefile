@@ -16,6 +16,9 @@ OLDEST_PYTHON ?= python3.10
 OLDEST := .versions/oldest
 UV := .versions/uv/bin/uv
 
+QUICK := $(wildcard tests/test_*.py) $(addprefix tests/,cli store runs leaks) \
+	$(addprefix tests/identity/,test_models.py test_secrets.py)
+
 # As after an install, or each of the many processes that tests start would compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 check: lint
 	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
-		$(addprefix tests/,core cli faults owner runs leaks http_adapter docs/test_pages.py)
+		$(QUICK) tests/owner tests/hooks tests/docs/test_pages.py
 
 test: lint $(OLD)
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -31,7 +34,7 @@ test: lint $(OLD)
 # These quick tests run with each dependency at the floor that pyproject.toml declares.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -rfE -m "not slow" -p tests.support.no_harness \
-		$(addprefix tests/,core cli faults runs leaks upgrade)
+		$(QUICK) tests/upgrade
 
 # The first install is a constraint on the second, or pytest would raise the floors that it shares.
 $(OLDEST)/.installed: pyproject.toml | $(UV)
@@ -49,10 +52,10 @@ $(UV):
 # The contract suite on the oldest harnesses, and then on the newest.
 # lm-eval 0.4.8 takes no images with an API model.
 test-versions: $(OLD)
-	PYTHONPATH=$(CURDIR)/.versions/lm-eval-0.4.8 $(BIN)/pytest tests/contract \
+	PYTHONPATH=$(CURDIR)/.versions/lm-eval-0.4.8 $(BIN)/pytest tests/adapters/contract \
 		-k "(lm_eval or LmEval) and not equal_image"
-	PYTHONPATH=$(CURDIR)/.versions/inspect-ai-0.3.241 $(BIN)/pytest tests/contract -k inspect
-	$(BIN)/pytest tests/contract tests/versions
+	PYTHONPATH=$(CURDIR)/.versions/inspect-ai-0.3.241 $(BIN)/pytest tests/adapters/contract -k inspect
+	$(BIN)/pytest tests/adapters/contract tests/versions
 
 # An older harness, to put on PYTHONPATH before the environment's own.
 .versions/%: | $(VENV)/.installed

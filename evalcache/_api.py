@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from evalcache.adapters.client.chunks import LOCAL_CHUNK, make_chunks
+from evalcache.adapters.client.plan import Plan, Rules
+from evalcache.adapters.client.randomness import fresh_stream
 from evalcache.canonical import decode, encode_key
-from evalcache.engine.allocation import gc_paused
-from evalcache.engine.chunks import LOCAL_CHUNK, make_chunks
-from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.randomness import fresh_stream
+from evalcache.config import configured, repeat_in_environment, store_location
 from evalcache.errors import (
     CopiesError,
     DuplicateSampleError,
@@ -21,10 +21,12 @@ from evalcache.errors import (
     ResponseError,
 )
 from evalcache.hooks import messages
+from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.identity import memory
+from evalcache.identity.checkpoints import checkpoint_id
 from evalcache.identity.config import build_identity, config_fields
 from evalcache.identity.secrets import without_credentials
 from evalcache.keys import (
@@ -37,9 +39,6 @@ from evalcache.keys import (
     payload_of,
     redrawn,
 )
-from evalcache.run.checkpoints import checkpoint_id
-from evalcache.run.config import configured, repeat_in_environment, store_location
-from evalcache.run.exits import explained
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -133,7 +132,7 @@ class Store:
 
     def get(self, model: Model, requests: Iterable[Request], *, draw: int = 0) -> list[Any]:
         """Return the stored response to each request, or None."""
-        with self._run() as run, gc_paused():
+        with self._run() as run:
             identity, entries = _named_entries(model, list(requests), draw, run)
             asked = messages.LookUp(identity, entries, "read", "none", store=self._location)
             payloads = run.ask(asked).payloads
@@ -146,7 +145,7 @@ class Store:
     ) -> list[Any]:
         """Store responses, and return those that now count: a key's first writer wins."""
         values = _as_list(responses)
-        with self._run() as run, gc_paused():
+        with self._run() as run:
             identity, entries = _named_entries(model, list(requests), draw, run)
             if len(values) != len(entries):
                 raise ResponseError(f"Got {len(values)} responses for {len(entries)} requests.")

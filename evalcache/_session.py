@@ -16,14 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from evalcache import errors
-from evalcache.errors import EvalcacheError
-from evalcache.hooks import messages, start
-from evalcache.hooks.run import Run
-from evalcache.hooks.sessions import enclosing, entered
-from evalcache.hooks.stderr import say
-from evalcache.hooks.stopping import DryRunEnded
-from evalcache.run.allowing import allowed_hosts
-from evalcache.run.config import (
+from evalcache.config import (
     Config,
     PathLike,
     configured,
@@ -31,7 +24,14 @@ from evalcache.run.config import (
     location,
     repeat_in_environment,
 )
-from evalcache.run.exits import explained
+from evalcache.errors import EvalcacheError
+from evalcache.hooks import messages, start
+from evalcache.hooks.allowed_hosts import allowed_hosts
+from evalcache.hooks.exits import explained
+from evalcache.hooks.run import Run
+from evalcache.hooks.sessions import enclosing, entered
+from evalcache.hooks.stderr import say
+from evalcache.hooks.stopping import DryRunEnded
 
 if TYPE_CHECKING:
     from evalcache.runs.packs import Pack

@@ -15,8 +15,8 @@ from typing import Any
 import wrapt
 
 from evalcache.errors import AttachError
+from evalcache.hooks.exits import explained
 from evalcache.hooks.sessions import current
-from evalcache.run.exits import explained
 
 # Given a new object, a function that runs its constructor, and the arguments by name.
 Around = Callable[[Any, Callable[[], None], dict[str, Any]], None]

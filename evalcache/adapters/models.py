@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from evalcache.adapters.client.ranks import world_size
 from evalcache.canonical import digest, encode_key
-from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
 from evalcache.hooks.run import Run
 from evalcache.identity import memory

@@ -13,7 +13,7 @@ from evalcache.adapters import dates
 from evalcache.adapters.hooks import patch_on_import, wrap
 from evalcache.errors import IdentityError
 from evalcache.hooks.sessions import current
-from evalcache.run.checkpoints import note_use, stand_in
+from evalcache.identity.checkpoints import note_use, stand_in
 
 SEAMS = {
     "transformers.models.auto.configuration_auto": "AutoConfig",

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from evalcache.adapters.client.plan import Plan
 from evalcache.adapters.hooks import replaced
-from evalcache.engine.plan import Plan
-from evalcache.run.terminal import progress
+from evalcache.terminal import progress
 
 Advance = Callable[[int], None]
 

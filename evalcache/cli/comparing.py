@@ -47,8 +47,8 @@ def report(
     import webbrowser
 
     from evalcache.hooks.stderr import say
-    from evalcache.run.terminal import plural
     from evalcache.runs.page.write import check_target, write
+    from evalcache.terminal import plural
 
     check_target(out := out.expanduser())
     written = write(_compared(store, names or [None], task, scores or ()), out, task)
@@ -118,8 +118,8 @@ def _compared(
 
 
 def _print_answers(result: dict[str, Any], shown: int | None) -> None:
-    from evalcache.run.terminal import plural
     from evalcache.runs.conversations import as_text
+    from evalcache.terminal import plural
 
     output.line(
         f"{plural(result['paired'], 'request')} paired: {plural(result['changed'], 'answer')} and "

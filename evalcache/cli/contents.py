@@ -131,10 +131,10 @@ def export(
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
     from evalcache.hooks.stderr import say
     from evalcache.owner.report import narrowed
-    from evalcache.run.terminal import counting, plural
     from evalcache.runs import recorded
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
+    from evalcache.terminal import counting, plural
 
     damaged: list[str] = []
     if run is None:

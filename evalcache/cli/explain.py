@@ -29,8 +29,8 @@ def explain(
 ) -> None:
     """Show why the requests of a run missed. The default is the last run with misses."""
     from evalcache.owner.report import narrowed
-    from evalcache.run.terminal import plural
     from evalcache.store import runs
+    from evalcache.terminal import plural
 
     if run and Path(run).is_file():
         report = runs.parse(Path(run).read_bytes(), run)

@@ -10,7 +10,7 @@ from evalcache.cli.output import line, wrapped
 from evalcache.hooks.stderr import printable, say
 from evalcache.leaks.options import LEAK_KINDS
 from evalcache.leaks.report.verdict import summary
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 _RANGES = _DUPLICATES = 3
 _PAIRS = 2

@@ -25,7 +25,7 @@ _QUERY_SHOWN = 100
 def audit(words: Words = None, as_json: options.Json = False) -> None:
     """Check a stock lighteval cache, or results. Changes nothing."""
     from evalcache.legacy import jobs
-    from evalcache.run.terminal import plural
+    from evalcache.terminal import plural
 
     path, command = _split(words)
     result = jobs.audit(path, command)
@@ -78,7 +78,7 @@ def repair(
 ) -> None:
     """Make a stock lighteval cache safe for stock lighteval, in place."""
     from evalcache.legacy import jobs
-    from evalcache.run.terminal import plural
+    from evalcache.terminal import plural
 
     path, command = _split(words)
     steps = jobs.plan_undo(path) if undo else jobs.plan_repair(path, command)
@@ -129,7 +129,7 @@ def migrate(
 ) -> None:
     """Import the provable rows of a stock lighteval cache into a store."""
     from evalcache.legacy import jobs
-    from evalcache.run.terminal import plural
+    from evalcache.terminal import plural
 
     path, command = _split(words)
     if not command:

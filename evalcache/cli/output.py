@@ -15,7 +15,7 @@ _AGES = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 @contextlib.contextmanager
 def existing_store(given: str | None) -> Iterator["Files"]:
-    from evalcache.run.config import store_location
+    from evalcache.config import store_location
     from evalcache.store import layout
 
     files = layout.open_existing_store(store_location(given))

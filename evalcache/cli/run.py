@@ -100,12 +100,12 @@ def run(
     """
     from evalcache._session import running, settle, start_serving, stop_serving
     from evalcache.cli.process import exit_like, run_command
+    from evalcache.hooks.allowed_hosts import allowed_hosts
     from evalcache.hooks.environment import for_child
     from evalcache.hooks.messages import Events
     from evalcache.hooks.run import Run
     from evalcache.hooks.sessions import enclosing
     from evalcache.hooks.stderr import say
-    from evalcache.run.allowing import allowed_hosts
 
     options.warn_of_several_stores(len(store or ()))
     config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)

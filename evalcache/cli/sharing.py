@@ -30,8 +30,8 @@ def runs(
 ) -> None:
     """List the recorded runs, newest first."""
     from evalcache.hooks.stderr import say
-    from evalcache.run.terminal import plural
     from evalcache.store import runs
+    from evalcache.terminal import plural
 
     if names and untag is not None:
         raise InputError("--untag takes a tag, and no RUN.")
@@ -74,8 +74,8 @@ def pack(
 ) -> None:
     """Write a run into one file, from which anyone can replay it."""
     from evalcache.hooks.stderr import say
-    from evalcache.run.terminal import counting, plural
     from evalcache.runs import packs, recorded
+    from evalcache.terminal import counting, plural
 
     with recorded.opened(store, run) as source:
         if source.pack:

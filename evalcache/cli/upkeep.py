@@ -21,9 +21,9 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check every row of a store. Exits 1 if findings remain."""
-    from evalcache.run.terminal import counting, plural
     from evalcache.store import catalog, layout
     from evalcache.store.verify import verify as verify_store
+    from evalcache.terminal import counting, plural
 
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task)
@@ -69,8 +69,8 @@ def rm(
     as_json: options.Json = False,
 ) -> None:
     """Remove the entries that match all the filters."""
-    from evalcache.run.terminal import plural
     from evalcache.store import catalog, layout, runs, upkeep
+    from evalcache.terminal import plural
 
     filtered = bool(key) or any(given is not None for given in (model, task, older_than))
     if filtered == everything:
@@ -131,8 +131,8 @@ def compact(
     as_json: options.Json = False,
 ) -> None:
     """Merge small segments, and clear temporary files."""
-    from evalcache.run.terminal import plural, tracked
     from evalcache.store import catalog, layout, runs, upkeep
+    from evalcache.terminal import plural, tracked
 
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=True)
@@ -160,10 +160,10 @@ def merge(
     as_json: options.Json = False,
 ) -> None:
     """Bring another store's rows into yours. Where both have a key, yours stays."""
-    from evalcache.run.config import store_location
-    from evalcache.run.terminal import counting, plural
+    from evalcache.config import store_location
     from evalcache.runs.packs import stores_at
     from evalcache.store import catalog, layout, upkeep
+    from evalcache.terminal import counting, plural
 
     target = layout.open_store(store_location(store))
     with stores_at([store_location(source)]) as [files], layout.in_use(target):

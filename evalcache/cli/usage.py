@@ -18,8 +18,8 @@ def usage(
 ) -> None:
     """Add up the tokens and dollars that runs spent, and that hits saved."""
     from evalcache.owner.costs import in_words
-    from evalcache.run.terminal import plural
     from evalcache.runs.usage import usage_since
+    from evalcache.terminal import plural
 
     start = 0.0 if since is None else time.time() - options.seconds_of(since, "--since")
     with output.existing_store(store) as files:
@@ -41,7 +41,7 @@ def _print_models(models: list[dict[str, Any]]) -> None:
     from rich.text import Text
 
     from evalcache.hooks.stderr import printable
-    from evalcache.run.terminal import as_dollars
+    from evalcache.terminal import as_dollars
 
     numbers = ("tokens spent", "spent", "tokens saved", "saved")
     table = Table(

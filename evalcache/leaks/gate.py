@@ -18,7 +18,7 @@ from evalcache.leaks.report import clean, findings, page
 from evalcache.leaks.report.mirror import Mirror
 from evalcache.leaks.report.scores import read_scores
 from evalcache.leaks.report.verdict import Verdict
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 
 def check(options: Options) -> dict[str, Any]:

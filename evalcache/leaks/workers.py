@@ -13,7 +13,7 @@ from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.matching.found import Found
 from evalcache.leaks.matching.scan import Scanner
-from evalcache.run.terminal import byte_progress
+from evalcache.terminal import byte_progress
 from evalcache.workers import Workers, cores, processes
 
 # Starting processes would take longer than reading this much.

@@ -10,8 +10,8 @@ from evalcache.adapters.lighteval.evidence import Prompter
 from evalcache.legacy import stock
 from evalcache.legacy.matching import Match, Matcher
 from evalcache.legacy.stock import CacheFile
-from evalcache.run.terminal import plural
 from evalcache.store.segment import UNPARSED
+from evalcache.terminal import plural
 
 EXAMPLES = 3
 VERDICTS = ("right", "rebound", "stale", "unprovable")

@@ -7,7 +7,7 @@ from evalcache.adapters.lighteval.evaluator import Evaluator
 from evalcache.hooks.run import Run
 from evalcache.legacy import audit, details, migrate, repair, stock
 from evalcache.legacy.stock import CacheFile
-from evalcache.run.terminal import tracked
+from evalcache.terminal import tracked
 
 
 def do_job(pipeline: Any, max_samples: int | None, run: Run, job: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from evalcache.errors import EvalcacheError
 from evalcache.legacy import stock
 from evalcache.legacy.audit import EXAMPLES
 from evalcache.legacy.matching import Matcher
-from evalcache.run.terminal import plural
 from evalcache.store.segment import UNPARSED
+from evalcache.terminal import plural
 
 _NAME = re.compile(r"details_(.+)_(\d{4}-\d\d-\d\dT[\d.-]+)\.parquet")
 _SAME_SCORE = 1e-6

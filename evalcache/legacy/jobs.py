@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.adapters.lighteval.evidence import prompter_from_config
+from evalcache.config import store_location
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import Events
 from evalcache.hooks.run import Run
@@ -15,10 +16,9 @@ from evalcache.legacy import audit as auditing
 from evalcache.legacy import details, repair, stock
 from evalcache.legacy.migrate import outcome
 from evalcache.owner.owner import of_this_process
-from evalcache.run.config import store_location
-from evalcache.run.terminal import tracked
 from evalcache.store.layout import open_store
 from evalcache.store.segment import UNPARSED
+from evalcache.terminal import tracked
 
 # Runs the user's lighteval command, and returns its exit status.
 Command = Callable[[], int]

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from evalcache.adapters.client.recheck import agree
 from evalcache.adapters.lighteval.evaluator import Evaluator
 from evalcache.canonical import decode, store_and_load
-from evalcache.engine.recheck import agree
 from evalcache.hooks.messages import LookUp, Put
 from evalcache.hooks.run import Run
 from evalcache.keys import Entry

@@ -17,10 +17,10 @@ from evalcache.keys import Entry, ModelIdentity, by_task, entry_key
 from evalcache.owner.borrowing import CompatibleModel, compatible_models
 from evalcache.owner.reasons import Explainer
 from evalcache.owner.writer import Writer
-from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.files import Versions
 from evalcache.store.partition import Partitions
+from evalcache.terminal import plural
 
 if TYPE_CHECKING:
     from evalcache.owner.state import RunState

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalcache.hooks.messages import Event
 from evalcache.owner.spending import Kind, Spending, Tally
-from evalcache.run.terminal import as_dollars, plural
+from evalcache.terminal import as_dollars, plural
 
 # Each kind of amount, and the count of a report that shows a model to have a part in it.
 COUNTED_BY: dict[Kind, str] = {"spent": "stored", "saved": "hits"}

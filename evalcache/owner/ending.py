@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from evalcache.engine.allocation import gc_paused
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import Close, Ending, Event
 from evalcache.owner.costs import with_costs
@@ -46,9 +45,8 @@ def report_so_far(state: RunState) -> dict[str, Any]:
 def close(state: RunState, message: Close) -> Ending:
     state.has_ended = True
     flush(state, probes_again=True, is_last=True)
-    with gc_paused():
-        events, used = state.ledger.events(), state.ledger.used()
-        report = _report(state, events, used)
+    events, used = state.ledger.events(), state.ledger.used()
+    report = _report(state, events, used)
     is_used = report["requests"] or report["stored"]
     if is_used and state.run.writes:
         _record(state, report, used, message)

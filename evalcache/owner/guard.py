@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.hooks.allowed_hosts import is_among
 from evalcache.hooks.messages import EndOfDryRun, Pass
-from evalcache.run.allowing import is_among
 
 if TYPE_CHECKING:
     from evalcache.owner.state import RunState

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.allowed_hosts import is_among
 from evalcache.hooks.computing import own_call
 from evalcache.hooks.exchange import DOWNLOAD_METHODS
 from evalcache.hooks.messages import EndOfDryRun
 from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 from evalcache.owner import guard
 from evalcache.owner.http.routes import proxy_variable_for
-from evalcache.run.allowing import is_among
 
 if TYPE_CHECKING:
     from evalcache.owner.state import RunState

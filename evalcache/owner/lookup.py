@@ -23,10 +23,10 @@ from evalcache.owner import served, spending
 from evalcache.owner.cache import Cache, Hit
 from evalcache.owner.state import RunState
 from evalcache.owner.writer import Batch
-from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.records import said
 from evalcache.store.rows import checksum
+from evalcache.terminal import plural
 from evalcache.tokens import Tokens
 
 _ASKED_AGAIN = (

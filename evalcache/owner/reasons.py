@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 
 from evalcache.canonical import as_name, decode, encode_key, jsonable
-from evalcache.engine.allocation import gc_paused
 from evalcache.errors import StoreError
 from evalcache.identity.secrets import fit_to_store
 from evalcache.keys import Entry, ModelIdentity, entry_key
@@ -119,7 +118,7 @@ class Explainer:
         unsettled = [miss for miss in misses if not miss.is_settled]
         for store in self._stores if unsettled else ():
             # Another model's files may be closed to us.
-            with contextlib.suppress(OSError, StoreError, MemoryError), store.lock, gc_paused():
+            with contextlib.suppress(OSError, StoreError, MemoryError), store.lock:
                 for miss, reason in _changed_requests(store, model, unsettled, asked, self._began):
                     miss.consider(reason)
                 for miss, reason in _changed_model(store, model, unsettled):

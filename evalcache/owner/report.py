@@ -7,7 +7,7 @@ from typing import Any
 from evalcache.hooks.run import Run
 from evalcache.keys import names_task
 from evalcache.owner.costs import in_words
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 COUNTS = ("requests", "hits", "misses", "stored", "failed", "rechecked")
 EXAMPLES_FOR_REASON = 2

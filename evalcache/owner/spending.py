@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from evalcache.errors import EvalcacheError
 from evalcache.keys import Entry, ModelIdentity
 from evalcache.owner.prices import configured_price, list_price
-from evalcache.run.terminal import as_dollars
+from evalcache.terminal import as_dollars
 from evalcache.tokens import Tokens
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import Event, PackClaim
 from evalcache.hooks.run import Run
 from evalcache.hooks.stderr import say
+from evalcache.identity.checkpoints import digests_of
 from evalcache.identity.files import FileDigests
 from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
@@ -18,10 +19,9 @@ from evalcache.owner.draws import Draws
 from evalcache.owner.ledger import Ledger
 from evalcache.owner.spending import Spending
 from evalcache.owner.watch import ServerWatch
-from evalcache.run.checkpoints import digests_of
-from evalcache.run.terminal import plural
 from evalcache.store.files import Files
 from evalcache.store.layout import open_existing_store, open_store
+from evalcache.terminal import plural
 
 if TYPE_CHECKING:
     from evalcache.owner.cache import Cache

@@ -18,11 +18,11 @@ from evalcache.identity.served import ServerFingerprint
 from evalcache.identity.servers import Server
 from evalcache.keys import Entry, ModelIdentity, entry_key
 from evalcache.owner.served import is_still_served
-from evalcache.run.terminal import plural
 from evalcache.store import layout
 from evalcache.store.files import LocalFiles
 from evalcache.store.partition import Partitions
 from evalcache.store.rows import Row, about_of, checksum, make_rows, time_in
+from evalcache.terminal import plural
 
 if TYPE_CHECKING:
     from evalcache.owner.state import RunState

@@ -3,14 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from evalcache.engine.allocation import gc_paused
 from evalcache.errors import InputError
-from evalcache.run.terminal import plural
 from evalcache.runs import score_files
 from evalcache.runs.answers import Answer, answers_of, without_shots
 from evalcache.runs.pairing import Line, line_up
 from evalcache.runs.recorded import RecordedRun
 from evalcache.runs.score_files import Scores
+from evalcache.terminal import plural
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +33,19 @@ def compare(
             "Give one file or folder for each run, in the same order."
         )
     warnings: list[str] = []
-    with gc_paused():
-        answers = [answers_of(run, task) for run in runs]
-        if task is not None and not any(answers):
-            known = sorted(set().union(*map(_tasks_of, runs)))
-            raise InputError(f"No run has the task {task}. They have: {', '.join(known[:20])}")
-        by_task = [score_files.read_path(path, warnings) for path in score_paths]
-        by_task = by_task or [score_files.read_noted(run, warnings) for run in runs]
-        if task is not None:
-            others = set().union(*map(_tasks_of, runs)) - {without_shots(task)}
-            by_task = [score_files.without_tasks(results, others) for results in by_task]
-        scores = score_files.by_question(by_task, named_by_user=bool(score_paths))
-        lines = line_up(answers)
-        scores[1:] = [_following_edits(scores, lines, run) for run in range(1, len(runs))]
-        return Comparison(runs, answers, lines, scores, warnings)
+    answers = [answers_of(run, task) for run in runs]
+    if task is not None and not any(answers):
+        known = sorted(set().union(*map(_tasks_of, runs)))
+        raise InputError(f"No run has the task {task}. They have: {', '.join(known[:20])}")
+    by_task = [score_files.read_path(path, warnings) for path in score_paths]
+    by_task = by_task or [score_files.read_noted(run, warnings) for run in runs]
+    if task is not None:
+        others = set().union(*map(_tasks_of, runs)) - {without_shots(task)}
+        by_task = [score_files.without_tasks(results, others) for results in by_task]
+    scores = score_files.by_question(by_task, named_by_user=bool(score_paths))
+    lines = line_up(answers)
+    scores[1:] = [_following_edits(scores, lines, run) for run in range(1, len(runs))]
+    return Comparison(runs, answers, lines, scores, warnings)
 
 
 def _following_edits(scores: Sequence[Scores], lines: Sequence[Line], run: int) -> Scores:

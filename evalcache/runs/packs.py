@@ -16,8 +16,8 @@ import msgspec
 from blake3 import blake3
 
 from evalcache.errors import InputError, StoreError
+from evalcache.identity.checkpoints import SMALL_FILE
 from evalcache.owner.receipt import receipt_of
-from evalcache.run.checkpoints import SMALL_FILE
 from evalcache.runs.rows import rows_of
 from evalcache.store import layout, runs
 from evalcache.store.export import whole_or_nothing

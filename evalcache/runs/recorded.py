@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from evalcache.config import store_location
 from evalcache.errors import InputError, StoreError
-from evalcache.run.config import store_location
 from evalcache.runs import packs
 from evalcache.runs.rows import placed_rows, rows_of
 from evalcache.store import layout, runs

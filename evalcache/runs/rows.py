@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from evalcache.canonical import as_name, decode
 from evalcache.errors import StoreError
-from evalcache.run.terminal import plural
 from evalcache.store import layout, runs
 from evalcache.store.files import Files
 from evalcache.store.records import Placed
 from evalcache.store.rows import Row, key_prefixes
 from evalcache.store.upkeep import inspections
+from evalcache.terminal import plural
 
 
 def rows_of(

@@ -14,7 +14,7 @@ from evalcache.keys import describe_request
 from evalcache.store import layout, notes
 from evalcache.store.files import Files, Versions
 from evalcache.store.inspection import Inspection, read_footer
-from evalcache.store.kept import Kept
+from evalcache.store.lru_cache import LruCache
 from evalcache.store.rows import Row, distinct, is_intact, key_prefixes, time_in
 from evalcache.store.segment import ROW_GROUP_SIZE, Footer, Segment, build_segment, segmentfuls
 
@@ -46,7 +46,7 @@ class Partitions:
         self.lock = threading.RLock()
         self.opened: dict[str, Partition] = {}
         # The payloads of the groups that were used last.
-        self.kept = Kept[dict[bytes, bytes]](_KEPT_BYTES)
+        self.kept = LruCache[dict[bytes, bytes]](_KEPT_BYTES)
 
     def __getitem__(self, folder: str) -> "Partition":
         return self.opened.get(folder) or self.opened.setdefault(folder, Partition(self, folder))

@@ -25,7 +25,7 @@ from evalcache.canonical import digest
 from evalcache.errors import StoreError
 from evalcache.hooks.computing import own_call
 from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo, Versions
-from evalcache.store.kept import Kept
+from evalcache.store.lru_cache import LruCache
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class S3Files:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         # By name and version: an object's last bytes, and its size.
-        self._kept = Kept[tuple[bytes, int]](_KEPT_BYTES)
+        self._kept = LruCache[tuple[bytes, int]](_KEPT_BYTES)
         self._settled: dict[str, set[str]] = {}
         self._last: dict[str, int] = {}
         self._may_delete: bool | None = None

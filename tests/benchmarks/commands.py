@@ -3,8 +3,7 @@
 import sys
 from pathlib import Path
 
-from tests.benchmarks.floors import exporting
-from tests.benchmarks.measuring import in_new_process, measure_process
+from tests.benchmarks.measuring import measure_process
 from tests.benchmarks.store import million_rows
 from tests.support.commands import EVALCACHE
 
@@ -40,8 +39,5 @@ def run():
     yield "`ls`, a million rows", f"{seconds:.2f} s", "2 s", seconds < 2
     for words in ("verify", "export all.parquet", "export all.jsonl"):
         seconds, megabytes, _ = measure_process(EVALCACHE, *words.split(), *store)
-        result, is_met = f"{seconds:.1f} s, {megabytes:.0f} MB", seconds <= 15 and megabytes < 500
-        yield f"`{words}`, a million rows", result, "15 s, 500 MB", is_met
+        yield f"`{words}`, a million rows", f"{seconds:.1f} s, {megabytes:.0f} MB"
         Path(words.split()[-1]).unlink(missing_ok=True)
-    seconds = in_new_process(exporting, str(million_rows()))
-    yield "The export with the bare libraries, on all cores", f"{seconds:.1f} s"

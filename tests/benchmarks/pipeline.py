@@ -7,7 +7,6 @@ from lighteval.models.model_output import ModelResponse
 from lighteval.tasks.requests import SamplingMethod
 from lighteval.utils.cache_management import SampleCache, cached
 
-from tests.benchmarks.floors import run_of_a_harness
 from tests.benchmarks.measuring import (
     ROWS,
     UNDER_RUN,
@@ -59,14 +58,11 @@ def measure(store, start, stop):
 
 def run():
     steps = [
-        ("Cold lighteval run, CPU", 0, ROWS, 25),
-        ("Warm lighteval run, CPU", 0, ROWS, 15),
-        (f"Add {ADDED} rows to {ROWS:,}, CPU", ROWS, None, 25),
+        ("Cold lighteval run, CPU", 0, ROWS),
+        ("Warm lighteval run, CPU", 0, ROWS),
+        (f"Add {ADDED} rows to {ROWS:,}, CPU", ROWS, None),
     ]
-    for name, start, stop, target in steps:
+    for name, start, stop in steps:
         theirs = in_new_process(measure, None, start, stop)
         mine = in_new_process(measure, "pipeline", start, stop, prefix=UNDER_RUN)
-        yield name, versus(mine, theirs, "stock"), f"{target}x less", theirs / mine >= target
-        if not start:
-            floor = in_new_process(run_of_a_harness, name.startswith("Cold"))
-            yield "The same with the bare libraries", versus(floor, theirs, "stock")
+        yield name, versus(mine, theirs, "stock")

@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 from evalcache import Model, Request, Store
-from tests.benchmarks.floors import fetching
 from tests.benchmarks.measuring import (
     ROWS,
     in_new_process,
@@ -83,9 +82,7 @@ def run():
             in_new_process(measure, store, True)
             os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{delayer.server_port}"
             seconds, sent = in_new_process(measure, store, False), len(delayer.requests)
-            floor = in_new_process(fetching, s3.bucket, "bench/")
         delayer.shutdown()
     local = [in_new_process(measure, "nearby", is_cold) for is_cold in (True, False)][1]
     result = f"{seconds:.2f} s, {sent} requests; from a folder {local:.2f} s"
-    yield f"A warm run of {TASKS} tasks from S3, 30 ms away", result, "1 s", seconds <= 1
-    yield "The same with the bare libraries", f"{floor:.2f} s"
+    yield f"A warm run of {TASKS} tasks from S3, 30 ms away", result

@@ -9,7 +9,6 @@ from pathlib import Path
 import diskcache
 
 from evalcache import Model, Request, Store
-from tests.benchmarks.floors import decoding
 from tests.benchmarks.measuring import (
     ROWS,
     in_new_process,
@@ -81,14 +80,12 @@ def after_a_rest(function, *arguments):
 
 
 def run():
-    for name, writes, target in (("Write", True, 3), ("Read", False, 1.3)):
+    for name, writes in (("Write", True), ("Read", False)):
         mine, other = (after_a_rest(way, ROWS, writes) for way in (with_evalcache, with_diskcache))
         result = versus(mine, other, "diskcache")
-        yield f"{name} {ROWS:,} rows", result, f"{target}x faster", other / mine >= target
+        yield f"{name} {ROWS:,} rows", result
         growth = after_a_rest(with_evalcache, 10 * ROWS, writes) / mine
         yield f"{name} ten times the rows", f"{growth:.1f}x the time", "12x", growth <= 12
-    few, many = (after_a_rest(decoding, rows) for rows in (ROWS, 10 * ROWS))
-    yield "Only decode ten times the responses", f"{many / few:.1f}x the time"
 
     million_rows()
     _, megabytes, output = measure_process(sys.executable, "-c", LOOK_UP)

@@ -9,8 +9,8 @@ import pytest
 import typer
 
 import evalcache
+from evalcache import terminal
 from evalcache.cli.app import app
-from evalcache.run import terminal
 from tests.support.commands import evalcache as installed
 from tests.support.stores import command, recomputed
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.contract.job import CLIENTS, Job, run
+from tests.adapters.contract.job import CLIENTS, Job, run
 from tests.support.stores import as_json, command
 
 QUESTIONS = (

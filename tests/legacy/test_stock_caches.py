@@ -10,8 +10,8 @@ import pytest
 from lighteval.metrics.metrics import Metrics
 
 from evalcache.legacy import repair
+from tests.adapters.lighteval.test_litellm import remote
 from tests.legacy.in_process import kinds, run_json
-from tests.lighteval_adapter.test_litellm import remote
 from tests.support.checkpoints import CONTEXT, save_tiny_model
 from tests.support.commands import tree
 from tests.support.harness import doc, evaluate, local_model, task, write_splits

@@ -20,7 +20,7 @@ from evalcache import Model, Request, Store
 from evalcache.owner.draws import Draws
 from evalcache.store import layout
 from evalcache.store.files import LocalFiles
-from tests.servers.test_disclosures import sglang
+from tests.identity.test_disclosures import sglang
 from tests.support.commands import counts, run_ok
 from tests.support.commands import evalcache as cli
 from tests.support.openai_server import serving

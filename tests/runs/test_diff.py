@@ -11,8 +11,8 @@ import pytest
 import evalcache
 from evalcache import Model, Request, Store
 from evalcache.runs.scores import _t
-from tests.contract.job import CLIENTS, Job
-from tests.contract.job import run as run_with
+from tests.adapters.contract.job import CLIENTS, Job
+from tests.adapters.contract.job import run as run_with
 from tests.support import harness, inspect_runs, lm_eval_runs
 from tests.support.openai_server import prompt_of
 from tests.support.stores import as_json, command

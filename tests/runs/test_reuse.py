@@ -12,8 +12,8 @@ from evalcache.keys import ModelIdentity, make_entry
 from evalcache.owner.borrowing import compatible_models
 from evalcache.store.layout import open_store
 from evalcache.store.partition import Partitions
-from tests.contract.job import CLIENTS, Job
-from tests.contract.job import run as run_with
+from tests.adapters.contract.job import CLIENTS, Job
+from tests.adapters.contract.job import run as run_with
 from tests.support.commands import counts
 from tests.support.openai_server import serving
 from tests.support.stores import another_job, as_json, command

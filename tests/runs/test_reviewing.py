@@ -28,7 +28,7 @@ INSPECT = ["inspect", "eval", "graded.py", "--model", "openai-api/local/m"]
 def write_tasks():
     shutil.copytree(ROOT / "docs/demo/data", "data")
     shutil.copy(ROOT / "docs/demo/task.py", "names.py")
-    shutil.copy(ROOT / "tests/http_adapter/script.py", "script.py")
+    shutil.copy(ROOT / "tests/owner/http/script.py", "script.py")
     Path("words.yaml").write_text(LM_EVAL_TASK)
     Path("words.jsonl").write_text(
         '{"first": "one", "second": "two"}\n{"first": "a", "second": "b"}'

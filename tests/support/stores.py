@@ -11,9 +11,9 @@ import pytest
 
 from evalcache import Model, Request, Store
 from evalcache.cli.app import main
+from evalcache.config import location
 from evalcache.hooks.run import Run
 from evalcache.owner.owner import Owner
-from evalcache.run.config import location
 
 MODEL = Model("m")
 _owners = []

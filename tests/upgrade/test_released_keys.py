@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers.test_disclosures import BODY, vllm
+from tests.identity.test_disclosures import BODY, vllm
 from tests.support.commands import EVALCACHE, OFFLINE, ROOT, counts, execute, run_ok
 from tests.upgrade.released_keys import FIXED, key_of
 

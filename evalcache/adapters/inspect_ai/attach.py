@@ -11,7 +11,7 @@ from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.call import generate
 from evalcache.errors import AttachError
-from evalcache.run.exits import explained
+from evalcache.hooks.exits import explained
 
 _INSPECT = Harness(
     "inspect-ai",

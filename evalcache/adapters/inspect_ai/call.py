@@ -11,24 +11,24 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from evalcache.adapters.client.randomness import reseed
+from evalcache.adapters.client.served import as_served
+from evalcache.adapters.client.single import Single
 from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
 from evalcache.adapters.models import let_pass_through, runs_own_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
-from evalcache.engine.randomness import reseed
-from evalcache.engine.served import as_served
-from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.computing import computing
+from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import HasResponses
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.identity import served
 from evalcache.identity.values import changes
 from evalcache.keys import ModelIdentity, as_sample, make_entry
-from evalcache.run.exits import explained
 
 _calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
 # The call whose provider is at work, and the last request of this branch of a sample's work.

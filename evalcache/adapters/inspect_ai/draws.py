@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from evalcache.adapters.client.responses import with_draw
+from evalcache.adapters.client.single import Single
 from evalcache.canonical import decode, digest
-from evalcache.engine.responses import with_draw
-from evalcache.engine.single import Single
 from evalcache.hooks.messages import LookUp, TakeDraw
 from evalcache.hooks.run import Run
 from evalcache.keys import Entry, ModelIdentity, Request, redrawn

@@ -22,6 +22,7 @@ from evalcache.hooks.fetch import Connection
 from evalcache.hooks.run import Run
 from evalcache.identity import memory
 from evalcache.identity.attributes import Attributes
+from evalcache.identity.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy, build_identity, config_fields
 from evalcache.identity.hosted import provider_url
 from evalcache.identity.runtime import version_of
@@ -29,7 +30,6 @@ from evalcache.identity.secrets import is_secret
 from evalcache.identity.servers import Server
 from evalcache.identity.values import is_scalar, is_setting
 from evalcache.keys import ModelIdentity
-from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 
 CODE = HarnessCode(
     "inspect_ai",

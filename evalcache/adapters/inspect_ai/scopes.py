@@ -14,12 +14,12 @@ from evalcache.adapters import score_files
 from evalcache.adapters.inspect_ai.draws import Asker, Draws
 from evalcache.canonical import digest
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.keys import ModelIdentity
-from evalcache.run.exits import explained
 
 
 @dataclasses.dataclass

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from evalcache import tokens
+from evalcache.adapters.client.meter import Meter
 from evalcache.adapters.endings import Failed, from_other_model, is_good
 from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
-from evalcache.engine.meter import Meter
 from evalcache.hooks.computing import computing
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.sessions import current

@@ -17,10 +17,10 @@ from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.lighteval import construction, evaluation, models, seeds
 from evalcache.adapters.lighteval.requests import METHODS, RowId
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside
+from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.sessions import current
 from evalcache.identity.secrets import is_secret, without_secrets
-from evalcache.run.exits import explained
 
 _TRANSFORMERS = "lighteval.models.transformers.transformers_model"
 _LIGHTEVAL = Harness(

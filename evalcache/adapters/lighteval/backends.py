@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from evalcache.adapters.client.chunks import ENGINE_CHUNK, LOCAL_CHUNK, api_chunk, local_chunk
 from evalcache.adapters.lighteval.state import State, own
-from evalcache.engine.chunks import ENGINE_CHUNK, LOCAL_CHUNK, api_chunk, local_chunk
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,23 +10,22 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
 from typing import Any, Literal
 
+from evalcache.adapters.client import served
+from evalcache.adapters.client.chunks import make_chunks
+from evalcache.adapters.client.plan import Plan, Rules
+from evalcache.adapters.client.randomness import fresh_stream
+from evalcache.adapters.client.ranks import ALONE, Ranks
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lighteval import api, backends, live, requests, seeds, transformers
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import Advance, one_bar
-from evalcache.engine import served
-from evalcache.engine.allocation import gc_paused
-from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.randomness import fresh_stream
-from evalcache.engine.ranks import ALONE, Ranks
 from evalcache.errors import IdentityError
 from evalcache.hooks.run import Run
 from evalcache.identity.mapped import OVERWRITTEN
 from evalcache.keys import ModelIdentity, make_entries
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 # The ids of the docs that backends are working on.
 at_backends: set[int] = set()
@@ -197,8 +196,7 @@ class Call:
     def _backend_ready(self, chunk: list[int]) -> Iterator[list[Any]]:
         """Yields the docs to send."""
         model = self._model
-        with gc_paused():
-            docs = [requests.for_backend(self.docs[index]) for index in chunk]
+        docs = [requests.for_backend(self.docs[index]) for index in chunk]
         with State.of(model).working(), contextlib.ExitStack() as stack:
             at_backends.update(ids := set(map(id, docs)))
             stack.callback(at_backends.difference_update, ids)

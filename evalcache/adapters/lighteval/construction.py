@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.client.ranks import world_size
 from evalcache.adapters.hooks import watch_constructors
 from evalcache.adapters.lighteval import identity, transformers
 from evalcache.adapters.lighteval.backends import (
@@ -18,12 +19,11 @@ from evalcache.adapters.lighteval.backends import (
 )
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import has_cache_key, own_arguments
-from evalcache.engine.ranks import world_size
 from evalcache.errors import IdentityError
+from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
-from evalcache.run.exits import explained
 
 _pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", default=None)
 

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from evalcache.adapters.client.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.adapters.engines import seeding_sglang
 from evalcache.adapters.lighteval import api, live
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of
@@ -16,12 +17,11 @@ from evalcache.adapters.lighteval.requests import METHODS, has_links
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import let_pass_through
 from evalcache.adapters.quiet import one_bar
-from evalcache.engine.ranks import ALONE, Ranks, TorchRanks, world_size
 from evalcache.errors import EvalcacheError
+from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
 from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.keys import ModelIdentity
-from evalcache.run.exits import explained
 
 
 def load_if_needed(pipeline: Any, run: Run) -> None:

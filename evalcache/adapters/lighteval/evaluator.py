@@ -13,13 +13,13 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from evalcache.adapters.client.ranks import ALONE
 from evalcache.adapters.lighteval import backends, requests, transformers
 from evalcache.adapters.lighteval.call import Call
 from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.models import runs_own_code
-from evalcache.engine.ranks import ALONE
 from evalcache.errors import IdentityError
 from evalcache.hooks.messages import WithoutCache
 from evalcache.hooks.run import Run

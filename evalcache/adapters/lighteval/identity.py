@@ -6,6 +6,8 @@ import platform
 import re
 from typing import Any
 
+from evalcache.adapters.client.ranks import world_size
+from evalcache.adapters.client.served import as_served
 from evalcache.adapters.dates import date_facts
 from evalcache.adapters.lighteval import api, backends, live
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
@@ -21,15 +23,13 @@ from evalcache.adapters.models import (
     unidentified,
 )
 from evalcache.adapters.routes import litellm_route
-from evalcache.engine.ranks import world_size
-from evalcache.engine.served import as_served
 from evalcache.hooks.run import Run
 from evalcache.identity import memory
+from evalcache.identity.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.identity.config import COMMON, build_identity, config_fields
 from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.values import changes, detached
 from evalcache.keys import ModelIdentity
-from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
 
 CODE = HarnessCode(
     "lighteval",

@@ -11,8 +11,8 @@ from typing import Any
 from evalcache.adapters.lighteval import construction, evaluation, live
 from evalcache.adapters.lighteval.requests import METHODS
 from evalcache.adapters.lighteval.state import HOLLOW, State, inside
+from evalcache.hooks.exits import explained
 from evalcache.hooks.sessions import current
-from evalcache.run.exits import explained
 
 # All that a Pipeline reads. None of it needs the weights, or can change them.
 _HARMLESS = frozenset({"__class__", "config", "is_async"})

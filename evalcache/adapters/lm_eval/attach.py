@@ -13,11 +13,11 @@ from evalcache.adapters.lm_eval.inner_calls import caching_inner_models
 from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.models import let_pass_through
+from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.hooks.stderr import say
-from evalcache.run.exits import explained
 
 _LM_EVAL = Harness(
     "lm-eval",

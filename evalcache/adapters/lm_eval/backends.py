@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from evalcache.engine.chunks import ENGINE_CHUNK, api_chunk, local_chunk
+from evalcache.adapters.client.chunks import ENGINE_CHUNK, api_chunk, local_chunk
 
 _REMOTE = ("TemplateAPI", "AnthropicLM", "GGUFLM", "TextSynthLM", "WatsonxLLM")
 _ENGINES = {"VLLM": "vllm", "SGLangLM": "sglang", "TRTLLM": "tensorrt_llm"}

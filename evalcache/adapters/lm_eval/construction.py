@@ -11,12 +11,12 @@ from evalcache.adapters.lm_eval import backends, transformers, vllm
 from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
 from evalcache.adapters.models import own_arguments
 from evalcache.errors import IdentityError
+from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
+from evalcache.identity.checkpoints import checkpoint_id, is_checkpoint
 from evalcache.identity.mapped import CHANGED_WHILE_LOADING, MappedFiles
 from evalcache.identity.values import is_setting, settings_among
-from evalcache.run.checkpoints import checkpoint_id, is_checkpoint
-from evalcache.run.exits import explained
 
 # The arguments of built-in backends that name a folder or a Hub model.
 _CHECKPOINTS = (

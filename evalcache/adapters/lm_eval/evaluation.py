@@ -9,6 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from evalcache.adapters.client import served
+from evalcache.adapters.client.chunks import make_chunks
+from evalcache.adapters.client.plan import Plan, Rules
+from evalcache.adapters.client.randomness import fresh_stream
+from evalcache.adapters.client.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
+from evalcache.adapters.client.shards import Shards
 from evalcache.adapters.engines import seeding_vllm
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import api, backends, metering, requests, transformers
@@ -18,12 +24,6 @@ from evalcache.adapters.lm_eval.state import State
 from evalcache.adapters.models import runs_own_code
 from evalcache.adapters.quiet import one_bar
 from evalcache.canonical import encode_key
-from evalcache.engine import served
-from evalcache.engine.chunks import make_chunks
-from evalcache.engine.plan import Plan, Rules
-from evalcache.engine.randomness import fresh_stream
-from evalcache.engine.ranks import ALONE, GatheringRanks, Ranks, TorchRanks, world_size
-from evalcache.engine.shards import Shards
 from evalcache.errors import AttachError, IdentityError
 from evalcache.hooks.run import Run
 from evalcache.hooks.stopping import end_of_dry_run

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from evalcache.adapters.client.served import as_served
 from evalcache.adapters.lm_eval import api, backends
 from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
 from evalcache.adapters.models import (
@@ -18,7 +19,6 @@ from evalcache.adapters.models import (
     unidentified,
 )
 from evalcache.adapters.routes import adapters_in, litellm_route, litellm_server
-from evalcache.engine.served import as_served
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.run import Run
 from evalcache.identity.attributes import Attributes

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalcache import tokens
+from evalcache.adapters.client.meter import Meter
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
-from evalcache.engine.meter import Meter
 from evalcache.hooks.run import Run
 
 

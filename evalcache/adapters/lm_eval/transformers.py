@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from evalcache.adapters.client.ranks import Ranks
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
-from evalcache.engine.ranks import Ranks
 from evalcache.hooks.run import Run
-from evalcache.run.checkpoints import stand_in
+from evalcache.identity.checkpoints import stand_in
 
 # With any other, only the real model can say what the results file will hold.
 _HOLLOW_ARGUMENTS = frozenset({

@@ -13,7 +13,7 @@ from evalcache.leaks.inputs import fields
 from evalcache.leaks.inputs.blocks import is_one_value, read_rows, read_value
 from evalcache.leaks.inputs.fields import Row
 from evalcache.leaks.inputs.sources import Source, list_files
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 if sys.version_info >= (3, 14):
     import zipfile

@@ -16,7 +16,7 @@ from pygments.lexers import get_all_lexers
 from evalcache.errors import InputError
 from evalcache.leaks.inputs import storage
 from evalcache.leaks.inputs.storage import Stamp
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 _FORMATS = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv",

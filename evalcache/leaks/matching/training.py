@@ -10,7 +10,7 @@ from evalcache.leaks.inputs.shards import with_shards
 from evalcache.leaks.inputs.sources import Source, list_files
 from evalcache.leaks.matching.found import Cause, Found, Leak, add_leaks, add_tags
 from evalcache.leaks.options import Options
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 
 class Training:

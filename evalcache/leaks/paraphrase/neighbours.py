@@ -13,7 +13,7 @@ from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs.parts import Reader
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.words import words_of
-from evalcache.run.terminal import byte_progress
+from evalcache.terminal import byte_progress
 
 KEPT = 8
 _BATCH = 2048

@@ -21,8 +21,8 @@ from evalcache.leaks.inputs.shards import Shard
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.tables import UNNAMED
 from evalcache.leaks.matching.found import Found
-from evalcache.run.terminal import tracked
 from evalcache.store.export import whole_or_nothing
+from evalcache.terminal import tracked
 
 # Each block, with a flag for each row that stays.
 Kept = Iterable[tuple[Block, list[bool]]]

@@ -21,7 +21,7 @@ from evalcache.leaks.matching.found import Found
 from evalcache.leaks.matching.training import Tally, Training
 from evalcache.leaks.report import clean
 from evalcache.leaks.workers import on_cores
-from evalcache.run.terminal import byte_progress
+from evalcache.terminal import byte_progress
 
 
 class _Copy(NamedTuple):

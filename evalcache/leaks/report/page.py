@@ -13,8 +13,8 @@ from evalcache.leaks.matching.found import Leak
 from evalcache.leaks.options import KINDS, TEXT_KINDS
 from evalcache.leaks.report.findings import Finding
 from evalcache.leaks.report.verdict import summary
-from evalcache.run.terminal import plural
 from evalcache.store.export import whole_or_nothing
+from evalcache.terminal import plural
 
 
 def check_target(path: str, inputs: Collection[str], folders: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from evalcache.leaks.inputs.items import EvalSet, Items
 from evalcache.leaks.inputs.results import Columns, Result, read_results
 from evalcache.leaks.options import Options
 from evalcache.leaks.words import words_of
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 
 class Scores(NamedTuple):

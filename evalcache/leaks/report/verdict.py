@@ -10,7 +10,7 @@ from evalcache.leaks.matching.found import Leak
 from evalcache.leaks.matching.training import Tally
 from evalcache.leaks.options import Options
 from evalcache.leaks.report import findings
-from evalcache.run.terminal import plural
+from evalcache.terminal import plural
 
 
 class Verdict:

@@ -6,8 +6,8 @@ import secrets
 
 import psutil
 
+from evalcache.adapters.client.single import Single
 from evalcache.adapters.links import links_in
-from evalcache.engine.single import Single
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.asking import refusal
 from evalcache.hooks.computing import Caller

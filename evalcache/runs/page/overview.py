@@ -5,9 +5,9 @@ import shlex
 from collections import Counter
 from typing import Any
 
-from evalcache.run.terminal import plural
 from evalcache.runs import diff
 from evalcache.runs.comparison import Comparison
+from evalcache.terminal import plural
 
 _SHORT_TEXT = 40
 _PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shot examples"}

@@ -1,1 +1,0 @@
-"""What every process of a run may need: its settings, its checkpoints and the terminal."""
