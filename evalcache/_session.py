@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -25,13 +25,14 @@ from evalcache.config import (
     repeat_in_environment,
 )
 from evalcache.errors import EvalcacheError
-from evalcache.hooks import messages, start
+from evalcache.hooks import credentials, messages, start
 from evalcache.hooks.allowed_hosts import allowed_hosts
 from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import enclosing, entered
 from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import DryRunEnded
+from evalcache.ignoring import IgnoreRules, checked_fields, checked_patterns
 
 if TYPE_CHECKING:
     from evalcache.runs.packs import Pack
@@ -74,6 +75,8 @@ def session(
     repeat: int | None = None,
     allow: Sequence[str] = (),
     max_dollars: float | None = None,
+    ignore_text: Sequence[str] = (),
+    ignore_field: Sequence[str] = (),
 ) -> Iterator[Session]:
     """Do for this block what `evalcache run` does for a command, with the same options."""
     asked = Run(
@@ -90,6 +93,8 @@ def session(
         max_dollars=max_dollars,
         repeat=repeat,
         allow=allowed_hosts(allow),
+        ignore_text=checked_patterns(ignore_text),
+        ignore_field=checked_fields(ignore_field),
         is_session=True,
     )
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
@@ -141,11 +146,15 @@ def running(
         packs = _packs_among(sources, stack)
         replayed = list(packs.values()) if asked.replay or (outer and outer.replay) else []
         for pack in replayed:
-            stack.enter_context(_with_dummy_keys(pack.record["key_variables"]))
+            stack.enter_context(_with_stand_in_keys(pack.record))
         repeats = [asked.repeat, None if outer else repeat_in_environment()]
         recorded = [pack.record.get("options", {}) for pack in replayed]
         repeats += [options.get("repeat") for options in recorded]
         routes_of_packs = [route for options in recorded for route in options.get("routes", ())]
+        # A pack's keys hold the rules of its own run, so the project's rules must not apply to it.
+        rules = [pack.ignore_rules for pack in replayed]
+        rules = rules or [IgnoreRules(config.ignore_text, config.ignore_field)]
+        rules.append(IgnoreRules(asked.ignore_text, asked.ignore_field))
         asked = dataclasses.replace(
             asked,
             store=config.store,
@@ -155,6 +164,9 @@ def running(
             prices=config.prices,
             allow=[*asked.allow, *config.allow],
             routes=list(dict.fromkeys([*config.routes, *routes_of_packs])),
+            ignore_text=list(dict.fromkeys(text for each in rules for text in each.texts)),
+            ignore_field=list(dict.fromkeys(name for each in rules for name in each.fields)),
+            max_size=config.max_size,
             repeat=next(filter(None, repeats), None),
             sources=[packs[at].folder if at in packs else at for at in sources],
             replayed_packs=[pack.folder for pack in replayed],
@@ -220,14 +232,26 @@ def _packs_among(sources: Sequence[str], stack: contextlib.ExitStack) -> dict[st
 
 
 @contextlib.contextmanager
-def _with_dummy_keys(names: Sequence[str]) -> Iterator[None]:
-    unset = {name for name in names if _KEY_VARIABLE.fullmatch(name) and name not in os.environ}
-    os.environ.update(dict.fromkeys(unset, "none-needed-for-a-replay"))
+def _with_stand_in_keys(record: Mapping[str, Any]) -> Iterator[None]:
+    """Set the variables without which a pack's run could not be replayed by someone else.
+
+    An SDK will not start without its key. And a key that stood in a prompt must be the same again,
+    or else be its placeholder.
+    """
+    unset = {name for name in record["key_variables"] if name not in os.environ}
+    stand_ins = dict.fromkeys(filter(_KEY_VARIABLE.fullmatch, unset), "none-needed-for-a-replay")
+    for name, placeholder in record.get("masked_variables", {}).items():
+        is_held = credentials.placeholder(os.environ.get(name, "").strip()) == placeholder
+        if credentials.is_credential_name(name) and not is_held:
+            stand_ins[name] = placeholder
+    before = {name: os.environ[name] for name in stand_ins if name in os.environ}
+    os.environ.update(stand_ins)
     try:
         yield
     finally:
-        for name in unset:
+        for name in stand_ins:
             os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _check(run: Run) -> None:

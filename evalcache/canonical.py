@@ -24,6 +24,11 @@ from msgspec.msgpack import Ext
 
 from evalcache.errors import EncodingError
 
+# The most levels of nesting. Code that walks deeper data could run out of stack.
+DEEPEST = 200
+# A request's own fields and its `params` lie around the user's data.
+_LEVELS_OF_OURS = 3
+
 _TUPLE, _SURROGATE_TEXT, _BIG_INT, _PAIRS, _DESCRIBED = 1, 2, 3, 4, 5
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, msgspec.Raw})
 _TEXT = frozenset({str})
@@ -82,6 +87,30 @@ def digest(purpose: str, value: object) -> str:
     return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
 
 
+def map_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """Return a copy of plain or decoded data, with each text changed. Names stay as they are."""
+    if type(value) is str:
+        return change(value)
+    if type(value) is dict:
+        return {name: map_text(member, change) for name, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_text(member, change) for member in value])
+    if type(value) is Described:
+        return Described(value.kind, map_text(value.value, change))
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Return whether plain data has more levels than `DEEPEST`."""
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        members = (each.values() if type(each) is dict else each for each in level)
+        level = [m for each in members for m in each if type(m) in (dict, list)]
+        if not level:
+            return False
+    return True
+
+
 def jsonable(value: Any) -> Any:
     """A decoded value as strict JSON, for people. Bytes become base64, and NaN becomes "NaN"."""
     if isinstance(value, float) and not math.isfinite(value):
@@ -111,10 +140,14 @@ def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[by
             "Use plain data there: text, numbers, bytes, lists, tuples or dicts."
         ) from None
     except RecursionError:
-        raise EncodingError(f"{name} contains itself or is nested too deeply.") from None
+        raise EncodingError(
+            f"{name} contains itself, or is nested more than {DEEPEST} levels deep."
+        ) from None
 
 
-def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) -> Any:
+def _lower(
+    value: Any, convert: Callable[[Any], Any], atoms: frozenset[type], depth: int = 0
+) -> Any:
     """Rewrite a value in MessagePack's own types, if need be. msgspec alone would blur ours."""
     kind = type(value)
     if kind in atoms:
@@ -122,15 +155,15 @@ def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) ->
     if kind is list:
         if atoms.issuperset(map(type, value)):
             return value
-        return _lower_members(value, enumerate(value), convert, atoms)
+        return _lower_members(value, enumerate(value), convert, atoms, depth)
     if kind is dict:
-        members = _lower_members(value, value.items(), convert, atoms)
+        members = _lower_members(value, value.items(), convert, atoms, depth)
         if _TEXT.issuperset(map(type, value)) and (str in atoms or all(map(_is_utf8, value))):
             return members
         pairs = [[_lower(key, convert, atoms), member] for key, member in members.items()]
         return Ext(_PAIRS, _pack(pairs))
     if kind is tuple:
-        return Ext(_TUPLE, _pack(_lower(list(value), convert, atoms)))
+        return Ext(_TUPLE, _pack(_lower(list(value), convert, atoms, depth)))
     if kind is str:
         if _is_utf8(value):
             return value
@@ -140,8 +173,8 @@ def _lower(value: Any, convert: Callable[[Any], Any], atoms: frozenset[type]) ->
             return value
         return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
     if kind is Described and convert is describe:
-        return Ext(_DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms)]))
-    return _lower(convert(value), convert, atoms)
+        return Ext(_DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms, depth)]))
+    return _lower(convert(value), convert, atoms, depth)
 
 
 def _lower_members(
@@ -149,14 +182,17 @@ def _lower_members(
     members: Iterable[tuple[Any, Any]],
     convert: Callable[[Any], Any],
     atoms: frozenset[type],
+    depth: int,
 ) -> Any:
+    if depth > DEEPEST + _LEVELS_OF_OURS:
+        raise RecursionError
     result = container
     for key, member in members:
         kind = type(member)
         if kind in atoms or (kind is list and (not member or _is_flat(member, convert, atoms))):
             continue
         try:
-            lowered = _lower(member, convert, atoms)
+            lowered = _lower(member, convert, atoms, depth + 1)
         except _Unencodable as error:
             error.path = (f".{key}" if type(key) is str else f"[{key}]") + error.path
             raise

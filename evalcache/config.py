@@ -1,19 +1,20 @@
-"""Where a run's stores come from: a flag, else the environment, else the project's file."""
+"""Where a run's settings come from: a flag, else the environment, else the project's file."""
 
 import dataclasses
-import math
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_origin
 
+import msgspec
 from platformdirs import user_cache_dir
 
 from evalcache.errors import InputError
 from evalcache.hooks.allowed_hosts import allowed_hosts
 from evalcache.hooks.sessions import current
+from evalcache.ignoring import checked_fields, checked_patterns
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,21 +24,45 @@ else:
 PathLike = str | os.PathLike[str]
 
 CHANGES = ("harness", "code", "url", "server", "links")
-_EXPECTED = {
-    "store": "a path",
-    "from": "a path or a list of paths",
-    "strict": "true or false",
-    "reuse-across": "a word or a list of words",
-    "allow": "a host or a list of hosts",
-    "routes": 'a list of paths, such as ["/my/predict"]',
-    "prices": "a table of models",
-}
-_ROUTE = re.compile(r"/?[^\s/?#]+(/[^\s/?#]+)*/?")
+_SIZE = re.compile(r"(\d+\.?\d*) *(?:([kmgt])(i)?b?|b)?", re.IGNORECASE)
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+_Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"\A[^\x00]*\Z")]
+_Route = Annotated[str, msgspec.Meta(pattern=r"\A/?[^\s/?#]+(/[^\s/?#]+)*/?\Z")]
+_Rate = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+
+
+class _Price(msgspec.Struct, forbid_unknown_fields=True):
+    input: _Rate
+    output: _Rate
+
+
+class _Key(NamedTuple):
+    """What the project's file may hold under one name."""
+
+    type: Any
+    in_words: str
+
+
+_KEYS = {
+    "store": _Key(_Text, "a path"),
+    "from": _Key(list[_Text], "a path or a list of paths"),
+    "strict": _Key(bool, "true or false"),
+    "reuse-across": _Key(list[str], "a word or a list of words"),
+    "allow": _Key(list[_Text], "a host or a list of hosts"),
+    "routes": _Key(list[_Route], 'a list of paths, such as ["/my/predict"]'),
+    "ignore-text": _Key(list[str], "a pattern or a list of patterns"),
+    "ignore-field": _Key(list[_Text], "a name or a list of names"),
+    "max-size": _Key(str | int, 'a size, such as "20GB"'),
+    "prices": _Key(dict[str, Any], "a table of models"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """The settings that flags, the environment and the project's file give together."""
+
     store: str
     sources: Sequence[str]
     strict: bool
@@ -48,6 +73,9 @@ class Config:
     prices: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     allow: Sequence[str] = ()
     routes: Sequence[str] = ()
+    ignore_text: Sequence[str] = ()
+    ignore_field: Sequence[str] = ()
+    max_size: int | None = None
 
 
 def configured(
@@ -75,6 +103,9 @@ def configured(
         chosen.get("prices", {}),
         chosen.get("allow", ()),
         chosen.get("routes", ()),
+        chosen.get("ignore-text", ()),
+        chosen.get("ignore-field", ()),
+        chosen.get("max-size"),
     )
 
 
@@ -101,6 +132,16 @@ def kinds_of_change(given: Sequence[str], where: str = "--reuse-across") -> list
     return sorted(kinds)
 
 
+def bytes_of(size: str, where: str) -> int:
+    """Return a size such as 20GB or 1.5GiB in bytes."""
+    found = _SIZE.fullmatch(size.strip()[:40])
+    # A bare number is more likely meant in gigabytes than in bytes, and would empty the store.
+    if not found or (size.strip()[-1].isdigit() and 0 < float(found[1]) < 1000):
+        raise InputError(f"{where} takes a size with its unit, such as 500MB or 20GB.")
+    power = " kmgt".index((found[2] or " ").lower())
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
 def location(given: PathLike, base: Path | None = None) -> str:
     if "://" in (text := os.fspath(given)):
         return text.rstrip("/")
@@ -120,7 +161,7 @@ def _strict_in_environment() -> bool | None:
 
 
 def _project_file() -> tuple[Path | None, dict[str, Any]]:
-    """The nearest that speaks of evalcache."""
+    """Return the nearest file that has settings for evalcache, and those settings."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         for file in (folder / "evalcache.toml", folder / "pyproject.toml"):
@@ -150,35 +191,51 @@ def _checked(file: Path, table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"In {file}, tool.evalcache must be a table.")
     checked: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, given in table.items():
         name = key.replace("_", "-")
-        if name not in _EXPECTED:
-            raise InputError(f"{file} has the unknown key {key!r}. Use: {', '.join(_EXPECTED)}.")
-        paths = value if name != "store" and isinstance(value, list) else [value]
-        if name == "strict" and isinstance(value, bool):
-            checked[name] = value
-        elif name == "prices" and isinstance(value, dict):
-            checked[name] = {model: _rates(file, model, price) for model, price in value.items()}
-        elif name == "reuse-across" and all(isinstance(word, str) for word in paths):
-            checked[name] = kinds_of_change(paths, f"In {file}, {key}")
-        elif name == "allow" and all(isinstance(word, str) for word in paths):
-            checked[name] = allowed_hosts(paths, f"In {file}, allow")
-        elif name == "routes" and all(isinstance(p, str) and _ROUTE.fullmatch(p) for p in paths):
-            checked[name] = ["/" + path.strip("/") for path in paths]
-        elif name in ("store", "from") and all(path and isinstance(path, str) for path in paths):
-            paths = [location(path, file.parent) for path in paths]
-            checked[name] = paths if name == "from" else paths[0]
-        else:
-            raise InputError(f"In {file}, {name} must be {_EXPECTED[name]}.")
+        if name not in _KEYS:
+            raise InputError(f"{file} has the unknown key {key!r}. Use: {', '.join(_KEYS)}.")
+        kind, in_words = _KEYS[name]
+        is_list_of_one = get_origin(kind) is list and isinstance(given, str)
+        try:
+            value = msgspec.convert([given] if is_list_of_one else given, kind)
+        except msgspec.ValidationError:
+            raise InputError(f"In {file}, {name} must be {in_words}.") from None
+        checked[name] = _normalised(file, name, value)
     return checked
 
 
+def _normalised(file: Path, name: str, value: Any) -> Any:
+    """Return a value of the right type in the form that a run uses."""
+    where = f"In {file}, {name}"
+    match name:
+        case "store":
+            return location(value, file.parent)
+        case "from":
+            return [location(path, file.parent) for path in value]
+        case "reuse-across":
+            return kinds_of_change(value, where)
+        case "allow":
+            return allowed_hosts(value, where)
+        case "routes":
+            return ["/" + path.strip("/") for path in value]
+        case "ignore-text":
+            return checked_patterns(value, where)
+        case "ignore-field":
+            return checked_fields(value, where)
+        case "max-size":
+            return bytes_of(str(value), where)
+        case "prices":
+            return {model: _rates(file, model, price) for model, price in value.items()}
+    return value
+
+
 def _rates(file: Path, model: str, price: Any) -> list[float]:
-    if isinstance(price, dict) and price.keys() == {"input", "output"}:
-        rates = [price["input"], price["output"]]
-        if all(type(rate) in (int, float) and 0 <= rate < math.inf for rate in rates):
-            return list(map(float, rates))
-    raise InputError(
-        f"In {file}, the price of {model} must have just `input` and `output`, each a number of "
-        'dollars per million tokens. Put a name with a dot in quotes, as in [prices."gpt-4.1"].'
-    )
+    try:
+        return list(msgspec.structs.astuple(msgspec.convert(price, _Price)))
+    except msgspec.ValidationError:
+        raise InputError(
+            f"In {file}, the price of {model} must have just `input` and `output`, each a number "
+            "of dollars per million tokens. Put a name with a dot in quotes, as in "
+            '[prices."gpt-4.1"].'
+        ) from None

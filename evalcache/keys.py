@@ -19,14 +19,17 @@ from evalcache.canonical import (
     digest,
     encode_key,
     hasher,
+    map_text,
     store_and_load,
 )
 from evalcache.errors import EncodingError
+from evalcache.hooks import credentials
 
 # The most bytes in one encoded request, and in one response.
 LARGEST_VALUE = 256 << 20
 TOO_LARGE = f"is larger than {LARGEST_VALUE >> 20} MiB, the most that a store takes"
 
+_PLACEHOLDER_START = credentials.PLACEHOLDER_START.encode()
 _new_sample_hash = hasher("sample").copy
 _pack_clues = struct.Struct("<II").pack
 
@@ -151,7 +154,7 @@ def make_entry(
         if type(request) is SortedRequest
         else {name: params[name] for name in sorted(params)},
     }
-    encoded = encode_key(fields, "request")
+    encoded = without_credential_values(encode_key(fields, "request"))
     if len(encoded) > LARGEST_VALUE:
         raise EncodingError(f"A request {TOO_LARGE}. Name its large parts by their digests.")
     key = entry_key(model_id, encoded, draw)
@@ -209,6 +212,24 @@ def payload_of(response: Any) -> tuple[bytes, Any]:
     if len(payload) > LARGEST_VALUE:
         raise EncodingError(f"A response {TOO_LARGE}. Keep its large parts in files.")
     return payload, loaded
+
+
+def without_credential_values(encoded: bytes) -> bytes:
+    """Return an encoded request or response with a placeholder for each credential of the run."""
+    if not credentials.occur_in(encoded):
+        return encoded
+    return encode_key(map_text(decode(encoded), credentials.mask), "A value")
+
+
+def with_credential_values(payload: bytes) -> bytes:
+    """Return a stored response with those credentials put back that the run holds."""
+    if not has_placeholder(payload):
+        return payload
+    return encode_key(map_text(decode(payload), credentials.unmask), "A response")
+
+
+def has_placeholder(payload: bytes) -> bool:
+    return _PLACEHOLDER_START in payload
 
 
 def describe_request(encoded: bytes) -> str:

@@ -10,7 +10,7 @@ from evalcache.adapters.hooks import patch_on_import, wrap
 from evalcache.hooks.messages import TemplateDate
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
-from evalcache.identity.secrets import command_without_secrets
+from evalcache.identity.commands import command_without_secrets
 
 _SEAM = "transformers.utils.chat_template_utils"
 _CALL = re.compile(r"""strftime_now\((?:\s*(["'])(.*?)\1\s*\))?""")

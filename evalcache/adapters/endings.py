@@ -1,22 +1,40 @@
-"""Whether an API's reply ended for a known good reason. Only then is it an answer."""
+"""Tells what a model or its provider decided from a failure of the service.
 
+A decision is stored, whatever it is. If refusals or filtered replies were asked again while other
+answers stayed, each rerun would move the score towards compliance.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from evalcache.hooks.run import Run
-from evalcache.hooks.sessions import current
-
 T = TypeVar("T")
 
-_GOOD = frozenset({
-    "completed", "end_turn", "eos", "eos_token", "function_call", "length", "max_output_tokens",
-    "max_tokens", "model_context_window_exceeded", "model_length", "pause_turn", "stop",
-    "complete", "finish", "finished", "stop_criteria_met", "stop_sequence", "tool_call",
-    "tool_calls", "tool_use",
-})  # fmt: skip
+# A provider's filter may reject a request with a reply that names no model. This stands for the
+# model's name there.
+UNNAMED_MODEL = "(unnamed)"
+
 _FIELDS = (
     "finish_reason", "finishReason", "done_reason", "stop_reason", "stopReason", "completionReason",
 )  # fmt: skip
+# Providers keep adding reasons for which a model stops, but they all word a failure alike. Gemini
+# says OTHER where it does not know why, and ollama `unload` where its model was taken away.
+_FAILURE = re.compile(
+    r"abort|cancel|disconnect|error(?!_toxic|_limit)|exception|expired|fail|insufficient|interrupt"
+    r"|overload|preempt|time_?out|timed_out|unavailable|^(other|(un)?load|in_progress|queued)$",
+    re.IGNORECASE,
+)
+_FILTER_CODE = re.compile(
+    r"content_?(filter|policy|moderation|blocked).*|(bio|cyber)_policy|invalid_prompt"
+    r"|ResponsibleAIPolicyViolation|data_inspection_failed|moderation_blocked",
+    re.IGNORECASE,
+)
+_FILTER_MESSAGE = re.compile(
+    r"content (management|filtering|moderation) policy|content exists risk|input was flagged",
+    re.IGNORECASE,
+)
+# Further on, a message may quote the request, and a prompt may speak of filters.
+_START_OF_MESSAGE = 300
 
 
 class Failed(str):
@@ -33,24 +51,43 @@ def from_other_model(mark: T, snapshot: str) -> T:
 
 
 def endings(reply: Any) -> list[Any]:
-    """The reason that each answer in a reply gives, in the formats of the common APIs."""
+    """Return why each answer in a reply ended, in the formats of the common APIs."""
     if not isinstance(reply, Mapping):
         return []
     if parts := reply.get("choices") or reply.get("candidates"):
         return [reason for part in parts for reason in endings(part)]
     if reply.get("object") == "response":
         return [(reply.get("incomplete_details") or {}).get("reason", reply.get("status"))]
+    if (reply.get("promptFeedback") or {}).get("blockReason"):
+        return ["content_filter"]
     reasons = [reply[field] for field in _FIELDS if field in reply][:1]
     return reasons or endings(reply.get("meta_info"))
 
 
-def is_good(reason: Any, run: Run | None) -> bool:
-    """Return whether an answer may end for this reason. If not, warn the run."""
+def is_failure(reason: Any) -> bool:
+    """Return whether an answer that ended for this reason was broken off by the service."""
     name = reason.get("type") if isinstance(reason, Mapping) else reason
-    if str(name).lower() not in _GOOD and run and not run.off:
-        run.warn(f"A reply ended for the reason {name!r:.40}, so it is not stored as an answer.")
-    return str(name).lower() in _GOOD
+    return bool(name and _FAILURE.search(str(name)))
 
 
-def ended_badly(reply: Any) -> bool:
-    return not all(is_good(reason, current()) for reason in endings(reply))
+def ended_in_failure(reply: Any) -> bool:
+    return any(map(is_failure, endings(reply)))
+
+
+def is_null(choice: Mapping[str, Any]) -> bool:
+    """Return whether a choice is blank and does not say why. Some servers fail like that."""
+    message = choice.get("message") or {"content": choice.get("text", "")}
+    has_other_parts = any(value for name, value in message.items() if name != "role")
+    is_blank = message.get("content") is None and not has_other_parts
+    return is_blank and choice.get("finish_reason") in (None, "stop")
+
+
+def is_filter_error(error: Any) -> bool:
+    """Return whether an API's error, as an object or a message, is its content filter's verdict."""
+    if isinstance(error, str):
+        return bool(_FILTER_MESSAGE.search(error[:_START_OF_MESSAGE]))
+    if not isinstance(error, Mapping):
+        return False
+    codes = (str(error.get(name)) for name in ("code", "type"))
+    inner_parts = (error.get(name) for name in ("message", "error", "innererror"))
+    return any(map(_FILTER_CODE.fullmatch, codes)) or any(map(is_filter_error, inner_parts))

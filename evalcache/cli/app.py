@@ -1,6 +1,7 @@
 """The `evalcache` command. Commands import what they need when run, so that --help is quick."""
 
 import itertools
+import signal
 import sys
 from typing import Annotated
 
@@ -21,6 +22,9 @@ from evalcache.cli import (
 )
 from evalcache.cli.help import Command, Commands
 from evalcache.errors import EvalcacheError
+
+# Release 0.1 stored requests that are nested more deeply than the default limit can read.
+_RECURSION_LIMIT = 3000
 
 app = typer.Typer(
     cls=Commands,
@@ -75,6 +79,9 @@ def evalcache(
 def main() -> None:
     words = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, sys.argv[1:])]
     options.warn_of_several_stores(0 if words[:1] == ["run"] else words.count("--store"))
+    # This leaves through each `finally`, so that no temporary file stays. `run` sets its own.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     try:
         app(prog_name="evalcache")
     except EvalcacheError as error:

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,6 +83,9 @@ def _print_example(example: dict[str, Any], model: str) -> None:
             output.wrapped(f"those of {model}, in this run", "    + ")
         else:
             print_diff(difference["stored"], difference["asked"])
+    if words := example.get("ignore_options"):
+        output.line("    If that does not matter, add to each run from now on:")
+        output.line(f"      {shlex.join(words)}")
 
 
 def print_diff(stored: Any, asked: Any) -> None:

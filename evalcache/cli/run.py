@@ -68,6 +68,16 @@ def run(
             help="Reuse answers though this may differ: harness, code, url, server or links.",
         ),
     ] = None,
+    ignore_text: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Leave matching text out of keys. May be repeated."),
+    ] = None,
+    ignore_field: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Leave this field or header out of keys. May be repeated."
+        ),
+    ] = None,
     checkpoint_every: Annotated[
         int | None,
         typer.Option(
@@ -106,6 +116,7 @@ def run(
     from evalcache.hooks.run import Run
     from evalcache.hooks.sessions import enclosing
     from evalcache.hooks.stderr import say
+    from evalcache.ignoring import checked_fields, checked_patterns
 
     options.warn_of_several_stores(len(store or ()))
     config = settle(store[-1] if store else None, sources or None, strict, reuse_across or None)
@@ -124,6 +135,8 @@ def run(
         max_dollars=max_dollars,
         repeat=repeat,
         allow=allowed_hosts(allow or ()),
+        ignore_text=checked_patterns(ignore_text or ()),
+        ignore_field=checked_fields(ignore_field or ()),
         model_version=model_version,
         checkpoint_every=checkpoint_every,
         recheck=recheck,

@@ -89,29 +89,30 @@ def pack(
         contents = plural(packed["rows"], "response")
         if packed["small_files"]:
             contents += f" and {plural(packed['small_files'], 'config or tokenizer file')}"
-        flags = ["--strict"] * record["options"]["strict"]
-        flags += (
-            ["--model-version", version] if (version := record["options"]["model_version"]) else []
-        )
-        if (repeat := record["options"].get("repeat", 1)) > 1:
-            flags += ["--repeat", str(repeat)]
-        for kind in record["options"].get("reuse_across", ()):
-            flags += ["--reuse-across", kind]
-        command = [
-            "evalcache",
-            "run",
-            "--from",
-            file.name,
-            "--replay",
-            *flags,
-            "--",
-            *record["command"],
-        ]
+        replay = ["evalcache", "run", "--from", file.name, "--replay"]
+        command = [*replay, *_replay_options(record), "--", *record["command"]]
         output.line(f"Wrote {contents} to {file}")
         output.line(f"Receipt {record['receipt']}")
         output.line(f"To replay it, run: {shlex.join(command)}")
     say("The pack holds the run's prompts and responses, and no weights.")
     if record["failed"]:
-        say(f"WARNING: {plural(record['failed'], 'call')} failed, so a replay may miss.")
+        say(f"WARNING: {plural(record['failed'], 'call')} failed, and will fail again in a replay.")
     for name in packed["needs"]:
         say(f"WARNING: {name} changed during the run, so a replay will need its files.")
+
+
+def _replay_options(record: dict[str, Any]) -> list[str]:
+    """Return the options without which a replay of this run would miss, or be refused."""
+    options, words = record["options"], []
+    if options["strict"]:
+        words += ["--strict"]
+    if options["model_version"]:
+        words += ["--model-version", options["model_version"]]
+    if options.get("repeat", 1) > 1:
+        words += ["--repeat", str(options["repeat"])]
+    for kind in options.get("reuse_across", ()):
+        words += ["--reuse-across", kind]
+    passed = [*record.get("uncached", ()), *record.get("allowed", ())]
+    for host in sorted({call["host"] for call in passed}):
+        words += ["--allow", host]
+    return words

@@ -1,12 +1,16 @@
 """`evalcache verify`, `rm`, `compact` and `merge`."""
 
 import time
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from evalcache.cli import options, output
 from evalcache.errors import EvalcacheError
+
+if TYPE_CHECKING:
+    from evalcache.store.removal import Removed
 
 _FINDINGS_SHOWN = 20
 
@@ -62,56 +66,66 @@ def rm(
         typer.Option("--key", metavar="KEY", help="A key, or its first digits. May be repeated."),
     ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Such as 90m, 12h, 30d or 4w.")
+        str | None,
+        typer.Option(metavar="AGE", help="Only entries written this long ago: 12h, 30d, 4w."),
+    ] = None,
+    unused_for: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Only entries that no run has used for so long."),
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Shrink the store to this, such as 20GB, by last use."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Remove the entries that match all the filters."""
-    from evalcache.store import catalog, layout, runs, upkeep
+    from evalcache.config import bytes_of
+    from evalcache.store import catalog, last_use, layout, removal, runs, upkeep
     from evalcache.terminal import plural
 
-    filtered = bool(key) or any(given is not None for given in (model, task, older_than))
-    if filtered == everything:
+    filters = (model, task, key or None, older_than, unused_for, max_size)
+    if any(given is not None for given in filters) == everything:
         raise EvalcacheError(
-            "Give either --all, or some of --model, --task, --key and --older-than."
+            "Give either --all, or some of --model, --task, --key, --older-than, --unused-for and "
+            "--max-size."
         )
-    before = (
-        None if older_than is None else time.time() - options.seconds_of(older_than, "--older-than")
-    )
-    removed, kept = [], 0
+    most_bytes = None if max_size is None else bytes_of(max_size, "--max-size")
+    written_before, used_before = _ago(older_than, "--older-than"), _ago(unused_for, "--unused-for")
     with output.existing_store(store) as files:
         partitions = catalog.survey(files, model, task, with_empty=everything)
         found = [catalog.find_key(files, partitions, prefix) for prefix in key or ()]
+        if found:
+            partitions = list({home.folder: home for home, _ in found}.values())
+        uses = last_use.of_all_rows(files) if unused_for or max_size else {}
+        chosen = removal.Filter(
+            {full for _, full in found} or None, written_before, used_before, uses
+        )
         tagged, tags = runs.tagged_keys(files)
-        for partition in partitions:
-            keys = {full for home, full in found if home is partition} if key else None
-            if keys == set():
-                continue
-            rows, spared = upkeep.remove(
-                files,
-                partition,
-                keys=keys,
-                before=before,
-                dry_run=dry_run,
-                spared=tagged.get(partition.folder, ()),
+        if most_bytes is None:
+            outcomes = [
+                removal.remove(files, each, chosen, tagged.get(each.folder, ()), dry_run=dry_run)
+                for each in partitions
+            ]
+        else:
+            outcomes = removal.shrink(
+                files, partitions, most_bytes, chosen, tagged, dry_run=dry_run
             )
-            kept += spared
-            if rows:
-                name = min(partition.names, default=None)
-                removed.append(
-                    {
-                        "model": name,
-                        "model_id": partition.model_id,
-                        "task": partition.task,
-                        "rows": rows,
-                    }
-                )
         if everything and not dry_run:
-            runs.forget(files, keep=0)
+            upkeep.forget_runs(files, keep=0)
+        is_whole_tasks = chosen.matches_all and most_bytes is None
+        if not dry_run and (is_whole_tasks or any(each.rows for each in outcomes)):
+            removal.clear_records(files, [each.folder for each in partitions if is_whole_tasks])
+        is_too_large = (
+            most_bytes is not None and not dry_run and removal.size_of(files) > most_bytes
+        )
 
-    total = sum(int(each["rows"] or 0) for each in removed)
+    removed = _by_task(outcomes)
+    total, kept = sum(each["rows"] for each in removed), sum(each.spared for each in outcomes)
+    if is_too_large:
+        kept = sum(map(len, tagged.values()))
     if as_json:
         output.print_json({"dry_run": dry_run, "rows": total, "kept": kept, "tasks": removed})
         return
@@ -122,6 +136,19 @@ def rm(
     if kept:
         output.line(f"Kept {plural(kept, 'row')} that tagged runs used. Tags: {', '.join(tags)}.")
         output.line(f"To drop a tag, run: {layout.command(files, 'runs --untag TAG')}")
+
+
+def _ago(age: str | None, option: str) -> float | None:
+    return None if age is None else time.time() - options.seconds_of(age, option)
+
+
+def _by_task(outcomes: Sequence["Removed"]) -> list[dict[str, Any]]:
+    tasks: dict[str, dict[str, Any]] = {}
+    for partition, rows, _ in outcomes:
+        name = min(partition.names, default=None)
+        entry = {"model": name, "model_id": partition.model_id, "task": partition.task, "rows": 0}
+        tasks.setdefault(partition.folder, entry)["rows"] += rows
+    return [entry for entry in tasks.values() if entry["rows"]]
 
 
 def compact(

@@ -1,5 +1,7 @@
 """The hosts that --allow lets through a guard."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
@@ -15,7 +17,7 @@ def allowed_hosts(given: Sequence[str], where: str = "--allow") -> list[str]:
     hosts = []
     for word in words:
         try:
-            host, port = _host_and_port(word)
+            host, port = host_and_port(word)
         except ValueError:
             host, port = "", None
         if not host or "*" in host:  # The word is not repeated, as a URL may hold a password.
@@ -26,9 +28,9 @@ def allowed_hosts(given: Sequence[str], where: str = "--allow") -> list[str]:
 
 def is_among(allowed: Iterable[str], host: str, port: int | None) -> bool:
     names = _LOOPBACK if host in _LOOPBACK else [host.rstrip(".")]
-    return any(name in names and at in (None, port) for name, at in map(_host_and_port, allowed))
+    return any(name in names and at in (None, port) for name, at in map(host_and_port, allowed))
 
 
-def _host_and_port(word: str) -> tuple[str, int | None]:
+def host_and_port(word: str) -> tuple[str, int | None]:
     parts = urlsplit(word if "://" in word else f"//{word}")
     return (parts.hostname or "").rstrip("."), parts.port

@@ -3,7 +3,8 @@
 1. `needs_body` says whether a body that is not in memory is worth reading.
 2. `begin` asks the owner, and returns an Exchange. If that has a `reply`, it is the answer.
 3. Else the stub adds the `added_headers`, and sends the request inside `with exchange.sending()`.
-4. It tells the Exchange of the server's reply: `head`, `feed` for each part, and `end`.
+4. It tells the Exchange of the server's reply: `head`, `feed` for each part, and `end`. If
+   `has_error_status`, it reads the reply at once, as a client may retry and never read it.
 
 An error inside `with exchange:` ends it too. The stubs know nothing of routes or keys.
 """
@@ -15,6 +16,7 @@ import functools
 import hashlib
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from evalcache.hooks.asking import InThread, ask_owner, ask_owner_async, refusal
 from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
+from evalcache.hooks.raised import Raised
 from evalcache.hooks.run import Run
 from evalcache.hooks.stopping import DRY_RUN, DryRunEnded, end_process
 
@@ -34,9 +37,11 @@ SEEN = "x-evalcache-seen"
 DOWNLOAD_METHODS = ("GET", "HEAD", "OPTIONS")
 _KEPT_HEADERS = (
     "content-type", "request-id", "x-request-id", "x-amzn-requestid", "x-amzn-bedrock-content-type",
-    "x-amzn-bedrock-input-token-count", "x-amzn-bedrock-output-token-count",
+    "x-amzn-bedrock-input-token-count", "x-amzn-bedrock-output-token-count", "location",
+    "x-amzn-errortype",
 )  # fmt: skip
 _LARGEST_OTHER_BODY = 1 << 20
+_SLACK_SECONDS = 5
 
 _is_sending: ContextVar[bool] = ContextVar("evalcache_is_sending", default=False)
 
@@ -62,6 +67,7 @@ class Exchange:
         self._run = run
         self._ticket = outcome.ticket if isinstance(outcome, messages.Send) else None
         self._afterwards = outcome.afterwards if isinstance(outcome, messages.Pass) else None
+        self._status = 0
         self._headers: dict[str, str] = {}
         self._received = bytearray()
 
@@ -69,6 +75,10 @@ class Exchange:
     def is_open(self) -> bool:
         """Whether the owner is waiting for the server's reply."""
         return self._ticket is not None
+
+    @property
+    def has_error_status(self) -> bool:
+        return self.is_open and self._status != 200
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
@@ -81,7 +91,8 @@ class Exchange:
             _is_sending.reset(token)
 
     def head(self, status: int, headers: Mapping[str, str]) -> None:
-        if status == 200 and self.is_open:
+        if self.is_open:
+            self._status = status
             self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
         else:
             self.end()
@@ -92,15 +103,21 @@ class Exchange:
             if len(self._received) > LARGEST_BODY:
                 self.end()
 
-    def end(self, *, is_cut: bool = True) -> None:
+    def end(self, *, is_cut: bool = True, error: BaseException | None = None) -> None:
         last: messages.Message[None] | None = self._afterwards
         if self._ticket is not None:
             body = bytes(self._received) if len(self._received) <= LARGEST_BODY else None
-            last = messages.EndCall(self._ticket, self._headers, body, is_cut)
+            raised = Raised.of(error) if error and not isinstance(error, GeneratorExit) else None
+            last = messages.EndCall(self._ticket, self._headers, body, is_cut, self._status, raised)
         self._ticket, self._afterwards, self._received = None, None, bytearray()
         if self._run and last:
             with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
                 self._run.ask(last)
+
+    def record_whole(self, data: bytes) -> bytes:
+        self.feed(data)
+        self.end(is_cut=False)
+        return data
 
     def record(self, data: bytes | None) -> bytes | None:
         """Note the next part of the reply, or with None its end."""
@@ -119,9 +136,9 @@ class Exchange:
 
     def __enter__(self) -> None: ...
 
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error:
-            self.end()
+            self.end(error=error)
 
 
 def is_sending() -> bool:
@@ -148,6 +165,8 @@ def begin(run: Run | None, call: Outgoing, *, at_proxy: bool = False) -> Exchang
     outcome = question and ask_owner(run, question)
     if isinstance(outcome, messages.EndOfDryRun):
         end_process(DryRunEnded(0), sends_sigterm=run.command_line)
+    if isinstance(outcome, Reply) and outcome.error and not outcome.status:
+        raise outcome.error.rebuilt()
     return _exchange(run, question, outcome, added)
 
 
@@ -165,6 +184,14 @@ async def begin_async(
             stop()
         else:
             await in_thread(stop)
+    if isinstance(outcome, Reply) and outcome.error and outcome.error.is_cancellation:
+        # The recorded run gave this call up, so the replay must wait until it does the same.
+        give_up_at = time.monotonic() + 2 * outcome.seconds + _SLACK_SECONDS
+        while time.monotonic() < give_up_at:
+            await in_thread(functools.partial(time.sleep, 0.02))
+        outcome = refusal("The recorded run cancelled this call, so there is no reply to it.")
+    if isinstance(outcome, Reply) and outcome.error and not outcome.status:
+        raise outcome.error.rebuilt()
     return _exchange(run, question, outcome, added)
 
 

@@ -6,13 +6,16 @@ second message: `BeginCall` hands out a ticket, and `EndCall` returns it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from evalcache.hooks.computing import Caller
+    from evalcache.hooks.credentials import Known
     from evalcache.hooks.fetch import Connection
+    from evalcache.hooks.raised import Raised
     from evalcache.hooks.run import Run
     from evalcache.identity.servers import Server
     from evalcache.keys import Entry, ModelIdentity
@@ -84,6 +87,13 @@ class Flush(Message[None]):
 
     # A process that leaves has its servers probed once more, while they are still there.
     is_leaving: bool = False
+
+
+@dataclass
+class HoldsCredentials(Message[None]):
+    """Tell the owner this process's credentials, so that it keeps them out of the store."""
+
+    known: Known
 
 
 # The report
@@ -223,6 +233,8 @@ class Found(NamedTuple):
     draws: dict[int, int]
     payloads: list[bytes | None]
     rechecks: list[int]
+    # In a replay, the places whose payload is no answer, but what the call's failure gave.
+    failures: Sequence[int] = ()
 
 
 @dataclass
@@ -284,6 +296,17 @@ class Put(Message["dict[int, bytes]"]):
     store: str | None = None
 
 
+class Failure(enum.Enum):
+    """What follows from a call that got no answer."""
+
+    # The program goes on without the answer.
+    FINAL = enum.auto()
+    # The same, unless the request is answered later in the run.
+    RETRYABLE = enum.auto()
+    # Nothing went wrong: the call was redirected, or its program gave it up.
+    UNCOUNTED = enum.auto()
+
+
 @dataclass
 class Fail(Message[None]):
     """Count misses whose calls have failed, and free their draws."""
@@ -291,6 +314,9 @@ class Fail(Message[None]):
     model: ModelIdentity
     entries: Sequence[Entry]
     store: str | None = None
+    # What each call gave in place of an answer, for a replay to give again.
+    payloads: Sequence[bytes | None] = ()
+    kind: Failure = Failure.FINAL
 
 
 # HTTP
@@ -329,12 +355,21 @@ class BeginCall(Message["Reply | Send | Pass | EndOfDryRun"]):
 
 
 class Reply(NamedTuple):
-    """A hit or a refusal, to give to the client in place of a server's reply."""
+    """A hit, a refusal or a replayed failure, to give the client in place of a server's reply."""
 
+    # It is 0 if the call failed before any reply came.
     status: int
     headers: dict[str, str]
     # A stream has a piece for each event.
     pieces: list[bytes]
+    # What the client must raise after the pieces, and how long the failed call took.
+    error: Raised | None = None
+    seconds: float = 0
+
+    def stream(self) -> Iterator[bytes]:
+        yield from self.pieces
+        if self.error:
+            raise self.error.rebuilt()
 
 
 class Send(NamedTuple):
@@ -358,7 +393,7 @@ class EndOfDryRun:
 
 @dataclass
 class EndCall(Message[None]):
-    """Give the server's reply to a miss. The body is empty if the call failed."""
+    """Give the server's reply to a miss, or as much of it as came."""
 
     brings_answers = True
     ticket: int
@@ -367,6 +402,9 @@ class EndCall(Message[None]):
     body: bytes | None
     # Whether the client stopped reading before the reply's end.
     is_cut: bool
+    # It is 0 if no reply came.
+    status: int = 0
+    error: Raised | None = None
 
 
 @dataclass

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 from evalcache.errors import EvalcacheError, NoOwnerError
-from evalcache.hooks import messages, start
+from evalcache.hooks import credentials, messages, start
 from evalcache.hooks.link import Callback, Link, NoReply, NotDelivered, NotYet
 from evalcache.hooks.stderr import say
 from evalcache.hooks.stopping import end_process
@@ -55,6 +55,11 @@ class Run:
     # The hosts that a guard lets through, and the ends of the paths of the project's own routes.
     allow: Sequence[str] = ()
     routes: Sequence[str] = ()
+    # The patterns and the names of fields that are left out of requests' keys.
+    ignore_text: Sequence[str] = ()
+    ignore_field: Sequence[str] = ()
+    # The most bytes that the store may keep when the run ends.
+    max_size: int | None = None
     # Stores that are read after the run's own, and never written.
     sources: Sequence[str] = ()
     # In a replay: the sources that are unpacked packs, and what they say of each checkpoint's name.
@@ -172,6 +177,8 @@ class Answerer(Protocol):
 owners_here: weakref.WeakValueDictionary[str, Answerer] = weakref.WeakValueDictionary()
 _links: dict[str, Link] = {}
 _unreachable: set[str] = set()
+# The credentials that each owner has last been told of.
+_told: dict[str, credentials.Known] = {}
 # The latest run of each owner to which this process has given answers.
 _answered: dict[str, Run] = {}
 _detaching = threading.RLock()
@@ -189,6 +196,11 @@ def _ask_over_socket(
         if not _is_socket_there(run):
             raise NotDelivered
         _links.setdefault(run.address, Link(run.address))
+    if (known := credentials.known()) is not _told.get(run.address):
+        if patience:
+            raise NotYet(None)
+        _links[run.address].ask((run.id, messages.HoldsCredentials(known)), None)
+        _told[run.address] = known
     if message.brings_answers:
         _answered[run.address] = run
     return _links[run.address].ask((run.id, message), callback, patience)

@@ -3,8 +3,11 @@
 import contextlib
 import sys
 
+from evalcache.hooks import credentials
+
 
 def say(message: str) -> None:
+    message = credentials.mask(message)
     with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
         # One write keeps the lines of several ranks from running into each other.
         print(f"evalcache: {printable(message)}\n", end="", file=sys.stderr, flush=True)

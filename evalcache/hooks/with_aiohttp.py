@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import http
+import http.client
 import inspect
 import os
 from contextvars import ContextVar
@@ -55,7 +55,9 @@ async def _through_the_cache(session: Any, request: Any, send: Any) -> Any:
         response = await send(request)
     exchange.head(response.status, response.headers)
     if exchange.is_open:
-        response.content = _Watched(response.content, exchange)
+        response.content = watched = _Watched(response.content, exchange)
+        if exchange.has_error_status:
+            await watched.pump
     return response
 
 
@@ -148,7 +150,7 @@ class _Watched(_Parts):
     def __init__(self, source: aiohttp.StreamReader, exchange: Exchange) -> None:
         super().__init__()
         self._exchange = exchange
-        self._pump = asyncio.create_task(self._read_all(source))
+        self.pump = asyncio.create_task(self._read_all(source))
 
     async def _read_all(self, source: aiohttp.StreamReader) -> None:
         try:
@@ -163,8 +165,8 @@ class _Watched(_Parts):
             self.feed_eof()
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
-        """The client has closed the response."""
-        self._pump.cancel()
+        """aiohttp calls this when the client closes the response."""
+        self.pump.cancel()
         self._exchange.end()
         super().set_exception(*args, **kwargs)
 
@@ -180,13 +182,16 @@ def _response(session: Any, request: Any, reply: Reply) -> Any:
     arguments = {name: known.get(name) for name in _response_parameters()}
     response = request.response_class(request.method, request.original_url, **arguments)
     response.version, response.status = aiohttp.HttpVersion11, reply.status
-    response.reason = http.HTTPStatus(reply.status).phrase
+    response.reason = http.client.responses.get(reply.status)
     response._headers = CIMultiDictProxy(CIMultiDict(reply.headers))
     response._raw_headers = tuple((k.encode(), v.encode()) for k, v in reply.headers.items())
     response.content = _Parts()
     for piece in reply.pieces:
         response.content.add(piece)
-    response.content.feed_eof()
+    if reply.error:
+        response.content.set_exception(reply.error.rebuilt())
+    else:
+        response.content.feed_eof()
     return response
 
 

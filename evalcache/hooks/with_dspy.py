@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import http
+import http.client
 import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ def stream(real: Any, transport: Any, request: Any) -> Any:
     exchange = begin(current(), _outgoing(transport, request))
     if reply := exchange.reply:
         kind = sys.modules[real.__module__].TransportResponse
-        return kind(**_head(reply), chunks=iter(reply.pieces), release=lambda was_read: None)
+        return kind(**_head(reply), chunks=reply.stream(), release=lambda was_read: None)
     _add_headers(request, exchange)
     with exchange.sending():
         response = real(transport, request)
@@ -26,9 +26,10 @@ def stream(real: Any, transport: Any, request: Any) -> Any:
     chunks, real_release = response._chunks, response._release
 
     def watched() -> Iterator[bytes]:
-        for chunk in chunks:
-            exchange.feed(chunk)
-            yield chunk
+        with exchange:
+            for chunk in chunks:
+                exchange.feed(chunk)
+                yield chunk
 
     def release(was_read: bool) -> None:
         exchange.end(is_cut=not was_read)
@@ -42,7 +43,7 @@ async def stream_async(real: Any, transport: Any, request: Any) -> Any:
     exchange = await begin_async(current(), _outgoing(transport, request), asyncio.to_thread)
     if reply := exchange.reply:
         kind = sys.modules[real.__module__].AsyncTransportResponse
-        return kind(**_head(reply), chunks=_one_by_one(reply.pieces), release=_release_nothing)
+        return kind(**_head(reply), chunks=_one_by_one(reply.stream()), release=_release_nothing)
     _add_headers(request, exchange)
     with exchange.sending():
         response = await real(transport, request)
@@ -50,9 +51,10 @@ async def stream_async(real: Any, transport: Any, request: Any) -> Any:
     chunks, real_release = response._chunks, response._release
 
     async def watched() -> AsyncIterator[bytes]:
-        async for chunk in chunks:
-            exchange.feed(chunk)
-            yield chunk
+        with exchange:
+            async for chunk in chunks:
+                exchange.feed(chunk)
+                yield chunk
 
     async def release(was_read: bool) -> None:
         exchange.end(is_cut=not was_read)
@@ -75,7 +77,7 @@ def _add_headers(request: Any, exchange: Exchange) -> None:
 
 
 def _head(reply: Reply) -> dict[str, Any]:
-    reason, headers = http.HTTPStatus(reply.status).phrase, list(reply.headers.items())
+    reason, headers = http.client.responses.get(reply.status, ""), list(reply.headers.items())
     return {
         "status": reply.status,
         "reason": reason,
@@ -84,7 +86,7 @@ def _head(reply: Reply) -> dict[str, Any]:
     }
 
 
-async def _one_by_one(pieces: list[bytes]) -> AsyncIterator[bytes]:
+async def _one_by_one(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     for piece in pieces:
         yield piece
 

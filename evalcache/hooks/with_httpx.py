@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
+from types import GeneratorType
 from typing import Any
 
 from evalcache.hooks.exchange import Exchange, Outgoing, begin, begin_async, needs_body
@@ -24,7 +25,11 @@ def send(real: Any, transport: Any, request: Any) -> Any:
         return _response(request, exchange.reply)
     request.headers.update(exchange.added_headers)
     with exchange.sending():
-        return _watched(request, real(transport, request), exchange)
+        response = _watched(request, real(transport, request), exchange)
+        if exchange.has_error_status:
+            with contextlib.closing(response.stream):
+                response.stream = _library(request).ByteStream(b"".join(response.stream))
+    return response
 
 
 async def send_async(real: Any, transport: Any, request: Any) -> Any:
@@ -38,7 +43,14 @@ async def send_async(real: Any, transport: Any, request: Any) -> Any:
         return _response(request, exchange.reply)
     request.headers.update(exchange.added_headers)
     with exchange.sending():
-        return _watched(request, await real(transport, request), exchange)
+        response = _watched(request, await real(transport, request), exchange)
+        if exchange.has_error_status:
+            source = response.stream
+            try:
+                response.stream = _library(request).ByteStream(b"".join([p async for p in source]))
+            finally:
+                await source.aclose()
+    return response
 
 
 def _outgoing(request: Any, url: str, connection: Connection) -> Outgoing:
@@ -68,10 +80,10 @@ def _library(request: Any) -> Any:
 
 def _response(request: Any, reply: Reply) -> Any:
     library = _library(request)
-    if len(reply.pieces) == 1:
+    if len(reply.pieces) == 1 and not reply.error:
         stream = library.ByteStream(reply.pieces[0])
     else:
-        stream = _stream_class(library)(reply.pieces, Exchange())
+        stream = _stream_class(library)(reply.stream(), Exchange())
     return library.Response(reply.status, headers=reply.headers, stream=stream)
 
 
@@ -95,7 +107,7 @@ async def _next_or_none(parts: Any) -> Any:
 
 
 class _Stream:
-    """Passes on each part as it arrives, from a server's stream or from a list."""
+    """Passes on each part as it arrives, from a server's stream or from a stored reply's."""
 
     def __init__(self, source: Any, exchange: Exchange) -> None:
         self._source, self._exchange = source, exchange
@@ -111,7 +123,7 @@ class _Stream:
             return self._exchange.record(next(self._parts, None))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        if isinstance(self._source, list):
+        if isinstance(self._source, GeneratorType):
             for part in self._source:
                 yield part
             return
@@ -125,10 +137,11 @@ class _Stream:
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
-            for _ in self if self._exchange.is_worth_draining else ():
-                pass
+            if self._exchange.is_worth_draining:
+                for _ in self:
+                    pass
         self._exchange.end()
-        if not isinstance(self._source, list):
+        if not isinstance(self._source, GeneratorType):
             self._source.close()
 
     async def aclose(self) -> None:
@@ -139,5 +152,5 @@ class _Stream:
                         pass
         finally:
             self._exchange.end()
-            if not isinstance(self._source, list):
+            if not isinstance(self._source, GeneratorType):
                 await self._source.aclose()

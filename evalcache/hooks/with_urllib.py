@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http
 import http.client
 import io
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from evalcache.hooks.exchange import Exchange, Outgoing, begin
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
 from evalcache.hooks.sessions import current
+
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
 def do_open(real: Any, handler: Any, http_class: Any, request: Any, **options: Any) -> Any:
@@ -34,6 +35,11 @@ def do_open(real: Any, handler: Any, http_class: Any, request: Any, **options: A
     with exchange.sending():
         response = real(handler, http_class, request, **options)
     exchange.head(response.status, response.headers)
+    if exchange.has_error_status:
+        with exchange, response:
+            data = exchange.record_whole(response.read())
+        headers = {k: v for k, v in response.headers.items() if k.lower() not in _FRAMING_HEADERS}
+        return _response(Reply(response.status, headers, [data]), url)
     if exchange.is_open:
         _watch(response, exchange)
     return response
@@ -41,10 +47,12 @@ def do_open(real: Any, handler: Any, http_class: Any, request: Any, **options: A
 
 def _response(reply: Reply, url: str) -> Any:
     """Have http.client read the reply as it would from a server, with a chunk for each piece."""
-    head = [f"HTTP/1.1 {reply.status} {http.HTTPStatus(reply.status).phrase}"]
+    head = [f"HTTP/1.1 {reply.status} {http.client.responses.get(reply.status, '')}"]
     head += [f"{name}: {value}" for name, value in reply.headers.items()]
     head += ["Transfer-Encoding: chunked", "", ""]
-    chunks = [b"%x\r\n%s\r\n" % (len(piece), piece) for piece in [*filter(None, reply.pieces), b""]]
+    # Without the empty chunk at its end, the reply is broken off.
+    pieces = [*filter(None, reply.pieces), *([] if reply.error else [b""])]
+    chunks = [b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces]
     data = io.BytesIO("\r\n".join(head).encode("latin-1", "replace") + b"".join(chunks))
     connection: Any = SimpleNamespace(makefile=lambda mode: io.BufferedReader(data))
     response: Any = http.client.HTTPResponse(connection)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import http
+import http.client
 import inspect
 import io
 import os
@@ -20,6 +20,7 @@ from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.exchange import Exchange, Outgoing, begin
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
+from evalcache.hooks.raised import Raised
 from evalcache.hooks.sessions import current
 
 # urllib3 retries by calling `urlopen` from within itself, and each attempt is a call of its own.
@@ -58,8 +59,15 @@ def urlopen(real: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
         _attempt.reset(token)
     exchange.head(response.status, response.headers)
     if exchange.is_open and is_preloaded:
-        exchange.feed(response.data)
-        exchange.end(is_cut=False)
+        exchange.record_whole(response.data)
+    if exchange.has_error_status:
+        with exchange:
+            data = exchange.record_whole(response.read(decode_content=False))
+        response.release_conn()
+        copy = _replayed(Reply(response.status, response.headers, [data]), is_preloaded=False)
+        # requests takes cookies from the original.
+        copy.reason, copy._original_response = response.reason, response._original_response
+        return copy
     return _Watched(response, exchange) if exchange.is_open else response
 
 
@@ -98,7 +106,8 @@ def _with_client_certificate(trusted: Any, certificate: str, key: str | None) ->
 
 
 def _replayed(reply: Reply, is_preloaded: bool) -> Any:
-    body, reason = _StoredBody(b"".join(reply.pieces)), http.HTTPStatus(reply.status).phrase
+    body, reason = _StoredBody(b"".join(reply.pieces)), http.client.responses.get(reply.status)
+    body.error = reply.error
     raw = _Replayed(body, reply.headers, reply.status, reason=reason, preload_content=is_preloaded)
     raw.sizes = list(map(len, reply.pieces))
     return raw
@@ -107,6 +116,14 @@ def _replayed(reply: Reply, is_preloaded: bool) -> Any:
 class _StoredBody(io.BytesIO):
     # boto3's `set_socket_timeout` reaches through the body for its socket.
     fp = SimpleNamespace(raw=SimpleNamespace(_sock=SimpleNamespace(settimeout=lambda _: None)))
+    # What broke the reply off, in the run that is replayed.
+    error: Raised | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.error and (size is None or size < 0 or (size and not data)):
+            raise self.error.rebuilt()
+        return data
 
 
 class _Replayed(urllib3.HTTPResponse):
@@ -118,6 +135,8 @@ class _Replayed(urllib3.HTTPResponse):
             while size and (part := self.read(min(size, amt or size))):
                 size -= len(part)
                 yield part
+        if rest := self.read():  # This raises if the reply was broken off.
+            yield rest
 
 
 class _Watched:
@@ -131,10 +150,8 @@ class _Watched:
         vars(self).update(_raw=raw, _exchange=exchange, _parts=iter(()))
 
     def __getattr__(self, name: str) -> Any:
-        if name in (
-            "drain_conn",
-            "read_chunked",
-        ):  # What they read would be missing from the store.
+        # What these two read would be missing from the store.
+        if name in ("drain_conn", "read_chunked"):
             self._exchange.end()
         return getattr(self._raw, name)
 
@@ -165,9 +182,9 @@ class _Watched:
         self._exchange.end(is_cut=False)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        vars(self)["_parts"] = parts = self._raw.stream(*args, **kwargs)
+        vars(self)["_parts"] = self._raw.stream(*args, **kwargs)
         try:
-            while (part := self._exchange.record(next(parts, None))) is not None:
+            while (part := self._next_part()) is not None:
                 yield part
         finally:  # A client may leave its loop, and never close the response.
             self._finish()
@@ -208,9 +225,13 @@ class _Watched:
         self._finish()
         self._raw.close()
 
+    def _next_part(self) -> bytes | None:
+        with self._exchange:
+            return self._exchange.record(next(self._parts, None))
+
     def _finish(self) -> None:
         with contextlib.suppress(Exception):
             if self._exchange.is_worth_draining:
-                while self._exchange.record(next(self._parts, None)) is not None:
+                while self._next_part() is not None:
                     pass
         self._exchange.end()

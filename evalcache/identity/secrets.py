@@ -1,7 +1,8 @@
-"""Keeps credentials out of keys, stores and reports.
+"""Decides which settings and options are credentials, and so are left out of keys.
 
-One rule holds for configs, params, URLs and headers. What is known to be a credential is dropped.
-All else is keyed, and if it may be secret, the store gets only its digest.
+A setting that is known to be a credential is dropped, so that a new API key still hits. All else is
+keyed, in the form that this file gives it, so a change here changes keys. What a store may show of
+the rest is up to `readable`, and `hooks/credentials` masks a credential's value wherever it occurs.
 """
 
 import contextlib
@@ -9,11 +10,12 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from evalcache.canonical import Described, describe, digest
+from evalcache.hooks import credentials
 from evalcache.identity.values import are_numbers
 
 # Names that mean a credential anywhere.
@@ -41,10 +43,6 @@ _ISSUED = re.compile(
     r"(?<![\w-])((sk-|Bearer )[\w.~+/=-]{6,}|(hf_|gsk_|ghp_|xai-)[A-Za-z0-9]{30,}|AIza[\w-]{30,})"
 )
 _RANDOM = re.compile(r"(?=.*\d)[\w.~+/=-]{20,}")
-_ASSIGNMENT = re.compile(
-    r"""(?P<name>--[\w-]+(?= [^-])|[\w-]+(?=\\?["']?\s*[=:]))(\\?["']?\s*[=:]\s*| )"""
-    r"""(?P<value>(\\?["'])?((?i:bearer|basic|token|key) )?(?(4)[^"']*|[^\s,&;"']+))"""
-)
 _URL = re.compile(r"([a-z][a-z0-9+.-]*://)(\S*)", re.IGNORECASE)
 # A password may hold any character. One that begins like a port cannot be told from a path. With
 # none, the part before an @ is a user only on the web: elsewhere it may be a bucket or a model.
@@ -52,15 +50,6 @@ _USER = re.compile(r"[^/?#]*:[^/?#]*@|[^/?#:@\[]*:(?!\d*[/?#]).*?@")
 _WEB_USER = re.compile(r"[^/?#]*@")
 _DOUBTFUL_USER = re.compile(r"://[^/?#\s]*:[^\n]{0,200}@|https?://([^/?#\s]*|[^/?#.\s]*[/?#]\S*)@")
 
-# A model's text is stored readably only under these names. Elsewhere it may be a secret that we
-# cannot recognise.
-_READABLE = {
-    "attn_implementation", "backend", "base_model", "cache_implementation", "date", "dtype",
-    "harness", "kv_cache_dtype", "load_format", "model_name", "model_version", "name", "patches",
-    "processor", "provider", "quantization", "response_format", "snapshot", "source",
-    "stop_tokens", "subfolder", "system_prompt", "tokenizer", "version", "weights",
-}  # fmt: skip
-_SPECIAL_TOKEN = re.compile(r"(.*_)?(bos|eos|pad|end|stop)_token")
 _SCHEMA_TYPE = re.compile(r"\[|(str|int|num|float|bool|obj|dict|arr|list|null)", re.IGNORECASE)
 _DROPPED = object()
 # Longer text is a prompt, which is stored as it is.
@@ -68,7 +57,18 @@ _LONGEST_SECRET = 500
 
 
 def is_secret(name: object, value: object, *, parent: str = "", is_setting: bool = False) -> bool:
-    """`parent` names what holds it, or is empty at the top. `is_setting` means a client's own."""
+    """Return whether a value is a credential, and if so have it masked from now on.
+
+    `parent` names what holds the value, or is empty at the top. `is_setting` says that it is a
+    client's own setting, and no option of a call.
+    """
+    is_credential = _is_credential(name, value, parent, is_setting)
+    if is_credential and isinstance(value, str) and "prox" not in _words(name):
+        credentials.learn(value)
+    return is_credential
+
+
+def _is_credential(name: object, value: object, parent: str, is_setting: bool) -> bool:
     words, in_headers = _words(name), bool(parent and _HEADERS.fullmatch(parent))
     is_text = value is None or isinstance(value, str | bytes)  # Not a schema's property, say.
     is_number = isinstance(value, int | float) and not (
@@ -77,8 +77,12 @@ def is_secret(name: object, value: object, *, parent: str = "", is_setting: bool
     if not (is_text or (is_setting and not is_number)):
         return False
     patterns = [_CREDENTIAL]
-    patterns += [_OPTION] * (in_headers or is_setting or bool(_OF_A_CLIENT.fullmatch(parent)))
-    patterns += [_SETTING] * (in_headers or is_setting) + [_HEADER] * in_headers
+    if in_headers or is_setting or _OF_A_CLIENT.fullmatch(parent):
+        patterns.append(_OPTION)
+    if in_headers or is_setting:
+        patterns.append(_SETTING)
+    if in_headers:
+        patterns.append(_HEADER)
     is_issued = isinstance(value, str) and _ISSUED.fullmatch(value)
     return any(pattern.fullmatch(words) for pattern in patterns) or bool(
         is_issued and (words.endswith(("_key", "_token")) or _MAY_BE_SECRET.fullmatch(words))
@@ -86,7 +90,7 @@ def is_secret(name: object, value: object, *, parent: str = "", is_setting: bool
 
 
 def without_secrets(value: Any, name: str = "setting") -> Any:
-    """A model's setting, as it is keyed."""
+    """Return a model's setting as it is keyed."""
 
     def drop(parent: str, member: str, held: Any) -> Any:
         return _drop(
@@ -101,7 +105,7 @@ def without_secrets(value: Any, name: str = "setting") -> Any:
 
 
 def without_credentials(params: Any) -> Any:
-    """A request's options, as they are keyed and stored. They are the same object if clean."""
+    """Return a request's options as they are keyed. They are the same object if they are clean."""
 
     def drop(parent: str, name: str, value: Any) -> Any:
         is_address = bool(_ADDRESS.fullmatch(name or parent))
@@ -110,41 +114,6 @@ def without_credentials(params: Any) -> Any:
         )
 
     return _rewritten(_rewritten(params, drop), _hide)
-
-
-def command_without_secrets(words: Sequence[str]) -> list[str]:
-    """Each value that may be a secret becomes ***, in a flag, a list of arguments or a script."""
-
-    def hidden(match: re.Match[str]) -> str:
-        name, value = _words(match["name"].lstrip("-")), match["value"]
-        shown = "***" if _is_hidden_in_a_command(name, value) else _ASSIGNMENT.sub(hidden, value)
-        return match[0].removesuffix(value) + shown
-
-    cleaned = []
-    for before, word in zip(["", *words], words, strict=False):
-        flag = _words(before.lstrip("-")) if re.fullmatch(r"--?[\w-]+", before) else ""
-        if flag in ("u", "user") or (flag and _is_hidden_in_a_command(flag, word)):
-            word = "***"
-        word = re.sub(r"(?<=://)[^\s/@]*@|(?<=://)[^\s/:@]*:\S*@", "", word)
-        cleaned.append(_ISSUED.sub("***", _ASSIGNMENT.sub(hidden, word)))
-    return cleaned
-
-
-def _is_hidden_in_a_command(name: str, value: str) -> bool:
-    # Nothing is keyed by a command, so hiding too much costs little.
-    is_keylike = re.fullmatch(r".*_(key|keys|token)", name) and not _SPECIAL_TOKEN.fullmatch(name)
-    is_header = name.endswith(("header", "headers"))
-    return bool(
-        is_keylike or is_header or is_secret(name, value, is_setting=True)
-    ) or _may_be_secret(name, value)
-
-
-def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's keyed fields as a store may hold them, to say later what changed."""
-    return {
-        name: without_credentials(value) if name.rpartition(".")[2] in _READABLE else masked(value)
-        for name, value in fields.items()
-    }
 
 
 def _rewritten(value: Any, rule: Callable[[str, str, Any], Any], name: str = "") -> Any:
@@ -177,6 +146,7 @@ def _drop(parent: str, name: str, value: Any, *, is_address: bool, is_own: bool)
 
 
 def _hide(parent: str, name: str, value: Any) -> Any:
+    """Key by its digest an option whose name or form says that it may be a secret."""
     is_schema = isinstance(value, Mapping) and _SCHEMA_TYPE.match(str(value.get("type")))
     if is_schema or isinstance(value, int | float):
         return value
@@ -220,6 +190,7 @@ def _bare_url(text: str, *, is_own: bool) -> str:
 
 
 def masked(value: Any) -> Any:
+    """Return a digest in place of a text. A URL keeps its host, and a number stays as it is."""
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, list):

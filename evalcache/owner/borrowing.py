@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from evalcache.canonical import decode, encode_key
-from evalcache.identity.secrets import fit_to_store
+from evalcache.identity.readable import fit_to_store
 from evalcache.identity.served import LINKS_RUN, SERVER, SERVER_RUN
 from evalcache.identity.values import changes
 from evalcache.keys import ModelIdentity
@@ -42,11 +42,12 @@ def compatible_models(
     stores: Sequence[Partitions], model: ModelIdentity, task: str, allowed: Collection[str]
 ) -> list[CompatibleModel]:
     """Return them in the order in which to borrow. `allowed` is what the user has vouched for."""
-    others = [
-        other
-        for store in stores
-        for other in neighbours.other_models(store, model.id, [task], every=bool(allowed))
-    ]
+    others: list[neighbours.OtherModel] = []
+    for store in stores:
+        if allowed:
+            others += neighbours.every_other_model(store, model.id, task)
+        else:  # The user only gets a hint, which must not cost a look at every model.
+            others += neighbours.likely_other_models(store, model.id, model.name, [task])
     own = _as_stored(model.keyed)
     found: list[tuple[tuple[bool, float], CompatibleModel]] = []
     for other in others:

@@ -13,7 +13,14 @@ from msgspec import Struct
 from evalcache.errors import StoreError
 from evalcache.hooks.stderr import say
 from evalcache.identity.served import lacks_evidence
-from evalcache.keys import Entry, ModelIdentity, by_task, entry_key
+from evalcache.keys import (
+    Entry,
+    ModelIdentity,
+    by_task,
+    entry_key,
+    has_placeholder,
+    with_credential_values,
+)
 from evalcache.owner.borrowing import CompatibleModel, compatible_models
 from evalcache.owner.reasons import Explainer
 from evalcache.owner.writer import Writer
@@ -92,7 +99,14 @@ class Cache:
         for task, members in tasks.items():
             for lender in self._earlier_run(model, members) + self._vouched_for(model, task):
                 hits |= self._lent(lender, [entry for entry in members if entry.key not in hits])
-        return hits
+        if self._run.replay:
+            return hits
+        # A reply that repeats a credential which this run lacks cannot be given as it was.
+        return {
+            key: hit
+            for key, hit in hits.items()
+            if not has_placeholder(with_credential_values(hit.payload))
+        }
 
     def require_writable(self, model: ModelIdentity, tasks: Iterable[str]) -> None:
         if not self.is_written(model):

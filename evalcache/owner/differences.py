@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from evalcache.canonical import encode_key
+from evalcache.identity.readable import HAS_DIGESTS
 from evalcache.identity.secrets import without_credentials
 
 _PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shots"}
 _PHRASES = {
     "epoch": "new epoch",
     "repeat": "new repeat",
+    "ignored by rule": "other --ignore-text or --ignore-field",
+    "server generation": "the server has forgotten the conversation",
     "links.run": "what it links to may have changed",
     "server.arguments": "the server's command line changed",
     "server.posts": "the run posted something else to the server",
@@ -44,7 +47,7 @@ def _shown(fields: Mapping[str, Any], field: str) -> Any:
 
 
 def request_fields(request: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {name: value for name, value in request.items() if name != "params"}
+    fields = {name: value for name, value in request.items() if name not in ("params", HAS_DIGESTS)}
     params = request["params"].items()
     return fields | {f"params.{k}" if k in fields else k: value for k, value in params}
 

@@ -7,7 +7,7 @@ import msgspec
 
 from evalcache.canonical import digest
 from evalcache.identity import probe
-from evalcache.identity.secrets import fit_to_store
+from evalcache.identity.readable import fit_to_store
 from evalcache.identity.served import SERVER, ServerFingerprint
 from evalcache.identity.servers import LookFailed, Server
 from evalcache.store import notes
@@ -47,10 +47,10 @@ def last_seen(state: "RunState", name: str, kind: type[T]) -> T | None:
     return next((note for note in found if note is not None), None)
 
 
-def remember(state: "RunState", name: str, value: Any) -> None:
-    """Note what this run has seen, for later runs and for its pack."""
+def remember(state: "RunState", name: str, value: Any, *, in_store: bool = True) -> None:
+    """Note what this run has seen, for its pack, and `in_store` for later runs."""
     state.note({"server_note": [name, msgspec.to_builtins(value)]})
-    if state.run.writes:
+    if in_store and state.run.writes:
         notes.write_server_note(state.stores()[0], name, value)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from evalcache.canonical import as_name
 from evalcache.hooks.messages import Event
 from evalcache.keys import ModelIdentity
+from evalcache.store.failures import FailedCall
 from evalcache.store.runs import Used
 
 # A loop notes these again and again, and one of each is enough.
@@ -27,6 +28,9 @@ class Ledger:
         self._calls: dict[tuple[str, str, str], Event] = {}
         self._noted_once: set[str] = set()
         self._used: Used = {}
+        self._failures: list[FailedCall] = []
+        # The keys of the misses for which there is neither an answer nor a failure to replay.
+        self._unanswered: set[bytes] = set()
         self._lock = threading.RLock()
 
     def note(self, event: Event) -> None:
@@ -67,6 +71,29 @@ class Ledger:
             used = self._used.setdefault(folder, set())
             used.difference_update(instead_of)
             used.update(uses)
+
+    def add_misses(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            self._unanswered.update(keys)
+
+    def add_answers(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            self._unanswered.difference_update(keys)
+
+    def add_failure(self, key: bytes, call: FailedCall) -> None:
+        with self._lock:
+            self._failures.append(call)
+            if call.payload:
+                self._unanswered.discard(key)
+
+    def failures(self) -> list[FailedCall]:
+        with self._lock:
+            return self._failures[:]
+
+    @property
+    def unanswered(self) -> int:
+        """The number of requests that a replay would miss."""
+        return len(self._unanswered)
 
     def events(self, having: str = "") -> list[Event]:
         """Return all the events, or those that have a field."""

@@ -1,14 +1,16 @@
 """The one path between requests and stores: `look_up`, and then `commit` or `fail` the misses."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import structs
 
+from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.canonical import decode, digest
 from evalcache.errors import EncodingError, ReplayMissError, StoreError
-from evalcache.hooks.messages import Commit, Committed, Fail, Found, LookUp, Put
+from evalcache.hooks.messages import Commit, Committed, Fail, Failure, Found, LookUp, Put
 from evalcache.identity.served import lacks_evidence
 from evalcache.keys import (
     Entry,
@@ -17,7 +19,10 @@ from evalcache.keys import (
     describe_request,
     entry_key,
     first_key,
+    has_placeholder,
     redrawn,
+    with_credential_values,
+    without_credential_values,
 )
 from evalcache.owner import served, spending
 from evalcache.owner.cache import Cache, Hit
@@ -40,9 +45,11 @@ def look_up(state: RunState, asked: LookUp) -> Found:
     entries = _numbered(state, cache, asked)
     try:
         hits = cache.read(model, entries) if asked.may_hit else {}
+        failures = _replayed_failures(state, asked, entries, hits)
+        others = [entry for at, entry in enumerate(entries) if at not in failures]
         if asked.purpose != "peek":
-            _count(state, cache, model, entries, hits)
-            _admit(state, cache, asked, entries, hits)
+            _count(state, cache, model, others, hits)
+            _admit(state, cache, asked, others, hits)
         rechecks = _choose_rechecks(state, asked, entries, hits)
         if rechecks and asked.purpose == "answer":
             spending.admit(state, model)
@@ -53,10 +60,38 @@ def look_up(state: RunState, asked: LookUp) -> Found:
     if asked.purpose == "peek":
         give_back(state, model, [entries[at] for at in draws])
     payloads = [hit.payload if (hit := hits.get(entry.key)) else None for entry in entries]
-    return Found(draws, payloads, rechecks)
+    for at, payload in failures.items():
+        payloads[at] = payload
+    give_back(state, model, [entries[at] for at in failures])
+    unmasked = [payload and with_credential_values(payload) for payload in payloads]
+    return Found(draws, unmasked, rechecks, list(failures))
 
 
 def commit(state: RunState, given: Commit) -> Committed:
+    """Store the answers to misses, under the model that gave them."""
+    for ledger in state.ledgers():
+        ledger.add_answers(entry.key for entry, _ in given.answers)
+    for entry, _ in given.answers:
+        state.shared.failures.note_answer(given.model, entry)
+    if given.snapshot == UNNAMED_MODEL:
+        state.unnamed_answers.append(given)
+        committed = Committed(given.model, {})
+    else:
+        committed = _commit(state, given)
+    commit_unnamed(state, is_last=state.has_ended)
+    return committed
+
+
+def commit_unnamed(state: RunState, *, is_last: bool) -> None:
+    """Store a filter's verdicts, once another reply has said what the model's name stands for."""
+    for given in state.unnamed_answers[:]:
+        if is_last or served.knows_snapshot(state, given.model):
+            with contextlib.suppress(ValueError):  # Another thread has taken it.
+                state.unnamed_answers.remove(given)
+                _commit(state, dataclasses.replace(given, snapshot=""))
+
+
+def _commit(state: RunState, given: Commit) -> Committed:
     if given.snapshot is None or served.accepts(state, given.model, given.snapshot):
         model = served.after_reply(state, given.model)
     else:
@@ -82,9 +117,9 @@ def fail(state: RunState, given: Fail) -> None:
     give_back(state, model, given.entries)
     if state.run.dry_run:
         return
-    for task, members in by_task(given.entries).items():
-        state.count(model, task, {"failed": len(members)})
-        if cache.is_written(model):
+    state.shared.failures.add(state, given)
+    if cache.is_written(model) and given.kind is not Failure.UNCOUNTED:
+        for task, members in by_task(given.entries).items():
             keys = [entry_key(model.id, entry.request, entry.draw) for entry in members]
             cache.writer.note_failures(layout.partition_folder(model.id, task), keys)
 
@@ -111,6 +146,21 @@ def _numbered(state: RunState, cache: Cache, asked: LookUp) -> list[Entry]:
     return entries
 
 
+def _replayed_failures(
+    state: RunState, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
+) -> dict[int, bytes]:
+    """Return, by place, the failures that a replay must meet again, and drop their hits."""
+    if not state.run.replay or state.run.dry_run or asked.purpose != "answer":
+        return {}
+    recorded, failures = state.recorded_failures(), {}
+    for at, entry in enumerate(entries):
+        if payload := recorded.give(state, asked.model, entry, is_stored=entry.key in hits):
+            state.count(asked.model, entry.task, {"requests": 1})
+            hits.pop(entry.key, None)
+            failures[at] = payload
+    return failures
+
+
 def _under(state: RunState, model: ModelIdentity, entry: Entry) -> Entry:
     """Key an answer by the model that gave it, which only the reply may have shown."""
     if entry_key(model.id, entry.request, entry.draw) == entry.key:
@@ -128,7 +178,10 @@ def _count(
     entries: list[Entry],
     hits: dict[bytes, Hit],
 ) -> None:
+    cache.explainer.note_asked(model, entries)
     if not state.is_reported:
+        if hits and cache.is_written(model):
+            cache.writer.note_hits(hit.key for hit in hits.values())
         return
     for task, members in by_task(entries).items():
         found = [hit for entry in members if (hit := hits.get(entry.key))]
@@ -173,7 +226,7 @@ def _admit(
     if computes and cache.is_on(model):
         cache.offer_reuse(model, misses)
     if computes and run.replay and not run.dry_run:
-        reason = cache.explainer.explain_now(model, entries, misses)
+        reason = cache.explainer.explain_now(model, misses)
         share = f"{len(misses):,} of {plural(len(entries), 'request')}"
         raise ReplayMissError(
             f"{share if entries[1:] else 'Some requests'} for {model.name} are not in "
@@ -181,11 +234,13 @@ def _admit(
             f"{describe_request(misses[0].request)}: {reason}. "
             "To compute them, run without --replay."
         )
-    cache.explainer.explain_soon(model, entries, misses)
+    cache.explainer.explain_soon(model, misses)
     if computes and not run.dry_run:
         spending.admit(state, model)
         state.spend(len(misses))
         cache.require_writable(model, by_task(misses))
+        for ledger in state.ledgers():
+            ledger.add_misses(entry.key for entry in misses)
 
 
 def _choose_rechecks(
@@ -219,7 +274,7 @@ def _write(
 ) -> dict[int, bytes]:
     """Return the payloads to use instead of these, by place, as another job stored them first."""
     cache, adopted = state.cache(store), dict[bytes, bytes]()
-    payloads = {entry.key: payload for entry, payload in answers}
+    payloads = {entry.key: without_credential_values(payload) for entry, payload in answers}
     for task, members in by_task(entry for entry, _ in answers).items():
         own = [(entry, payloads[entry.key]) for entry in members]
         each = {"tokens": spending.share_of_each(tokens, members, answers)} if tokens else {}
@@ -235,7 +290,12 @@ def _write(
     if state.has_ended:  # Nothing comes later to flush it.
         cache.flush(is_last=True)
     state.draws.answered.update(entry.key for entry, _ in answers if entry.is_sampled)
-    return {at: adopted[entry.key] for at, (entry, _) in enumerate(answers) if entry.key in adopted}
+    usable = {key: with_credential_values(payload) for key, payload in adopted.items()}
+    return {
+        at: usable[entry.key]
+        for at, (entry, _) in enumerate(answers)
+        if entry.key in usable and not has_placeholder(usable[entry.key])
+    }
 
 
 def _note_samples(

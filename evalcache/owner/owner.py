@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from platformdirs import user_cache_dir
 
 from evalcache.errors import EvalcacheError
-from evalcache.hooks import messages, start
+from evalcache.hooks import credentials, messages, start
 from evalcache.hooks.environment import PROXY_VARIABLES
 from evalcache.hooks.link import Callback
 from evalcache.hooks.run import Run, owners_here
@@ -78,6 +78,8 @@ class Owner:
 
     def answer(self, run_id: str, message: Any, callback: Callback | None) -> Any:
         match message:
+            case messages.HoldsCredentials():
+                return credentials.merge(message.known)
             case messages.WhichRun():
                 return which_run(self._open[:], self._known[run_id], message)
             case messages.Open():
@@ -193,6 +195,8 @@ def _within(outer: Run, inner: Run) -> Run:
         has_budget=outer.has_budget,
         guard_proxy=outer.guard_proxy,
         allow=outer.allow if outer.guard else [*outer.allow, *inner.allow],
+        ignore_text=list(dict.fromkeys([*outer.ignore_text, *inner.ignore_text])),
+        ignore_field=list(dict.fromkeys([*outer.ignore_field, *inner.ignore_field])),
         routes=[*outer.routes, *inner.routes],
         has_dollar_budget=outer.has_dollar_budget,
         prices={**inner.prices, **outer.prices},

@@ -6,10 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
+from evalcache.owner.volatile import without_volatile_parts
+
 T = TypeVar("T")
 
 _RAREST_WORDS = 8
 _MOST_COMPARED = 16
+_END_LENGTH = 20_000
 
 
 class Questions(Generic[T]):
@@ -54,4 +57,8 @@ class Questions(Generic[T]):
 
 
 def _words(query: Any) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", str(query).lower()))
+    """Return the words at a query's two ends. A huge one would take long to read whole."""
+    text = str(query)
+    if len(text) > 2 * _END_LENGTH:
+        text = f"{text[:_END_LENGTH]} {text[-_END_LENGTH:]}"
+    return frozenset(re.findall(r"\w+", without_volatile_parts(text).lower()))

@@ -1,6 +1,7 @@
 """Finds, for each miss, the nearest thing in the store, and so the reason for the miss."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 import time
@@ -8,16 +9,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Struct
-
 from evalcache.canonical import as_name, decode, encode_key, jsonable
 from evalcache.errors import StoreError
-from evalcache.identity.secrets import fit_to_store
-from evalcache.keys import Entry, ModelIdentity, entry_key
+from evalcache.identity.readable import fit_to_store, readable_options
+from evalcache.keys import Entry, ModelIdentity, entry_key, first_key
+from evalcache.owner import excerpts, volatile
 from evalcache.owner.differences import Difference, between, reason_for, request_fields
 from evalcache.owner.questions import Questions
 from evalcache.owner.report import EXAMPLES_FOR_REASON
-from evalcache.store import layout, neighbours
+from evalcache.store import histories, layout, neighbours
+from evalcache.store.neighbours import Neighbour
 from evalcache.store.partition import Partitions
 from evalcache.store.rows import key_prefixes
 
@@ -29,71 +30,87 @@ _MODELS_TRIED = 5
 # A model of another name that differs in more fields is simply another model.
 _NEAR_MODEL = 3
 _CANDIDATES_COMPARED = 16
-# How many stored rows are searched, beyond one for each miss.
-_MORE_ROWS = 20_000
+# How many stored rows are searched, beyond one for each miss, and how many bytes of them.
+_MORE_ROWS, _MORE_BYTES = 20_000, 8 << 20
 _REASONS_WITH_EXAMPLES = 10
-# Reasons are put off while finding them takes more than this share of the run.
-_SHARE_OF_RUN = 0.02
+# Misses wait for the run's end, which shows what it still asks, unless they hold this much.
+_MOST_WAITING_BYTES = 16 << 20
 
 
 class Reason(NamedTuple):
+    """Why a request missed."""
+
     text: str
     differences: Sequence[Difference] = ()
     nearest_key: bytes | None = None
     # The name of the other model that has it stored.
     nearest_model: str | None = None
+    # The options that would make it hit next time, if it differs only by a time or the like.
+    ignore_options: Sequence[str] = ()
 
 
-class _Miss(Struct, eq=False, gc=False):
+@dataclasses.dataclass(eq=False, slots=True)
+class _Miss:
     entry: Entry
     # What is stored later explains nothing.
     time: float
     reason: Reason
-    is_settled: bool = True
+    # Whether the reason is only the default, which anything near in the store replaces.
+    is_guess: bool = False
 
     def consider(self, reason: Reason) -> None:
-        if not self.is_settled or len(reason.differences) < len(self.reason.differences):
-            self.reason, self.is_settled = reason, True
+        """Take this reason if it rests on a nearer row than the present one."""
+        distance, present = (
+            (not each.ignore_options, len(each.differences)) for each in (reason, self.reason)
+        )
+        if (
+            self.is_guess
+            or not reason.differences
+            or (self.reason.differences and distance < present)
+        ):
+            self.reason, self.is_guess = reason, False
 
 
 class Explainer:
-    """Notes the reasons in the run's ledger."""
+    """Finds the reasons for a run's misses, and notes them in its ledger."""
 
     def __init__(self, state: "RunState", stores: Sequence[Partitions]) -> None:
         self._state, self._stores = state, stores
-        # By model id: the model, its misses, and all that was asked along with them.
-        self._waiting: dict[str, tuple[ModelIdentity, list[_Miss], list[Entry]]] = {}
-        self._not_before, self._began = 0.0, time.time()
+        self._waiting: dict[str, tuple[ModelIdentity, list[_Miss]]] = {}
+        self._waiting_bytes = 0
+        # By model id, the clue of each query that the run has asked. No miss is an edit of those.
+        self._asked: dict[str, set[bytes]] = defaultdict(set)
+        self._began = time.time()
         self._lock = threading.Lock()
 
-    def explain_soon(
-        self, model: ModelIdentity, asked: Sequence[Entry], missed: Sequence[Entry]
-    ) -> None:
-        if self._state.is_reported:
-            misses = self._at_first_sight(model, missed)
+    def note_asked(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
+        if self._state.is_reported or self._state.run.replay:
             with self._lock:
-                waiting = self._waiting.setdefault(model.id, (model, [], []))
-                waiting[1].extend(misses)
-                waiting[2].extend(asked)
-            if time.monotonic() >= self._not_before:
-                self.flush()
+                self._asked[model.id].update(entry.clues[:4] for entry in entries)
 
-    def explain_now(
-        self, model: ModelIdentity, asked: Sequence[Entry], missed: Sequence[Entry]
-    ) -> str:
-        """Returns the first one's reason."""
-        self._explain(model, misses := self._at_first_sight(model, missed), asked)
+    def explain_soon(self, model: ModelIdentity, missed: Sequence[Entry]) -> None:
+        if not self._state.is_reported:
+            return
+        misses = self._with_first_reasons(model, missed)
+        with self._lock:
+            self._waiting.setdefault(model.id, (model, []))[1].extend(misses)
+            self._waiting_bytes += sum(len(entry.request) for entry in missed)
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self.flush()
+
+    def explain_now(self, model: ModelIdentity, missed: Sequence[Entry]) -> str:
+        """Explain these at once, and return the first one's reason."""
+        self._explain(model, misses := self._with_first_reasons(model, missed))
         return misses[0].reason.text
 
     def flush(self) -> None:
         with self._lock:
-            waiting, self._waiting = self._waiting, {}
-        start = time.monotonic()
-        for each in waiting.values():
-            self._explain(*each)
-        self._not_before = start + (time.monotonic() - start) / _SHARE_OF_RUN
+            waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        for model, misses in waiting.values():
+            self._explain(model, misses)
 
-    def _at_first_sight(self, model: ModelIdentity, entries: Sequence[Entry]) -> list[_Miss]:
+    def _with_first_reasons(self, model: ModelIdentity, entries: Sequence[Entry]) -> list[_Miss]:
+        """Give each miss the reason that its partition shows now, with no search."""
         now = time.time()
         if self._state.run.off or model.doubt:
             reason = Reason("cache off" if self._state.run.off else "model cannot be identified")
@@ -111,112 +128,146 @@ class Explainer:
                     text = "damaged" if prefix in lost else "failed last time"
                     misses.append(_Miss(entry, now, Reason(text)))
                 else:
-                    misses.append(_Miss(entry, now, guess, is_settled=False))
+                    misses.append(_Miss(entry, now, guess, is_guess=True))
         return misses
 
-    def _explain(self, model: ModelIdentity, misses: list[_Miss], asked: Sequence[Entry]) -> None:
-        unsettled = [miss for miss in misses if not miss.is_settled]
-        for store in self._stores if unsettled else ():
-            # Another model's files may be closed to us.
-            with contextlib.suppress(OSError, StoreError, MemoryError), store.lock:
-                for miss, reason in _changed_requests(store, model, unsettled, asked, self._began):
-                    miss.consider(reason)
-                for miss, reason in _changed_model(store, model, unsettled):
-                    miss.consider(reason)
+    def _explain(self, model: ModelIdentity, misses: list[_Miss]) -> None:
+        if guessed := [miss for miss in misses if miss.is_guess]:
+            for store in self._stores:
+                self._search(store, model, guessed)
         tasks: dict[str, dict[str, list[_Miss]]] = defaultdict(lambda: defaultdict(list))
         for miss in misses:
             tasks[miss.entry.task][miss.reason.text].append(miss)
         for task, by_reason in tasks.items():
             reasons = Counter({text: len(members) for text, members in by_reason.items()})
-            examples = [
-                _example(miss.entry, miss.reason)
-                for text, _ in reasons.most_common(_REASONS_WITH_EXAMPLES)
-                for miss in by_reason[text][:EXAMPLES_FOR_REASON]
-            ]
+            examples: list[Any] = []
+            for text, _ in reasons.most_common(_REASONS_WITH_EXAMPLES):
+                helpful_first = sorted(by_reason[text], key=lambda m: not m.reason.ignore_options)
+                examples += map(_example, helpful_first[:EXAMPLES_FOR_REASON])
             where = {"model": model.in_brief, "task": as_name(task), "counts": {}}
             self._state.note(where | {"reasons": reasons, "examples": examples})
 
+    def _search(self, store: Partitions, model: ModelIdentity, misses: list[_Miss]) -> None:
+        # Another model's files may be closed to us.
+        with contextlib.suppress(OSError, StoreError, MemoryError), store.lock:
+            for miss, reason in _more_draws(store, model, misses):
+                miss.consider(reason)
+            unexplained = [miss for miss in misses if miss.is_guess or miss.reason.differences]
+            for miss, reason in self._changed_requests(store, model, unexplained):
+                miss.consider(reason)
+            for miss, reason in _changed_model(store, model, unexplained):
+                miss.consider(reason)
 
-def _example(entry: Entry, reason: Reason) -> Any:
-    return jsonable(
-        {
-            "reason": reason.text,
-            "key": entry.key.hex(),
-            "split": as_name(entry.split),
-            "query": entry.query,
-            "nearest_key": reason.nearest_key and reason.nearest_key.hex(),
-            "nearest_model": reason.nearest_model,
-            "differences": [difference._asdict() for difference in reason.differences],
-        }
-    )
+    def _changed_requests(
+        self, store: Partitions, model: ModelIdentity, misses: Sequence[_Miss]
+    ) -> Iterator[tuple[_Miss, Reason]]:
+        """Compare with this model's rows that have the same query, or stood in the same place."""
+        if not misses:
+            return
+        # Each turn of an agent is much like the last, which is no reason for it to miss.
+        before = max(self._began if miss.entry.is_lone else miss.time for miss in misses)
+        most_bytes = _MORE_BYTES + 2 * sum(len(miss.entry.request) for miss in misses)
+        clues = [miss.entry.clues for miss in misses]
+        found = neighbours.rows_with_clues(store, model.id, clues, before, most_bytes)
+        missed_keys = {miss.entry.key for miss in misses}
+        rows = list(itertools.islice(found, len(misses) + _MORE_ROWS))
+        rows = [row for row in rows if row.time < before and row.key not in missed_keys]
+        # These are filed under their query's clue, and under both their clues.
+        by_clue: dict[bytes, list[Neighbour]] = defaultdict(list)
+        for row in sorted(rows, key=lambda row: -row.time):
+            by_clue[row.clues].append(row)
+            by_clue[row.clues[:4]].append(row)
+        still_asked = self._asked[model.id]
+        dropped = [row for row in rows if row.clues[:4] not in still_asked]
+        # Requests with no place in a data set all share one, so the run's own rows would be near.
+        if not all(miss.entry.has_place for miss in misses):
+            dropped = [row for row in dropped if row.time < self._began]
+        questions = Questions(
+            lambda: [(decode(row.request)["query"], row.clues[4:], row) for row in dropped],
+            lambda: [decode(row.request)["query"] for row in rows],
+        )
+        for miss in misses if rows else ():
+            own = miss.entry.clues
+            near = (by_clue[own] + by_clue[own[:4]])[:_CANDIDATES_COMPARED]
+            if dropped:
+                near += questions.like(miss.entry.query, own[4:])
+            for row in {row.key: row for row in near if row.time < miss.time}.values():
+                if reason := _reason_beside(miss.entry, row):
+                    yield miss, reason
 
 
-def _changed_requests(
-    store: Partitions,
-    model: ModelIdentity,
-    misses: Sequence[_Miss],
-    entries: Sequence[Entry],
-    began: float,
+def _more_draws(
+    store: Partitions, model: ModelIdentity, misses: Sequence[_Miss]
 ) -> Iterator[tuple[_Miss, Reason]]:
-    """Compare with this model's rows that have the same query, or stood in the same place."""
-    if not neighbours.has_rows(store, model.id):
-        return
-    clues = [miss.entry.clues for miss in misses]
-    missed_keys = {miss.entry.key for miss in misses}
-    # Requests that come on their own all share a place, so the run's own rows would all be near.
-    before = max(miss.time if miss.entry.has_place else began for miss in misses)
-    found = neighbours.rows_with_clues(store, model.id, clues, before)
-    rows = [
-        row
-        for row in itertools.islice(found, len(misses) + _MORE_ROWS)
-        if row.key not in missed_keys
-    ]
-    still_asked = {entry.clues[:4] for entry in entries} if rows else set()
-    by_query, twins, dropped = defaultdict(list), {}, []
-    for row in sorted(rows, key=lambda row: -row.time):
-        twins[row.request] = row
-        by_query[row.clues[:4]].append(row)
-        if row.clues[:4] not in still_asked and row.time < before:
-            dropped.append(row)
-    questions = Questions(
-        lambda: [(decode(row.request)["query"], row.clues[4:], row) for row in dropped],
-        lambda: [decode(row.request)["query"] for row in rows],
+    """Find the misses whose request is stored under its first draw."""
+    later = [miss for miss in misses if miss.entry.draw]
+    keys = [first_key(model.id, miss.entry) for miss in later]
+    tasks, prefixes = {miss.entry.task for miss in later}, key_prefixes(keys)
+    stored = neighbours.keys_stored(store, model.id, tasks, set(prefixes))
+    for miss, key, prefix in zip(later, keys, prefixes, strict=True):
+        if stored.get(prefix, miss.time) < miss.time:
+            yield miss, Reason("more draws", (), key)
+
+
+def _reason_beside(entry: Entry, row: Neighbour) -> Reason | None:
+    stored = decode(row.request)
+    asked = histories.shortened_like(decode(entry.request), stored)
+    shown = [each | {"params": readable_options(each["params"])} for each in (stored, asked)]
+    differences = between(*map(request_fields, shown))
+    if not differences:
+        return Reason("more draws", (), row.key)
+    # Another task may well ask the same query in its own way.
+    fields = {difference.field for difference in differences} - {"fewshot_samples"}
+    if "task" in fields and len(fields) > 1:
+        return None
+    options = (
+        volatile.options_to_ignore(differences, request_fields(asked)) if entry.is_lone else ()
     )
-    for miss, own in zip(misses, clues, strict=True) if rows else ():
-        if (twin := twins.get(miss.entry.request)) and twin.time < miss.time:
-            yield miss, Reason("more draws", (), twin.key)
-            continue
-        near = by_query[own[:4]][:_CANDIDATES_COMPARED]
-        near += questions.like(miss.entry.query, own[4:]) if dropped else []
-        asked = request_fields(decode(miss.entry.request)) if near else {}
-        for row in (row for row in near if row.time < miss.time):
-            differences = between(request_fields(decode(row.request)), asked)
-            # Another task may well ask the same query in its own way.
-            fields = {difference.field for difference in differences} - {"fewshot_samples"}
-            if "task" not in fields or len(fields) == 1:
-                yield miss, Reason(reason_for(differences), differences, row.key)
+    return Reason(reason_for(differences), differences, row.key, None, options)
 
 
 def _changed_model(
     store: Partitions, model: ModelIdentity, misses: Sequence[_Miss]
 ) -> Iterator[tuple[_Miss, Reason]]:
     """Look for the very same requests under the models that are most like this one."""
+    if not misses:
+        return
     fields = decode(encode_key(fit_to_store(model.keyed), "model"))
     tasks = {miss.entry.task for miss in misses}
     others = [
         (other, between(other.fields, fields))
-        for other in neighbours.other_models(store, model.id, tasks)
+        for other in neighbours.likely_other_models(store, model.id, model.name, tasks)
     ]
     others.sort(key=lambda pair: (model.name not in pair[0].names, len(pair[1]), -pair[0].newest))
     for other, differences in others[:_MODELS_TRIED]:
         keys = [entry_key(other.id, miss.entry.request, miss.entry.draw) for miss in misses]
-        held = neighbours.keys_held(store, other.id, tasks, set(prefixes := key_prefixes(keys)))
+        prefixes = key_prefixes(keys)
+        stored = neighbours.keys_stored(store, other.id, tasks, set(prefixes))
         is_near = model.name in other.names or len(differences) <= _NEAR_MODEL
         text = (is_near and reason_for(differences)) or "new model"
         left = []
         for miss, key, prefix in zip(misses, keys, prefixes, strict=True):
-            if held.get(prefix, miss.time) < miss.time:
+            if stored.get(prefix, miss.time) < miss.time:
                 yield miss, Reason(text, differences, key, next(reversed(other.names), None))
             else:
                 left.append(miss)
         misses = left
+
+
+def _example(miss: _Miss) -> Any:
+    """Return what the run's record keeps of a miss. It has excerpts in place of long values."""
+    entry, reason = miss.entry, miss.reason
+    differences = []
+    for field, stored, asked in reason.differences:
+        stored, asked = excerpts.of_change(jsonable(stored), jsonable(asked))
+        differences.append({"field": field, "stored": stored, "asked": asked})
+    return {
+        "reason": reason.text,
+        "key": entry.key.hex(),
+        "split": jsonable(as_name(entry.split)),
+        "query": excerpts.of_value(jsonable(entry.query)),
+        "nearest_key": reason.nearest_key and reason.nearest_key.hex(),
+        "nearest_model": reason.nearest_model,
+        "differences": differences,
+        "ignore_options": list(reason.ignore_options),
+    }

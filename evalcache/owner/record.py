@@ -3,9 +3,11 @@
 import time
 from typing import TYPE_CHECKING, Any
 
+from evalcache.canonical import map_text
+from evalcache.hooks import credentials
 from evalcache.hooks.messages import Close
+from evalcache.identity.commands import command_without_secrets
 from evalcache.identity.runtime import version_of
-from evalcache.identity.secrets import command_without_secrets
 
 if TYPE_CHECKING:
     from evalcache.owner.state import RunState
@@ -23,7 +25,8 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
     for checkpoint in (event["checkpoint"] for event in events if "checkpoint" in event):
         if checkpoint not in (known := checkpoints.setdefault(checkpoint["name"], [])):
             known.append(checkpoint)
-    return report | {
+    uncached = [event for event in events if event.get("list") == "uncached" and event["is_shown"]]
+    record = report | {
         "time": time.time(),
         "tag": run.tag,
         "command": command_without_secrets(close.command),
@@ -33,6 +36,7 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
             "reuse_across": list(run.reuse_across),
             "repeat": run.repeat,
             "routes": list(run.routes),
+            "allow": list(run.allow),
         },
         "versions": versions,
         "sources": [*close.sources, *sorted(stores - {run.store, *close.sources})],
@@ -43,6 +47,12 @@ def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[s
         "checkpoints": [each for known in checkpoints.values() for each in known],
         # Only the names. An SDK will not start without its key, even for a replay.
         "key_variables": list(close.key_variables),
+        # The placeholder of each variable whose value stood in a request or a reply.
+        "masked_variables": credentials.masked_variables(),
+        # What a replay would miss or refuse.
+        "unanswered": state.ledger.unanswered,
+        "uncached_model_calls": [event["host"] + event["path"] for event in uncached],
         # By the key that was asked for, the draw under which an answer that lost a race is stored.
         "moved_draws": dict(event["moved"] for event in events if "moved" in event),
     }
+    return dict(map_text(record, credentials.mask))

@@ -1,10 +1,12 @@
 """The report of a run, and its summary for the terminal."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from evalcache.hooks.run import Run
+from evalcache.ignoring import IgnoreRules
 from evalcache.keys import names_task
 from evalcache.owner.costs import in_words
 from evalcache.terminal import plural
@@ -52,6 +54,7 @@ def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     ]
     return report | {
         "run": run,
+        "retried": sum(event.get("retried", 0) for event in events),
         "reused_samples": sum(event.get("reused_samples", 0) for event in events),
         "borrowed": list(borrowed.values()),
         "alias_calls": [event["alias_call"] for event in events if "alias_call" in event],
@@ -122,6 +125,10 @@ def summary(report: dict[str, Any], run: Run, calls: Iterable[str]) -> Iterator[
             yield f"  {plural(rest, 'miss')} for other reasons"
         if run.writes and any(each["differences"] for each in report["explanations"]):
             yield f"  to see the changes: evalcache explain {report['run']}"
+        if report["retried"]:
+            yield f"  {plural(report['retried'], 'attempt')} went wrong, and then got a retry"
+        if rules := IgnoreRules(run.ignore_text, run.ignore_field):
+            yield f"  left out of the keys: {shlex.join(rules.options)}"
         if (samples := report["reused_samples"]) and not run.replay:
             yield (
                 f"  {plural(samples, 'sampled answer')} came from earlier runs; "
@@ -164,7 +171,9 @@ def summary(report: dict[str, Any], run: Run, calls: Iterable[str]) -> Iterator[
         yield "dry run: evalcache saw no model call go out, and stored nothing"
     if report["lower_bound"]:
         yield "  the counts are a lower bound: later requests may depend on the missing answers"
-    if report["failed"]:
+    if report["failed"] and run.replay:
+        yield f"WARNING: {plural(report['failed'], 'call')} failed again, as in the recorded run."
+    elif report["failed"]:
         yield (
             f"WARNING: {plural(report['failed'], 'call')} failed, and the scores may count an "
             "empty answer for each. None was stored: run the same command to retry them."

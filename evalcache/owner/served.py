@@ -66,6 +66,11 @@ def accepts(state: "RunState", model: ModelIdentity, snapshot: str) -> bool:
     return state.watch(model.served.server).accepts(snapshot)
 
 
+def knows_snapshot(state: "RunState", model: ModelIdentity) -> bool:
+    """Whether it is known which model the replies name, so that an answer can be filed."""
+    return state.run.off or not model.served or state.watch(model.served.server).knows_snapshot
+
+
 def after_reply(state: "RunState", model: ModelIdentity) -> ModelIdentity:
     """Return the identity to store answers under. The first reply to a new name completes it."""
     served: Served | None = model.served

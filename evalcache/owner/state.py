@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from evalcache.errors import EvalcacheError
-from evalcache.hooks.messages import Event, PackClaim
+from evalcache.hooks.messages import Commit, Event, PackClaim
 from evalcache.hooks.run import Run
 from evalcache.hooks.stderr import say
 from evalcache.identity.checkpoints import digests_of
@@ -16,6 +16,7 @@ from evalcache.identity.files import FileDigests
 from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
 from evalcache.owner.draws import Draws
+from evalcache.owner.failures import FailureCounter, RecordedFailures
 from evalcache.owner.ledger import Ledger
 from evalcache.owner.spending import Spending
 from evalcache.owner.watch import ServerWatch
@@ -46,6 +47,7 @@ class Shared:
     )
     # Sessions that replay may use the samples that the run has used, but not each other's.
     draws_of_replays: Draws = dataclasses.field(default_factory=Draws)
+    failures: FailureCounter = dataclasses.field(default_factory=FailureCounter)
     # The errors that have been printed.
     told: set[str] = dataclasses.field(default_factory=set)
     # The run and the sessions that are open.
@@ -85,6 +87,9 @@ class RunState:
         self.rows_by_name_alone: dict[tuple[str, ...], bool] = {}
         self.endpoints: dict[tuple[Any, ...], Endpoint] = {}
         self.twin_without_cache: Run | None = None
+        # Answers whose replies named no model. They wait until another reply has named it.
+        self.unnamed_answers: list[Commit] = []
+        self._recorded_failures: RecordedFailures | None = None
         self._stores: dict[str, list[Files]] = {}
         self._caches: dict[str, Cache] = {}
         self._watches: dict[Server, ServerWatch] = {}
@@ -112,6 +117,17 @@ class RunState:
             self._caches.setdefault(location, Cache(self, location))
             self.note({"store": location})
         return self._caches[location]
+
+    def recorded_failures(self) -> RecordedFailures:
+        """Return the failures to replay. The sessions inside one replay share them."""
+        packs = self.run.replayed_packs
+        outermost = [s for s in self.chain if s.run.replay and s.run.replayed_packs == packs][-1]
+        with self._lock:
+            if not outermost._recorded_failures:
+                stores = self.stores()
+                of_packs = [files for files in stores if files.location in packs]
+                outermost._recorded_failures = RecordedFailures(of_packs, stores)
+            return outermost._recorded_failures
 
     def watch(self, server: Server) -> ServerWatch:
         if server not in self._watches:
@@ -148,7 +164,7 @@ class RunState:
         return self._is_new(error, self.shared.told)
 
     def note(self, event: Event) -> None:
-        for ledger in self._ledgers():
+        for ledger in self.ledgers():
             ledger.note(event)
 
     def count(
@@ -158,18 +174,19 @@ class RunState:
         counts: Mapping[str, int],
         saved: Mapping[str, float] = {},
     ) -> None:
-        for ledger in self._ledgers():
+        for ledger in self.ledgers():
             ledger.count(model, task, counts, saved)
 
     def count_call(self, kind: str, host: str, path: str, *, is_shown: bool) -> None:
-        for ledger in self._ledgers():
+        for ledger in self.ledgers():
             ledger.count_call(kind, host, path, is_shown=is_shown)
 
     def use(self, folder: str, uses: Collection[bytes], instead_of: Collection[bytes] = ()) -> None:
-        for ledger in self._ledgers():
+        for ledger in self.ledgers():
             ledger.use(folder, uses, instead_of)
 
-    def _ledgers(self) -> list[Ledger]:
+    def ledgers(self) -> list[Ledger]:
+        """Return the ledgers of this run and of those around it."""
         return [state.ledger for state in self.chain if state.is_reported]
 
     def _is_new(self, text: str, seen: set[str]) -> bool:

@@ -164,6 +164,10 @@ class ServerWatch:
             return failure.is_down or failure.status in (401, 403) or self._is_same_process
 
     @property
+    def knows_snapshot(self) -> bool:
+        return self._snapshot() is not None
+
+    @property
     def is_known_by_live_process_alone(self) -> bool:
         """Whether the process is all the evidence that there is, and it still lives."""
         return self._is_same_process and not (self._seen and self._seen.has_disclosed)

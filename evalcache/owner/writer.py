@@ -18,10 +18,10 @@ from evalcache.identity.served import ServerFingerprint
 from evalcache.identity.servers import Server
 from evalcache.keys import Entry, ModelIdentity, entry_key
 from evalcache.owner.served import is_still_served
-from evalcache.store import layout
+from evalcache.store import last_use, layout
 from evalcache.store.files import LocalFiles
 from evalcache.store.partition import Partitions
-from evalcache.store.rows import Row, about_of, checksum, make_rows, time_in
+from evalcache.store.rows import PREFIX_SIZE, Row, about_of, checksum, make_rows, time_in
 from evalcache.terminal import plural
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ COMMIT_SECONDS = 1.5
 # An answer that loses a race is stored under a random draw from here up, which no counter reaches.
 # Two jobs with one seed give the same samples, so a later run must not take both as its own.
 FIRST_SPARE_DRAW = 10**12
+_MOST_WAITING_BYTES = 8 << 20
+_NOTE_SECONDS = 10
 _FAILURES = (OSError, StoreError, MemoryError)
 
 
@@ -65,6 +67,9 @@ class Writer:
         self._rescued: dict[bytes, bytes] = {}
         self._failed: dict[str, list[bytes]] = {}
         self._abouts: dict[str, bytes] = {}
+        self._waiting_bytes = 0
+        self._hits: last_use.LastUse = {}
+        self._next_note_at = 0.0
         self._timer: threading.Timer | None = None
         self._failure: Exception | None = None
         self._fails_slowly = False
@@ -91,6 +96,28 @@ class Writer:
             self._waiting.append(batch)
             is_full = 0 < (self._state.run.checkpoint_every or 0) <= len(self._payloads)
             self._flush_within(0 if is_full and not self._failure else COMMIT_SECONDS)
+            self._waiting_bytes += sum(len(e.request) + len(data) for e, data in batch.answers)
+        # The caller waits for this write, or large requests would pile up faster than they go.
+        if self._waiting_bytes > _MOST_WAITING_BYTES and not self._failure:
+            self.flush()
+
+    def note_hits(self, keys: Iterable[bytes]) -> None:
+        """Note the use of rows where no record of a run will, so that `rm` takes them last."""
+        with self._queueing:
+            self._hits |= dict.fromkeys((key[:PREFIX_SIZE] for key in keys), time.time())
+
+    def _write_hits(self) -> None:
+        """Write a note at once, and then only now and then, as a loop flushes after each call."""
+        with self._queueing:
+            if (
+                wait := self._next_note_at - time.monotonic()
+            ) > 0 and threading.main_thread().is_alive():
+                self._flush_within(wait)
+                return
+            hits, self._hits = self._hits, {}
+            self._next_note_at = time.monotonic() + _NOTE_SECONDS
+        with contextlib.suppress(*_FAILURES):  # The store may be read-only.
+            last_use.write_note(self._store.files, secrets.token_hex(8), hits)
 
     def note_failures(self, folder: str, keys: Iterable[bytes]) -> None:
         with self._queueing:
@@ -100,7 +127,7 @@ class Writer:
     def flush(self, *, is_last: bool = False) -> None:
         with self._flushing:
             with self._queueing:
-                batches, self._waiting = self._waiting, []
+                batches, self._waiting, self._waiting_bytes = self._waiting, [], 0
                 failed, self._failed = self._failed, {}
                 if self._timer:
                     self._timer.cancel()
@@ -109,6 +136,8 @@ class Writer:
                 with self._store.lock:
                     self._store[folder].note_failures(keys)
             left = self._try(self._genuine(batches))
+            if self._hits:
+                self._write_hits()
             if is_last:
                 left = self._try_for_the_last_time(left)
             with self._queueing:
@@ -216,7 +245,7 @@ class Writer:
 
     def _moved(self, batch: Batch, entry: Entry, row: Row) -> Row:
         draw = FIRST_SPARE_DRAW + secrets.randbelow(9 * FIRST_SPARE_DRAW)
-        key = entry_key(batch.model.id, row.request, draw)
+        key = entry_key(batch.model.id, entry.request, draw)
         spare = row._replace(key=key, checksum=checksum(key, row.payload), draw=draw)
         self._state.draws.moved[entry.key] = draw
         self._state.note({"moved": [entry.key.hex(), draw]})

@@ -1,15 +1,18 @@
 """Reads all that can be trusted of a segment, a group of rows at a time."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from evalcache.canonical import decode
+from evalcache.identity.readable import HAS_DIGESTS
 from evalcache.keys import entry_key
 from evalcache.store.files import Files
-from evalcache.store.layout import partition_folder, retried
+from evalcache.store.histories import Restorer, is_shortened
+from evalcache.store.layout import partition_folder, retried, segment_names
 from evalcache.store.rows import NO_CONTEXT, Row, is_intact, key_prefixes
 from evalcache.store.segment import Footer, Segment
 
@@ -81,15 +84,33 @@ class Inspection:
                 yield row
 
 
+def inspections(files: Files, folder: str) -> Iterator[Inspection]:
+    """Return one for each segment that a partition has now."""
+    versions = files.versions(folder)
+    return (Inspection(files, f"{folder}/{n}", versions[n]) for n in segment_names(versions))
+
+
+def restorer_of(files: Files, folder: str) -> Restorer:
+    """Return what gives a partition's rows their earlier messages. It reads only if it must."""
+    return Restorer(lambda: itertools.chain.from_iterable(inspections(files, folder)))
+
+
 def _explains(row: Row, model_id: Any) -> bool:
     try:
         return (
             _are_readable(row.split, row.origin)
             and len(row.clues) == len(NO_CONTEXT[-1])
-            and (model_id is None or entry_key(model_id, row.request, row.draw) == row.key)
+            and (model_id is None or _may_be_its_request(row, model_id))
         )
-    except (msgspec.DecodeError, ValueError, TypeError, OverflowError):
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return False
+
+
+def _may_be_its_request(row: Row, model_id: str) -> bool:
+    """A request that shows less than was keyed has only the checksum of its page to go by."""
+    if entry_key(model_id, row.request, row.draw) == row.key:
+        return True
+    return is_shortened(row.request) or decode(row.request).get(HAS_DIGESTS) is True
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,6 +22,7 @@ RESPONSES = f"{ROOT}/responses"
 DIGESTS = f"{ROOT}/digests"
 RUNS = f"{ROOT}/runs"
 USAGE = f"{ROOT}/usage"
+LAST_USE = f"{ROOT}/last-use"
 SERVERS = f"{ROOT}/servers"
 SET_ASIDE = f"{ROOT}/set-aside"
 _HASHED = re.compile("[0-9a-f]{16,32}")

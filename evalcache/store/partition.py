@@ -13,6 +13,7 @@ from evalcache.errors import AmbiguousEntryError, StoreError
 from evalcache.keys import describe_request
 from evalcache.store import layout, notes
 from evalcache.store.files import Files, Versions
+from evalcache.store.histories import Shortener
 from evalcache.store.inspection import Inspection, read_footer
 from evalcache.store.lru_cache import LruCache
 from evalcache.store.rows import Row, distinct, is_intact, key_prefixes, time_in
@@ -71,6 +72,7 @@ class Partition:
         self._forbidden: set[str] = set()
         # The rows of the small segments that we wrote, to merge them without reading.
         self._own: dict[str, list[Row]] = {}
+        self._shortener = Shortener()
         self._failed: set[int] | None = None
         self._writes_until_merge: float = 0
         self._rows, self._seconds = 0, 0.0
@@ -123,8 +125,10 @@ class Partition:
     def write(self, rows: Iterable[Row], about: bytes) -> dict[bytes, bytes]:
         """Store rows. The first writer of a key wins: returns the payloads that were there."""
         earlier: dict[bytes, bytes] = {}
-        for part in segmentfuls(rows):
+        shortener = self._shortener.copy()
+        for part in segmentfuls(map(shortener.shortened, rows)):
             earlier |= self._publish(part, about, all_of_them=False)
+        self._shortener = shortener
         self._writes_until_merge -= 1
         try:
             self._merge(about)
@@ -183,6 +187,7 @@ class Partition:
         if versions != self.versions or self._forbidden:
             for name in [n for n in self.footers if versions.get(n) != self.versions.get(n)]:
                 self._forget(name)
+                self._shortener = Shortener()  # `rm` may have taken messages away.
             self._forbidden = set()
 
             def read(name: str) -> Footer | None:

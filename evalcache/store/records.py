@@ -11,7 +11,7 @@ from evalcache.keys import sample_id
 from evalcache.store import layout
 from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files
-from evalcache.store.inspection import Inspection
+from evalcache.store.inspection import Inspection, restorer_of
 from evalcache.store.partition import ambiguous
 from evalcache.store.rows import Row
 
@@ -60,6 +60,7 @@ def _rows(
 ) -> Iterator[tuple[Row, str]]:
     seen: dict[bytes, int] = {}
     visited: list[str] = []
+    restorer = restorer_of(files, partition.folder)
     # Upkeep may replace segments meanwhile, so list again until nothing is new.
     while names := set(layout.segment_names(listed := files.versions(partition.folder))) - {
         *visited
@@ -80,7 +81,7 @@ def _rows(
                 first = seen.get(row.key[:16])
                 if first is None:
                     seen[row.key[:16]] = mark
-                    yield row, path
+                    yield restorer.restored(row), path
                 elif first >> 24 != mark >> 24:
                     earlier = f"{partition.folder}/{visited[first & 0xFFFFFF]}"
                     raise ambiguous(files, row.request, earlier, path)

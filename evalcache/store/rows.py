@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from evalcache.canonical import decode, encode_key, hasher
-from evalcache.identity.secrets import fit_to_store
+from evalcache.canonical import decode, encode_key, hasher, map_text
+from evalcache.hooks import credentials
+from evalcache.identity.readable import fit_to_store, readable_request
 from evalcache.keys import Entry, ModelIdentity
 
 PREFIX_SIZE = 8
@@ -70,13 +71,13 @@ def make_rows(
         "verified": model.verified,
         "execution": dict(model.execution),
     }
-    origin = encode_key(facts | history, "origin")
+    origin = encode_key(map_text(facts, credentials.mask) | history, "origin")
     splits: dict[str, bytes] = {}
     rows = []
     for e, payload in answers:
         split = splits.get(e.split) or splits.setdefault(e.split, encode_key(e.split, "split"))
         answer = e.key, checksum(e.key, payload), payload
-        rows.append(Row(*answer, e.request, e.draw, split, origin, e.clues))
+        rows.append(Row(*answer, readable_request(e.request), e.draw, split, origin, e.clues))
     return rows
 
 

@@ -1,12 +1,13 @@
 """The records of runs: for each, a report and the keys and checksums of the responses it used."""
 
 import json
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
 
 from evalcache.errors import StoreError
-from evalcache.store import layout, usage
+from evalcache.store import failures, layout
 from evalcache.store.files import Files
 
 RUNS_KEPT = 100
@@ -65,7 +66,15 @@ class _Report(_Counts):
     errors: list[str]
 
 
-def save(files: Files, record: Record, used: Used | None = None) -> None:
+def save(
+    files: Files,
+    record: Record,
+    used: Used | None = None,
+    failed: Sequence[failures.FailedCall] = (),
+) -> None:
+    """Write a run's files. The record goes last, so that no reader finds it without the others."""
+    if failed:
+        files.put(failures.path_of(record["run"]), failures.encode(failed))
     if used is not None:
         files.put(f"{layout.RUNS}/{record['run']}.used", encode_used(used))
     files.put(f"{layout.RUNS}/{record['run']}.json", json.dumps(record).encode())
@@ -115,6 +124,13 @@ def used_by(files: Files, record: Record) -> Used:
         ) from error
 
 
+def used_if_known(files: Files, record: Record) -> Used:
+    try:
+        return used_by(files, record)
+    except StoreError:
+        return {}
+
+
 def tagged_keys(files: Files) -> tuple[dict[str, set[bytes]], list[str]]:
     """By partition, the keys that tagged runs used, and their tags."""
     keys: dict[str, set[bytes]] = {}
@@ -134,14 +150,12 @@ def untag(files: Files, tag: str) -> int:
     return len(tagged)
 
 
-def forget(files: Files, keep: int) -> None:
-    """Remove all records but the latest and the tagged. What they spent and saved is kept."""
-    records = newest_first(files)
-    old = [record for record in records if not record.get("tag")][keep:]
-    usage.archive(files, old)
-    files.delete(
-        *(f"{layout.RUNS}/{each['run']}.{end}" for each in old for end in ("json", "used"))
-    )
+def delete(files: Files, ids: Collection[str]) -> None:
+    """Remove all the files of these runs."""
+    names = [name for name in files.versions(layout.RUNS) if name.partition(".")[0] in ids]
+    # A record goes last, or a kill could leave its other files for good.
+    names.sort(key=lambda name: name.endswith(".json"))
+    files.delete(*(f"{layout.RUNS}/{name}" for name in names))
 
 
 def encode_used(used: Used) -> bytes:

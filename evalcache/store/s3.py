@@ -41,6 +41,7 @@ _READERS, _READER = 32, "evalcache-s3"
 # writer deletes one this young, and a writer that took longer than this looks again.
 SETTLE_SECONDS = 2
 _PASSING = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "OperationAborted", "429"}
 
 
 class S3Files:
@@ -113,7 +114,10 @@ class S3Files:
             if data is None:
                 return None
             name = f"{self._prefix_of(folder)}{number:016x}{SEGMENT_SUFFIX}"
-            if version := self._put(f"{folder}/{name}", data, IfNoneMatch="*"):
+            path = f"{folder}/{name}"
+            if version := self._put(path, data, IfNoneMatch="*") or self._version_if_ours(
+                path, data
+            ):
                 self._last[folder] = max(self._last[folder], number)
                 if time.monotonic() - start > SETTLE_SECONDS:
                     others = {k: v for k, v in self.versions(folder).items() if k != name}
@@ -198,6 +202,15 @@ class S3Files:
         self._keep(name, reply["ETag"], data[-_TAIL_SIZE:], len(data))
         return str(reply["ETag"])
 
+    def _version_if_ours(self, name: str, data: bytes) -> str:
+        """boto3 repeats a write whose reply was lost, and the repeat then finds the name taken."""
+        with contextlib.suppress(FileNotFoundError):
+            folder, _, base = name.rpartition("/")
+            found = self.listing(folder).get(base)
+            if found and found.size == len(data) and self.fetch(name, found.version, 0)[0] == data:
+                return found.version
+        return ""
+
     def _prefix_of(self, folder: str) -> str:
         """The location counts, so that the names of two stores do not clash when copied."""
         return digest("segment", [self.location, folder])[:16]
@@ -225,7 +238,7 @@ class S3Files:
             if code == "NoSuchKey":
                 raise FileNotFoundError(errno.ENOENT, code) from error
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if isinstance(error, _PASSING) or status >= 500:
+            if isinstance(error, _PASSING) or code in _PASSING_CODES or status >= 500:
                 raise OSError(errno.EIO, code) from error
             raise StoreError(
                 f"Cannot use the store {self.location}: {code}. Check the bucket, "

@@ -2,10 +2,11 @@
 
 import array
 import base64
+import contextlib
 import itertools
 import mmap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -27,6 +28,7 @@ UNPARSED = (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MemoryE
 _FOOTER = (b"evalcache.index", b"evalcache.clues", b"evalcache.about", b"evalcache.summary")
 _SEAL_SIZE = 16
 _ZSTD_LEVEL = 1
+_PAGE_BYTES = 1 << 20
 _new_footer_hash = hasher("footer").copy
 
 
@@ -63,6 +65,12 @@ class Footer(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return None not in self[:4]
+
+    @property
+    def key_starts(self) -> list[bytes]:
+        """The same as `prefixes`, as bytes."""
+        data = bytes(self.prefixes or b"")
+        return [data[at : at + PREFIX_SIZE] for at in range(0, len(data), PREFIX_SIZE)]
 
     def may_hold(self, key_start: bytes) -> bool:
         return self.prefixes is None or key_start in bytes(self.prefixes)
@@ -108,11 +116,17 @@ def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
         write_statistics=False,
         write_page_checksum=True,
         store_schema=False,
+        # A page ends only between two batches, and a reader must unpack a whole page.
+        write_batch_size=_rows_in_a_page(len(rows), table.nbytes),
     ) as writer:
         writer.write_table(table, row_group_size=ROW_GROUP_SIZE)
         writer.add_key_value_metadata(dict(zip(_FOOTER, map(_sealed, parts), strict=True)))
     groups = -(-len(rows) // ROW_GROUP_SIZE)
     return sink.getvalue().to_pybytes(), _footer(parts, len(rows), groups, table.nbytes)
+
+
+def _rows_in_a_page(rows: int, size: int) -> int:
+    return max(1, min(ROW_GROUP_SIZE, rows * _PAGE_BYTES // max(1, size)))
 
 
 def _as_array(values: Sequence[Any]) -> Any:
@@ -150,7 +164,11 @@ class Segment:
 
     def __init__(self, file: Any, *, check_pages: bool = False) -> None:
         # Page checks are off by default: they would condemn a whole page for one bad row.
-        options = {"pre_buffer": False, "page_checksum_verification": check_pages}
+        options = {
+            "pre_buffer": False,
+            "page_checksum_verification": check_pages,
+            "buffer_size": _PAGE_BYTES,
+        }
         self._parquet: Any = _unless_damaged(lambda: pq.ParquetFile(file, **options), 0)
 
     @property
@@ -167,6 +185,23 @@ class Segment:
         if not self._parquet or group >= self._parquet.num_row_groups:
             return []
         return _unless_damaged(rows, self._parquet.metadata.row_group(group).total_byte_size) or []
+
+    def read_some(
+        self, group: int, places: Collection[int], columns: Sequence[str]
+    ) -> Iterator[tuple[Any, ...]]:
+        """Yield the rows at these places of a group, with only a page of it in memory at a time."""
+        if not self._parquet:
+            return
+        with contextlib.suppress(*UNPARSED):
+            metadata = self._parquet.metadata.row_group(group)
+            size = _rows_in_a_page(metadata.num_rows, metadata.total_byte_size)
+            batches = self._parquet.iter_batches(size, [group], list(columns), use_threads=False)
+            rows = (
+                zip(*(batch[name].to_pylist() for name in columns), strict=True)
+                for batch in batches
+            )
+            up_to_last = itertools.islice(itertools.chain.from_iterable(rows), max(places) + 1)
+            yield from (row for at, row in enumerate(up_to_last) if at in places)
 
     def _read_footer(self) -> Footer | None:
         metadata = self._parquet.metadata

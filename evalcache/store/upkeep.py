@@ -1,4 +1,4 @@
-"""Removing rows, merging segments, and bringing in another store's rows.
+"""Merges small segments, forgets old runs, and brings in another store's rows.
 
 A segment is deleted only after its successor is published. A reader or a kill in between finds
 some rows twice, and equal rows do no harm.
@@ -7,14 +7,13 @@ some rows twice, and equal rows do no harm.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 
-from evalcache.canonical import decode
-from evalcache.errors import StoreError
-from evalcache.store import layout, notes, runs
+from evalcache.store import last_use, layout, notes, runs, usage
 from evalcache.store.catalog import PartitionInfo
 from evalcache.store.files import Files, Versions
-from evalcache.store.inspection import Inspection
+from evalcache.store.inspection import Inspection, inspections
 from evalcache.store.partition import Partitions, ambiguous
 from evalcache.store.rows import Row, distinct
 from evalcache.store.segment import build_segment, segmentfuls
@@ -37,11 +36,6 @@ class Merger:
     damaged: int = 0
 
 
-def inspections(files: Files, folder: str) -> Iterator[Inspection]:
-    versions = files.versions(folder)
-    return (Inspection(files, f"{folder}/{n}", versions[n]) for n in layout.segment_names(versions))
-
-
 def publish_rows(files: Files, folder: str, rows: Iterable[Row], about: bytes) -> None:
     for part in segmentfuls(rows):
         files.publish(
@@ -49,72 +43,54 @@ def publish_rows(files: Files, folder: str, rows: Iterable[Row], about: bytes) -
         )
 
 
-def remove(
-    files: Files,
-    partition: PartitionInfo,
-    *,
-    keys: Collection[bytes] | None,
-    before: float | None,
-    dry_run: bool,
-    spared: Collection[bytes] = (),
-) -> tuple[int, int]:
-    """Remove a partition's rows that have one of `keys` and are older than `before`, if given.
-
-    Returns how many went, and how many were `spared`.
-    """
-    folder, removed, kept = partition.folder, 0, set()
-    if keys is None and before is None and not spared:
-        if not dry_run:
-            with files.exclusive(folder):
-                names = files.versions(folder)
-                doomed = layout.segment_names(names) + notes.failure_notes(names)
-                files.delete(*(f"{folder}/{name}" for name in doomed))
-        return sum(summary.rows for summary in partition.segments.values()), 0
-    written_at: Callable[[bytes], float] = functools.lru_cache(
-        lambda origin: decode(origin)["time"] if origin else float("inf")
-    )
-
-    def is_chosen(row: Row) -> bool:
-        is_old = before is None or written_at(row.origin) < before
-        matches = is_old and (keys is None or row.key in keys)
-        if matches and row.key in spared:
-            kept.add(row.key)
-        return matches and row.key not in spared
-
-    if dry_run:
-        return sum(sum(map(is_chosen, found)) for found in inspections(files, folder)), len(kept)
-    with files.exclusive(folder):
-        for found in inspections(files, folder):
-            if chosen := sum(map(is_chosen, found)):
-                if found.is_damaged:
-                    raise StoreError(
-                        f"{files.location}/{found.path} is damaged, and was left as it is. "
-                        f"Before you remove its rows, run: {layout.command(files, 'verify --fix')}"
-                    )
-                publish_rows(files, folder, (r for r in found if not is_chosen(r)), found.about)
-                _retire(files, [found])
-                removed += chosen
-    return removed, len(kept)
-
-
 def compact(files: Files, partitions: Iterable[PartitionInfo]) -> Compaction:
+    """Merge small segments and those that repeat a row, and forget all but the latest runs."""
     result = Compaction()
     for folder in (partition.folder for partition in partitions):
         with files.exclusive(folder):
             found = list(inspections(files, folder))
-            small = [each for each in found if each.footer and each.footer.fullness <= 0.5]
-            small.sort(key=lambda each: getattr(each.footer and each.footer.summary, "oldest", 0))
             # Damaged ones are left for `verify --fix`.
-            whole = [each for each in small if not (each.checked().is_damaged or each.gone)]
+            checked = (each.checked() for each in _worth_merging(found))
+            whole = [each for each in checked if not (each.is_damaged or each.gone)]
             if len(whole) > 1:
                 publish_rows(files, folder, distinct(itertools.chain(*whole)), whole[0].about)
-                _retire(files, whole)
+                retire(files, whole)
         result.segments_before += len(found)
         result.damaged += sum(each.is_damaged for each in found)
         result.temporary_files += _clear_temporary_files(files, folder)
         result.segments_after += len(layout.segment_names(files.versions(folder)))
-    runs.forget(files, keep=runs.RUNS_KEPT)
+    forget_runs(files, keep=runs.RUNS_KEPT)
     return result
+
+
+def _worth_merging(segments: list[Inspection]) -> list[Inspection]:
+    """Return the small ones, and those that share a key as a kill has left them. Oldest first."""
+    footers = {each: each.footer for each in segments if each.footer}
+    counts = Counter(prefix for footer in footers.values() for prefix in set(footer.prefixes or ()))
+    repeated = {prefix for prefix, count in counts.items() if count > 1}
+    chosen = [
+        each
+        for each, footer in footers.items()
+        if footer.fullness <= 0.5 or not repeated.isdisjoint(footer.prefixes or ())
+    ]
+    return sorted(chosen, key=lambda each: getattr(footers[each].summary, "oldest", 0))
+
+
+def forget_runs(files: Files, keep: int) -> None:
+    """Remove all records but the latest and the tagged. Their costs and last uses are kept."""
+    old = [record for record in runs.newest_first(files) if not record.get("tag")][keep:]
+    usage.archive(files, old)
+    if old or len(files.versions(layout.LAST_USE)) > 1:
+        last_use.archive(files, old, stored_prefixes(files))
+    runs.delete(files, {record["run"] for record in old})
+
+
+def stored_prefixes(files: Files) -> set[bytes]:
+    """Return the first bytes of every key in a store."""
+    segments = (
+        each for folder in layout.partition_folders(files) for each in inspections(files, folder)
+    )
+    return {start for each in segments if each.footer for start in each.footer.key_starts}
 
 
 def merge(
@@ -143,7 +119,7 @@ def merge(
     return result
 
 
-def _retire(files: Files, segments: Iterable[Inspection]) -> None:
+def retire(files: Files, segments: Iterable[Inspection]) -> None:
     """Delete those that have just been read whole."""
     files.delete(*(found.path for found in segments if not (found.is_damaged or found.gone)))
 

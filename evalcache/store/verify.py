@@ -8,8 +8,8 @@ from typing import Literal
 from evalcache.keys import describe_request
 from evalcache.store import layout
 from evalcache.store.files import Files
-from evalcache.store.inspection import Inspection
-from evalcache.store.upkeep import inspections, publish_rows
+from evalcache.store.inspection import Inspection, inspections
+from evalcache.store.upkeep import publish_rows
 
 
 @dataclasses.dataclass(frozen=True)

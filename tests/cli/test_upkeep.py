@@ -7,7 +7,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Store
-from evalcache.store import catalog, layout, upkeep
+from evalcache.store import catalog, layout, removal, upkeep
 from tests.support.commands import tree
 from tests.support.processes import check_race, start
 from tests.support.stores import (
@@ -89,7 +89,7 @@ def tidy_until_killed(pipe, store, doomed):
     for _ in range(2000):
         partitions = catalog.survey(files)
         for key in doomed[-2:]:
-            upkeep.remove(files, partitions[0], keys={key}, before=None, dry_run=False)
+            removal.remove(files, partitions[0], removal.Filter({key}), (), dry_run=False)
         del doomed[-2:]
         upkeep.compact(files, partitions)
 

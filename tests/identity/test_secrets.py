@@ -9,7 +9,7 @@ import pytest
 import evalcache
 from evalcache import Model, Request, Store
 from evalcache.hooks.messages import Put
-from evalcache.identity.secrets import command_without_secrets
+from evalcache.identity.commands import command_without_secrets
 from evalcache.keys import make_entry
 from evalcache.store.segment import Segment
 from tests.support.commands import tree

@@ -13,7 +13,7 @@ from evalcache.identity.served import Served, ServerFingerprint
 from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
 from evalcache.owner import prices
-from evalcache.store import runs
+from evalcache.store import runs, upkeep
 from evalcache.store.files import LocalFiles
 from tests.support.commands import evalcache as evalcache_command
 from tests.support.reports import edit_record, text, write_page
@@ -126,7 +126,7 @@ def test_a_compact_that_is_cut_short_counts_no_run_twice(monkeypatch):
     before = as_json("usage")
     monkeypatch.setattr(LocalFiles, "delete", lambda self, *names: None)
     for _ in range(2):
-        runs.forget(LocalFiles("store"), keep=0)
+        upkeep.forget_runs(LocalFiles("store"), keep=0)
     assert len(list(Path("store/format-1/usage").iterdir())) == 2
     assert as_json("usage") == before
 

@@ -85,7 +85,7 @@ class Plan:
         self.misses = [index for index, payload in enumerate(self._payloads) if payload is None]
         self._was_asked_before = any(self.entries[i].draw != n for i, n in found.draws.items())
         # The requests whose draws this plan has taken from the counter, and not given back.
-        self._held_draws = set(found.draws) if ranks.is_leader else set()
+        self._held_draws = set(found.draws).difference(found.failures) if ranks.is_leader else set()
         self._asked_as = dict(self._stored_as)
         for index, draw in found.draws.items():
             model = self._asked_as[index in linked]
@@ -173,7 +173,8 @@ class Plan:
 
     def _look_up(self, purpose: Literal["answer", "peek"], has_named_draws: bool) -> messages.Found:
         run, rules = self.run, self._rules
-        everything = messages.Found({}, [None] * len(self.entries), [])
+        failures: list[int] = []
+        everything = messages.Found({}, [None] * len(self.entries), [], failures)
         run.note_versions()
         for is_linked, indices in self._by_links(range(len(self.entries))):
             places = enumerate(indices if run.recheck else [])
@@ -188,6 +189,7 @@ class Plan:
             )
             found = run.ask(asked)
             everything.draws.update({indices[at]: draw for at, draw in found.draws.items()})
+            failures.extend(indices[at] for at in found.failures)
             everything.rechecks.extend(indices[at] for at in found.rechecks)
             for index, payload in zip(indices, found.payloads, strict=True):
                 everything.payloads[index] = payload
@@ -234,15 +236,17 @@ class Plan:
     def _fail(self, is_linked: bool, failures: dict[int, Any]) -> None:
         """Count failed calls. One that is the answer of another model is stored under that one."""
         model, lost = self._asked_as[is_linked], []
+        payloads = []
         for index, failure in failures.items():
             if not (other := self._rules.of_other_model(failure)):
                 lost.append(self.entries[index])
+                payloads.append(encoded(self.run, model, failure)[0])
                 self._held_draws.discard(index)
             elif payload := encoded(self.run, model, other[1])[0]:
                 answers = [(self.entries[index], payload)]
                 self.run.ask(messages.Commit(model, answers, 0, False, other[0], self._store))
         if lost:
-            self.run.ask(messages.Fail(model, lost, self._store))
+            self.run.ask(messages.Fail(model, lost, self._store, payloads))
 
     def _refuse_copies(self, indices: Sequence[int], payloads: dict[int, bytes]) -> None:
         """Many repeats of one request take several calls, and a model may seed each alike."""

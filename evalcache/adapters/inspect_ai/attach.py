@@ -28,6 +28,8 @@ _INSPECT = Harness(
         "inspect_ai.model._providers.vllm:VLLMAPI._start_server": "",
         "inspect_ai.model._tool_search_policy:tool_search_tools_policy_cache_key": ">=0.3.295",
         "inspect_ai.util._concurrency:_request_was_cache_hit": "",
+        "inspect_ai.util._limit:time_limit_tree": "",
+        "inspect_ai.util._limit:working_limit_tree": "",
         "inspect_ai.util._display:init_display_type": "",
     },
 )

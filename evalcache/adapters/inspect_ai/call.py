@@ -14,20 +14,24 @@ from typing import Any, NamedTuple
 from evalcache.adapters.client.randomness import reseed
 from evalcache.adapters.client.served import as_served
 from evalcache.adapters.client.single import Single
+from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Known
+from evalcache.adapters.inspect_ai.time_limits import Clock
 from evalcache.adapters.models import let_pass_through, runs_own_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
-from evalcache.errors import EvalcacheError
+from evalcache.errors import EvalcacheError, ReplayMissError
 from evalcache.hooks.computing import computing
 from evalcache.hooks.exits import explained
-from evalcache.hooks.messages import HasResponses
+from evalcache.hooks.messages import Failure, HasResponses, LookUp
+from evalcache.hooks.raised import Raised
 from evalcache.hooks.run import Run
 from evalcache.hooks.sessions import current
 from evalcache.identity import served
 from evalcache.identity.values import changes
+from evalcache.ignoring import IgnoreRules
 from evalcache.keys import ModelIdentity, as_sample, make_entry
 
 _calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
@@ -37,6 +41,10 @@ _branch: ContextVar[str] = ContextVar("evalcache_branch", default="")
 # Stored in place of an output that a provider got from other models. They are cached themselves,
 # each under its own key and with its own token usage.
 _DELEGATED = {"delegated": True}
+# Stored beside an output: how long its call took with all its retries, as a time limit counts it.
+_WHOLE_SECONDS = "whole_seconds"
+# How far two runs of one sample may drift apart, and how long a replay waits to be cancelled.
+_JITTER_SECONDS, _CANCELLED_WITHIN_SECONDS = 0.5, 60
 _intercepting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -55,14 +63,29 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     try:
         output, event = await real()
     except anyio.get_cancelled_exc_class():
-        call.end(failed=False)
+        call.end({"cancelled": True}, Failure.UNCOUNTED)
+        raise
+    except _RecordedError as recorded:
+        raise recorded.raised.rebuilt() from None
+    except Exception as error:
+        call.end({"error": list(Raised.of(error))}, Failure.RETRYABLE)
         raise
     finally:
-        call.end(failed=True)
+        call.end(call.failed_output, Failure.RETRYABLE)
         _calling.reset(token)
     if call.was_hit:
         event.cache = "read"
+    if call.seconds is not None:  # Inspect has put the time of the lookup there.
+        output.time = call.seconds
     return output, event
+
+
+class _RecordedError(Exception):
+    """Carries a replayed error past Inspect's retries, which the recorded run has used up."""
+
+    def __init__(self, raised: Raised) -> None:
+        super().__init__(raised.text)
+        self.raised = raised
 
 
 def _intercept(api: Any) -> None:
@@ -107,6 +130,11 @@ class _Call:
         self.model = model
         self.was_hit = False
         self.delegates = False
+        # How long the provider took for the answer, now or in the run that stored it.
+        self.seconds: float | None = None
+        # What the last attempt returned, if that is no answer.
+        self.failed_output: dict[str, Any] | None = None
+        self._clock = Clock()
         self._branch = _branch.get()
         self._run = run
         self._policy = policy
@@ -124,59 +152,96 @@ class _Call:
             return await send()
         ticket = await self._look_up(known, arguments)
         request = ticket.request
-        if request.stored is None and self._run.dry_run:
+        if request.recorded_failure:
+            self._forget(ticket)
+            return await self._fail_again(request.recorded_failure)
+        if request.stored is not None:
+            return await self._serve_hit(ticket, send)
+        if self._run.dry_run:
             raise scopes.not_stored(self._run)
-        if request.stored is None:
-            is_local = request.model.execution.get("hardware")
-            config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
-            is_resumed = (is_local or is_vllm) and await self._needs_new_seed(request)
-            if is_local and is_resumed and not known.has_answered:
-                reseed(request.entry.key)
-            known.has_answered = True
-            if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
-                arguments["config"] = config.model_copy(
-                    update={"seed": seed_from(request.entry.key)}
-                )
-            result, value = await self._send(send, request)
-            if not identity.has_its_own_arguments(known.api):
-                self._run.warn(
-                    f"Not caching {self.model}: it shares a server that was started with other "
-                    "arguments than its own."
-                )
-                self._open = None
-            elif value is not None:
-                answer = (_DELEGATED if self.delegates else value) | {ASKER: ticket.asker._asdict()}
-                await _unhindered(request.answer, answer, requests.named_snapshot(result) or "")
-                self._open = None
-                self._sample.answered.append(ticket.give_back)
-            return result
+        await self._reseed_if_resumed(known, request, arguments)
+        return await self._compute(known, ticket, send)
+
+    def end(self, failure: dict[str, Any] | None, kind: Failure) -> None:
+        """Close a miss that got no answer, so that whoever asks next gets its draw."""
+        if ticket := self._open:
+            ticket.request.fail(failure, kind)
+            self._forget(ticket)
+
+    def _forget(self, ticket: _Ticket) -> None:
+        """Undo a request that has failed. The owner has freed its draw, if it counts that one."""
+        self._open, self._sample.had_failure = None, True
+        self._sample.asked[ticket.first, self._branch] -= 1
+        _branch.set(self._branch)
+        if not ticket.request.entry.is_counted:
+            ticket.give_back()
+
+    async def _fail_again(self, failure: dict[str, Any]) -> Any:
+        import anyio
+
+        if "output" in failure:
+            return requests.to_output(failure["output"])
+        if "error" in failure:
+            raise _RecordedError(Raised(*failure["error"]))
+        await self._clock.run_out()
+        await anyio.sleep(_CANCELLED_WITHIN_SECONDS)
+        raise ReplayMissError("The recorded run cancelled a call that this replay waits for.")
+
+    async def _serve_hit(self, ticket: _Ticket, send: Callable[[], Awaitable[Any]]) -> Any:
+        from inspect_ai.util._concurrency import _request_was_cache_hit
+
+        request, stored = ticket.request, ticket.request.stored
         self._sample.answered.append(ticket.give_back)
-        request.stored.pop(ASKER, None)
-        if request.stored == _DELEGATED:
+        stored.pop(ASKER, None)
+        whole_seconds = stored.pop(_WHOLE_SECONDS, 0)
+        if stored == _DELEGATED:
             return await send()
         if request.is_recheck:
             try:
                 fresh = (await self._send(send, request))[1]
             except Exception:
                 fresh = None
-            request.compare(fresh, requests.essence)
-        from inspect_ai.util._concurrency import _request_was_cache_hit
-
-        # Or Inspect would take the quick answer as room for more connections.
+            request.compare(fresh, requests.compared_fields)
+        await self._clock.take(whole_seconds)
+        # Inspect would else take the quick answer as room for more connections.
         _request_was_cache_hit.set(True)
-        self.was_hit = True
-        return requests.to_output(request.stored)
+        self.was_hit, self.seconds = True, stored.get("time")
+        return requests.to_output(stored)
 
-    def end(self, *, failed: bool) -> None:
-        """Close a miss that got no answer, so that whoever asks next gets its draw."""
-        if ticket := self._open:
-            self._open, self._sample.had_failure = None, True
-            self._sample.asked[ticket.first, self._branch] -= 1
-            _branch.set(self._branch)
-            if failed:
-                ticket.request.fail()
-            if not (failed and ticket.request.entry.is_counted):  # A failure has freed that draw.
-                ticket.give_back()
+    async def _compute(
+        self, known: Known, ticket: _Ticket, send: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        sent_at = self._clock.elapsed
+        result, value = await self._send(send, ticket.request)
+        if not identity.has_its_own_arguments(known.api):
+            self._run.warn(
+                f"Not caching {self.model}: it shares a server that was started with other "
+                "arguments than its own."
+            )
+            self._open = None
+        elif value is None:
+            output = requests.failed_output(result)
+            self.failed_output = output and {"output": output}
+        else:
+            self.seconds = requests.seconds_of(result) or self._clock.elapsed - sent_at
+            timed = value | {"time": self.seconds, _WHOLE_SECONDS: self._clock.elapsed}
+            answer = (_DELEGATED if self.delegates else timed) | {ASKER: ticket.asker._asdict()}
+            await _unhindered(ticket.request.answer, answer, requests.named_snapshot(result) or "")
+            self._open = None
+            self._sample.answered.append(ticket.give_back)
+        return result
+
+    async def _reseed_if_resumed(
+        self, known: Known, request: Single, arguments: dict[str, Any]
+    ) -> None:
+        is_local = request.model.execution.get("hardware")
+        config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
+        is_resumed = (is_local or is_vllm) and await self._needs_new_seed(request)
+        if is_local and is_resumed and not known.has_answered:
+            reseed(request.entry.key)
+        known.has_answered = True
+        if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
+            arguments["config"] = config.model_copy(update={"seed": seed_from(request.entry.key)})
 
     async def _needs_new_seed(self, request: Single) -> bool:
         """Whether a seeded model, left to itself, would repeat samples that it has given before."""
@@ -188,7 +253,7 @@ class _Call:
     ) -> tuple[Any, dict[str, Any] | None]:
         with computing(processes=False):
             result = await send()
-        value = requests.to_value(result, names_endings=identity.is_client(self.model.api))
+        value = requests.to_value(result)
         if not self.delegates:  # The models that it has asked are counted by themselves.
             count = functools.partial(request.count_spent, was_billed=value is not None)
             await _unhindered(count, requests.tokens_of(result))
@@ -206,7 +271,8 @@ class _Call:
                 result = await self.model.api.generate(asked, [], "none", config)
         except Exception:  # If it matters, the run's own calls will raise it too.
             return None
-        return requests.named_snapshot(result)
+        snapshot = requests.named_snapshot(result)
+        return None if snapshot == UNNAMED_MODEL else snapshot
 
     async def _answerer(self, known: Known, arguments: dict[str, Any]) -> ModelIdentity:
         """Return the identity that this call's answer is stored under."""
@@ -239,7 +305,8 @@ class _Call:
         sample, draws = self._sample, self._evaluation.draws
         model = await self._answerer(known, arguments)
         custom = runs_own_code(model, is_built_in=not identity.is_custom(known.api))
-        request = requests.to_request(arguments, sample, self._policy, custom=custom)
+        rules = IgnoreRules(self._run.ignore_text, self._run.ignore_field)
+        request = requests.to_request(arguments, sample, self._policy, rules, custom=custom)
         if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
             request = dataclasses.replace(request, params={**request.params, "evaluation": number})
         first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
@@ -247,20 +314,29 @@ class _Call:
             first = as_sample(model.id, first, self._run.repeat)
         if self._open and self._open.first == first.key:
             return self._open
-        self.end(failed=True)  # A hook has edited the request since the last attempt.
+        # If a miss is still open, a hook has edited the request since the last attempt.
+        self.end(None, Failure.RETRYABLE)
+        if self._run.replay and self._clock.remaining < _JITTER_SECONDS:
+            # The recorded run may have met its limit a moment earlier, and never asked this.
+            peek = LookUp(model, [first], "peek", numbering="none")
+            if not any((await _in_thread(self._run.ask, peek)).payloads):
+                await self._clock.run_out()
         repeat = sample.asked[first.key, self._branch]
         asker = Asker(sample.id, sample.content, repeat, self._branch)
         sample.asked[first.key, self._branch] += 1
         _branch.set(first.key.hex()[:16])
 
-        def ask() -> Single:
+        def ask() -> _Ticket:
             self._run.note_versions()
             entry = draws.take(self._run, model, first, asker, sample.task.holds)
-            return Single(self._run, model, entry, numbering="none")
+            single = Single(self._run, model, entry, numbering="none")
+            ticket = _Ticket(single, first.key, asker, lambda: draws.give_back(first.key, single))
+            # This is set here, as the sample may be cancelled before the thread's result is taken.
+            is_miss = single.stored is None and not single.recorded_failure
+            self._open = ticket if is_miss else None
+            return ticket
 
-        single = await _in_thread(ask)
-        ticket = _Ticket(single, first.key, asker, lambda: draws.give_back(first.key, single))
-        self._open = ticket if single.stored is None else None
+        ticket: _Ticket = await _in_thread(ask)
         return ticket
 
 

@@ -1,19 +1,20 @@
 """A provider's arguments as our request, and its output as plain data."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from evalcache import tokens
-from evalcache.adapters.endings import endings, is_good
+from evalcache.adapters.endings import UNNAMED_MODEL, ended_in_failure, is_null
 from evalcache.adapters.inspect_ai.scopes import Sample
 from evalcache.adapters.links import links_among, links_in
-from evalcache.canonical import digest
-from evalcache.hooks.sessions import current
+from evalcache.canonical import digest, map_text
+from evalcache.hooks import credentials
 from evalcache.identity.files import image_or_file
 from evalcache.identity.hosted import snapshot_in
 from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.ignoring import IgnoreRules
 from evalcache.keys import Request
 
 # They decide how a call is made, or what is done with its output.
@@ -40,7 +41,10 @@ _READABLE_TEXT = 4096
 grader_code: ContextVar[str | None] = ContextVar("evalcache_grader_code", default=None)
 
 
-def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custom: bool) -> Request:
+def to_request(
+    call: dict[str, Any], sample: Sample, cache_policy: Any, rules: IgnoreRules, *, custom: bool
+) -> Request:
+    """Return all of a provider's arguments that can change its answer."""
     search = sys.modules.get("inspect_ai.model._tool_search_policy")  # Older versions have none.
     messages = _messages(call["input"], custom=custom)
     query = call["input"][-1].text if messages else ""
@@ -49,23 +53,50 @@ def to_request(call: dict[str, Any], sample: Sample, cache_policy: Any, *, custo
     code_at: list[int] = []
     if (code := grader_code.get()) and code in query:
         query, messages = _without_code([query, messages], code, code_at)
+    config = call["config"].model_dump(exclude_none=True, exclude=OPERATIONAL)
+    tools = [
+        tool.model_dump(exclude={"options"}) | {"options": tool.options} for tool in call["tools"]
+    ]
+    body = {"messages": messages, "tools": tools}
+    if rules:
+        query, body, config = (
+            rules.without_text(query),
+            rules.applied_to(body),
+            _applied(rules, config),
+        )
+    config = without_credentials(config)
+    # A credential must be masked before a text that holds it is cut short or digested.
+    messages = map_text(body["messages"], credentials.mask)
     earlier, recent = messages[:-_READABLE_MESSAGES], messages[-_READABLE_MESSAGES:]
     choice = call["tool_choice"]
-    config = call["config"].model_dump(exclude_none=True, exclude=OPERATIONAL)
-    params = without_credentials(config) | {
-        "messages": _map_text(recent, _shortened),
-        "earlier_messages": digest("messages", earlier) if earlier else None,
-        "tools": list(map(_tool, call["tools"])) or None,
-        "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
-        "tool_search": search and search.tool_search_tools_policy_cache_key(),
-        "epoch": sample.epoch,
-        "attached_files": _attached_files(call["input"]) or None,
-        "grader_code": digest("places", code_at)[:32] if code_at else None,
-        "scopes": getattr(cache_policy, "scopes", None) or None,
-    }
+    params = (
+        config
+        | rules.params
+        | {
+            "messages": map_text(recent, _shortened),
+            "earlier_messages": digest("messages", earlier) if earlier else None,
+            "tools": list(map(_tool, body.get("tools", ()))) or None,
+            "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
+            "tool_search": search and search.tool_search_tools_policy_cache_key(),
+            "epoch": sample.epoch,
+            "attached_files": _attached_files(call["input"]) or None,
+            "grader_code": digest("places", code_at)[:32] if code_at else None,
+            "scopes": getattr(cache_policy, "scopes", None) or None,
+        }
+    )
     return Request(
         query, task=sample.task.name, params={k: v for k, v in params.items() if v is not None}
     )
+
+
+def _applied(rules: IgnoreRules, config: dict[str, Any]) -> dict[str, Any]:
+    """A rule names a field or a header as the API gets it, so it reaches into the extras too."""
+    config = rules.applied_to(config)
+    if "extra_body" in config:
+        config["extra_body"] = IgnoreRules(fields=rules.fields).applied_to(config["extra_body"])
+    if "extra_headers" in config:
+        config["extra_headers"] = dict(rules.applied_to_headers(config["extra_headers"].items()))
+    return {name: value for name, value in config.items() if value != {}}
 
 
 def has_links(call: dict[str, Any]) -> bool:
@@ -124,7 +155,7 @@ def _without_code(value: Any, code: str, places: list[int]) -> Any:
         places.extend(map(len, text.split(code)))
         return text.replace(code, "code")
 
-    return _map_text(value, masked)
+    return map_text(value, masked)
 
 
 def _shortened(text: str) -> Any:
@@ -132,72 +163,74 @@ def _shortened(text: str) -> Any:
     return {"starts": text[:80], "digest": digest("text", text)} if is_long else text
 
 
-def _map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_text(member, change) for name, member in value.items()}
-    if isinstance(value, list):
-        return [_map_text(member, change) for member in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _tool(tool: Any) -> dict[str, Any]:
-    fields: dict[str, Any] = tool.model_dump(exclude={"options"})
+def _tool(fields: dict[str, Any]) -> dict[str, Any]:
     # A remote tool's options hold its headers.
-    options = tool.options and digest("options", without_secrets(tool.options))
-    return fields | {"options": options}
+    options = fields.pop("options", None)
+    return fields | {"options": options and digest("options", without_secrets(options))}
 
 
 def is_deterministic(config: Any) -> bool:
     return bool(config.temperature == 0 and (config.num_choices or 1) == 1)
 
 
-def to_value(result: Any, *, names_endings: bool) -> dict[str, Any] | None:
-    """What a provider returned, or None if that is no answer.
+def to_value(result: Any) -> dict[str, Any] | None:
+    """Return what a provider gave as plain data, or None if that is no answer."""
+    output, call = _output_and_call(result)
+    if isinstance(output, Exception) or output.empty:
+        return None
+    if output.stop_reason != "content_filter":
+        # Providers turn a rejected request into an output that says so, and that cost nothing.
+        is_too_long = output.stop_reason == "model_length" and output.usage is None
+        is_rejected = is_too_long or getattr(output, "_rejection", None) or output.error
+        if is_rejected or _has_failed(output, getattr(call, "response", None)):
+            return None
+    return dict(output.model_dump())
 
-    A provider that does not name its endings leaves every stop reason unknown.
-    """
-    output, call = result if isinstance(result, tuple) else (result, None)
-    if isinstance(output, Exception) or output.empty or output.error:
-        return None
-    if getattr(output, "_rejection", None):
-        return None
-    reasons = [choice.stop_reason for choice in output.choices]
-    if raw := endings(getattr(call, "response", None)):
-        reasons = [reason for reason in reasons if reason != "unknown"] + raw
-    if not all(
-        (reason == "unknown" and not names_endings) or is_good(reason, current())
-        for reason in reasons
-    ):
-        return None
-    # Providers turn a refused request into an output that says so, and that cost nothing.
-    is_refused = output.stop_reason == "model_length" and output.usage is None
-    return None if is_refused or _is_null(output, call) else dict(output.model_dump())
+
+def _has_failed(output: Any, reply: Any) -> bool:
+    """Inspect calls most endings "unknown", so only the API's own reply shows a failure."""
+    if ended_in_failure(reply):
+        return True
+    message = output.message
+    if message.content or message.tool_calls:
+        return False
+    try:
+        return is_null(reply["choices"][0])
+    except (AttributeError, LookupError, TypeError):  # It is not in OpenAI's format.
+        return False
+
+
+def _output_and_call(result: Any) -> tuple[Any, Any]:
+    """A provider returns its output, either alone or with a record of the API call."""
+    return result if isinstance(result, tuple) else (result, None)
+
+
+def failed_output(result: Any) -> dict[str, Any] | None:
+    """Return an output that is no answer as plain data, or None if there is only an error."""
+    output = _output_and_call(result)[0]
+    return None if isinstance(output, Exception) else dict(output.model_dump())
+
+
+def seconds_of(result: Any) -> float | None:
+    """Return how long the provider says that its successful attempt took."""
+    return getattr(_output_and_call(result)[1], "time", None)
 
 
 def tokens_of(result: Any) -> tokens.Tokens:
-    output = result[0] if isinstance(result, tuple) else result
-    usage = getattr(output, "usage", None)
+    usage = getattr(_output_and_call(result)[0], "usage", None)
     return tokens.in_responses([usage.model_dump()] if usage else [])
 
 
 def named_snapshot(result: Any) -> str | None:
     """Return the model that a provider's reply names, or None if the call failed."""
-    output, call = result if isinstance(result, tuple) else (result, None)
+    output, call = _output_and_call(result)
     if isinstance(output, Exception):
         return None
+    if output.stop_reason == "content_filter" and output.usage is None:
+        return UNNAMED_MODEL
     # Where the reply names no model, a provider puts the requested name in its output.
     reply = getattr(call, "response", None)
     return snapshot_in(reply) if reply else str(output.model or "")
-
-
-def _is_null(output: Any, call: Any) -> bool:
-    message = output.message
-    if message.content or message.tool_calls or output.stop_reason == "max_tokens":
-        return False
-    try:
-        return call.response["choices"][0]["message"].get("content") is None
-    except (AttributeError, LookupError, TypeError):  # Not in OpenAI's format.
-        return False
 
 
 def to_output(value: dict[str, Any]) -> Any:
@@ -206,6 +239,7 @@ def to_output(value: dict[str, Any]) -> Any:
     return ModelOutput.model_validate(value)
 
 
-def essence(value: dict[str, Any]) -> Any:
+def compared_fields(value: dict[str, Any]) -> Any:
+    """Return the part of an output that a recheck compares."""
     calls = value["choices"][0]["message"]["tool_calls"] or ()
     return [value["completion"], *([call["function"], call["arguments"]] for call in calls)]

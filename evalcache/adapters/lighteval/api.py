@@ -10,14 +10,13 @@ from typing import Any
 
 from evalcache import tokens
 from evalcache.adapters.client.meter import Meter
-from evalcache.adapters.endings import Failed, from_other_model, is_good
+from evalcache.adapters.endings import Failed, from_other_model, is_failure
 from evalcache.adapters.hooks import in_runs, replaced
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
 from evalcache.adapters.lighteval.state import State, own
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
 from evalcache.hooks.computing import computing
 from evalcache.hooks.fetch import Connection
-from evalcache.hooks.sessions import current
 from evalcache.identity.hosted import provider_url
 from evalcache.identity.servers import Server
 
@@ -96,7 +95,7 @@ def marking_failures(
         snapshot = getattr(reply, "model", None) or ""
         is_expected_model = bool(written or snapshot) and accepts(snapshot)
         for choice in written:
-            if not is_good(choice.finish_reason, current()):
+            if is_failure(choice.finish_reason):
                 choice.message.content = Failed(choice.message.content)
             elif not is_expected_model:
                 choice.message.content = from_other_model(Failed(choice.message.content), snapshot)

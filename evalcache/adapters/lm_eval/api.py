@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from evalcache.adapters.endings import Failed, ended_badly, from_other_model
+from evalcache.adapters.endings import Failed, ended_in_failure, from_other_model, is_null
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.requests import FailedScore, new_instance
@@ -73,8 +73,11 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
         texts, other = list(parse_texts(outputs=outputs, **options)), other_model(outputs)
         for at, choice in enumerate(_choices(outputs, len(texts))):
-            if not _is_answer(texts[at], choice):
-                texts[at] = Failed(placeholder if texts[at] is None else texts[at])
+            is_answer = _is_answer(texts[at], choice)
+            if texts[at] is None:
+                texts[at] = placeholder
+            if not is_answer:
+                texts[at] = Failed(texts[at])
             elif other:
                 texts[at] = from_other_model(Failed(texts[at]), other)
         return texts
@@ -82,7 +85,7 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
         scores, other = list(parse_scores(outputs=outputs, **options)), other_model(outputs)
         for at, choice in enumerate(_choices(outputs, len(scores))):
-            if ended_badly(choice) or _is_empty_sum(scores[at]):
+            if ended_in_failure(choice) or _is_empty_sum(scores[at]):
                 scores[at] = _as_failed(scores[at])
             elif other and scores[at]:
                 scores[at] = (from_other_model(FailedScore(scores[at][0]), other), *scores[at][1:])
@@ -149,16 +152,13 @@ def _choices(outputs: Any, count: int) -> list[Any]:
         parts = [c for r in replies for c in sorted(r["choices"], key=lambda c: c["index"])]
     except (KeyError, TypeError):  # Not in OpenAI's format.
         parts = replies
-    return parts if len(parts) == count else [next(filter(ended_badly, replies), {})] * count
+    return parts if len(parts) == count else [next(filter(ended_in_failure, replies), {})] * count
 
 
 def _is_answer(text: Any, choice: Any) -> bool:
-    if ended_badly(choice):
+    if ended_in_failure(choice):
         return False
-    return bool(text) or (
-        text == ""
-        and isinstance(choice.get("text", (choice.get("message") or {}).get("content")), str)
-    )
+    return bool(text) or (bool(choice.keys() & {"message", "text"}) and not is_null(choice))
 
 
 def _is_empty_sum(score: Any) -> bool:

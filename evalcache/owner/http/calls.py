@@ -1,13 +1,16 @@
 """Decides what becomes of a request, and stores the server's reply to a miss."""
 
 import dataclasses
+import functools
 import re
 import secrets
 
 import psutil
 
 from evalcache.adapters.client.single import Single
+from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.adapters.links import links_in
+from evalcache.canonical import DEEPEST, is_too_deep
 from evalcache.errors import EvalcacheError
 from evalcache.hooks.asking import refusal
 from evalcache.hooks.computing import Caller
@@ -16,6 +19,7 @@ from evalcache.hooks.messages import (
     BeginCall,
     EndCall,
     EndOfDryRun,
+    Failure,
     LacksOnlyItsClosing,
     Pass,
     Reply,
@@ -24,9 +28,19 @@ from evalcache.hooks.messages import (
 )
 from evalcache.identity.served import with_links
 from evalcache.identity.servers import LookFailed, Server
+from evalcache.ignoring import IgnoreRules
 from evalcache.keys import ModelIdentity, as_sample, make_entry
 from evalcache.owner import guard
-from evalcache.owner.http import formats, model_lists, other_posts, replies, requests, routes
+from evalcache.owner.http import (
+    formats,
+    model_lists,
+    other_posts,
+    replies,
+    requests,
+    routes,
+    server_state,
+    stored_replies,
+)
 from evalcache.owner.state import RunState
 
 Outcome = Reply | Send | Pass | EndOfDryRun
@@ -51,6 +65,11 @@ class _Sent:
     body: routes.Body
     request: Single
     process: int
+    endpoint: requests.Endpoint
+    # How often the client says that it has tried before, or None if it does not say.
+    attempt: int | None
+    # The kind of its conversation, if the server keeps that.
+    conversation: str | None
 
 
 # By their tickets. A reply may come after its session has ended, so no run holds these.
@@ -82,30 +101,56 @@ def end(given: EndCall) -> None:
         model_lists.end(given)
         return
     state, request = sent.state, sent.request
-    text = formats.reply_content(given.body or b"", given.headers.get("content-type", ""))
-    answer = replies.answer_in(sent.route, sent.body, text, is_cut=given.is_cut, run=state.run)
-    spent = answer["usage"] if answer else replies.tokens_in(text)
-    request.count_spent(spent, was_billed=bool(answer or (given.is_cut and text)))
-    if given.body is None:
-        state.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
-    elif answer and any(secret in str(text) for secret in requests.credentials_in(sent.body)):
-        state.warn("A reply repeats a credential of its request, so it is not stored.")
-        answer = None
-    elif not (answer or given.is_cut):
-        state.warn("A reply was not a whole answer, so it was passed on and not stored.")
-    value = answer and answer | {"headers": given.headers, "body": text}
+    reply = formats.reply_content(given.body or b"", given.headers.get("content-type", ""))
+    answer = replies.filter_verdict_in(given.status, reply)
+    is_rejected = answer is not None
+    if given.status == 200 and not is_rejected:
+        answer = replies.answer_in(sent.route, sent.body, reply, is_cut=given.is_cut)
+    was_billed = given.status == 200 and bool(answer or (given.is_cut and reply))
+    request.count_spent(
+        answer["usage"] if answer else replies.tokens_in(reply), was_billed=was_billed
+    )
+    value = answer and stored_replies.of_answer(answer, given, reply, sent.body)
     try:
         if request.is_recheck:
             if not value:
                 request.give_back()
-            request.compare(value, lambda response: replies.essence(sent.route, response))
-        elif value:
-            snapshot = replies.named_snapshot(text) if sent.route.names_snapshot else None
-            request.answer(value, snapshot or "")
+            request.compare(value, functools.partial(replies.compared_fields, sent.route))
+        elif not value:
+            _fail(sent, given, reply)
+        elif stored_replies.spreads_a_credential(value, reply):
+            state.warn("A stream repeats a credential in parts, so it is not stored.")
+            request.fail(None, Failure.UNCOUNTED)
+        elif not sent.route.names_snapshot:
+            request.answer(value)
         else:
-            request.fail()
+            request.answer(
+                value, replies.named_snapshot(reply) or (UNNAMED_MODEL if is_rejected else "")
+            )
     except EvalcacheError as error:
         guard.refuse(state, error)
+
+
+def _fail(sent: _Sent, given: EndCall, reply: formats.Content) -> None:
+    state, request = sent.state, sent.request
+    if given.body is None:
+        state.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
+    elif given.status == 200 and not given.is_cut:
+        state.warn("A reply was not a whole answer, so it was passed on and not stored.")
+    if sent.conversation:
+        sent.endpoint.conversations.note_error(sent.conversation, sent.body, given.status, reply)
+    if 300 <= given.status < 400 and "location" in given.headers:
+        kind = Failure.UNCOUNTED
+    elif sent.attempt is not None and request.entry.is_sampled:
+        # This client says when it retries, so any other such request asks for another sample.
+        kind = Failure.FINAL
+    else:
+        kind = Failure.RETRYABLE
+    failure = stored_replies.of_failure(given, reply, sent.body, request.seconds)
+    if failure and sent.attempt is not None:
+        # A replay has only the last attempt of such a client, which must not make another.
+        failure["headers"] = failure["headers"] | {"x-should-retry": "false"}
+    request.fail(failure, kind)
 
 
 def lacks_only_its_closing(asked: LacksOnlyItsClosing) -> bool:
@@ -131,6 +176,13 @@ def _begin(state: RunState, call: BeginCall) -> Outcome:
         body = {"inputs": body, "is a list": True}
     if not isinstance(body, dict):
         return _other(state, call, {}, is_on_a_route=bool(found))
+    if is_too_deep(body):
+        reason = f"that is nested more than {DEEPEST} levels deep"
+        return (
+            _uncached(state, call, reason)
+            if found
+            else _other(state, call, {}, is_on_a_route=False)
+        )
     if call.method == "POST" and routes.changes_the_server(path, body, own_routes):
         reason = "that changes state on the server, such as a batch or a conversation"
         return _uncached(state, call, reason)
@@ -144,21 +196,45 @@ def _begin(state: RunState, call: BeginCall) -> Outcome:
     if state.refusal and not state.run.replay:
         return refusal(state.refusal)
 
-    route, match = found
+    return _look_up(state, call, *found, body, headers)
+
+
+def _look_up(
+    state: RunState,
+    call: BeginCall,
+    route: routes.Route,
+    match: re.Match[str],
+    body: routes.Body,
+    headers: dict[str, str],
+) -> Outcome:
+    """Key a model call, and return its stored reply or a ticket to send it."""
     endpoint = requests.Endpoint.of(state, route, match, body, headers.get("host"))
     links = links_in(body, call.folder)
     query = call.url.partition("#")[0].partition("?")[2]
-    asked = requests.to_request(route, match, query, call.headers, body, links.files)
+    rules = IgnoreRules(state.run.ignore_text, state.run.ignore_field)
+    asked = requests.to_request(route, match, query, call.headers, body, links.files, rules)
+    conversation = endpoint.conversations.kind_of(route, body, asked)
+    is_first_turn = conversation and not server_state.earlier_reply(body)
+    if (
+        conversation
+        and is_first_turn
+        and (generation := endpoint.conversations.generation(conversation))
+    ):
+        asked = dataclasses.replace(asked, params={**asked.params, "server generation": generation})
     model = endpoint.just_seen(call.process) or _look(endpoint, call, route, body)
     model = with_links(state.run, model) if links.has_unseen else model
-    entry = make_entry(model.id, asked)
+    entry = make_entry(model.id, asked, place=requests.place_of(asked))
     if not requests.is_deterministic(route, body):
         entry = as_sample(model.id, entry, state.run.repeat)
     # The thread may be at work for a model, which must get a new sample and a real recheck.
     must_send = call.caller is Caller.UNKNOWN_THREAD and (entry.is_sampled or state.run.recheck)
     _free_draws_of_dead_clients(entry.request)
+    if attempt := requests.earlier_attempts(headers):
+        state.shared.failures.note_retry(model, entry)
     request = Single(state.run, model, entry, numbering="all", may_hit=not must_send)
-    return _outcome(_Sent(state, route, body, request, call.process))
+    return _outcome(
+        _Sent(state, route, body, request, call.process, endpoint, attempt, conversation)
+    )
 
 
 def _free_draws_of_dead_clients(request: bytes) -> None:
@@ -170,6 +246,8 @@ def _free_draws_of_dead_clients(request: bytes) -> None:
 
 
 def _outcome(sent: _Sent) -> Outcome:
+    if failure := sent.request.recorded_failure:
+        return stored_replies.as_reply(failure, sent.body, {"retry-after-ms": "1"})
     stored = sent.request.stored
     if stored is None and sent.state.run.dry_run:
         sent.state.note({"stopped": True})
@@ -180,8 +258,9 @@ def _outcome(sent: _Sent) -> Outcome:
         if psutil.pid_exists(sent.process):
             _clients[ticket] = sent.process
         return Send(ticket)
-    pieces = formats.pieces(stored["body"], stored["headers"].get("content-type", ""))
-    return Reply(200, stored["headers"] | {"x-evalcache": "hit"}, pieces)
+    if sent.conversation:
+        sent.endpoint.conversations.note_hit(sent.conversation, stored["body"])
+    return stored_replies.as_reply(stored, sent.body, {"x-evalcache": "hit"})
 
 
 def _look(

@@ -91,10 +91,17 @@ def events_in(reply: Content) -> list[Any]:
     for event in _EVENT_END.split(text):
         lines = [line[5:].strip() for line in _LINE_END.split(event) if line.startswith("data:")]
         if _ERROR_EVENT.search(event):
-            events.append({"error": "The stream holds an error."})
+            events.append({"error": _json_or_text("\n".join(lines)) or "no details"})
         elif data := "\n".join(lines):
             events.append(DONE if data == "[DONE]" else json.loads(data))
     return events
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _frames(data: bytes) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 
+from evalcache.hooks import credentials
 from evalcache.hooks.messages import BeginCall, EndCall, Pass, Reply, Send
 from evalcache.identity.secrets import without_secrets
 from evalcache.owner.fingerprints import last_seen, note_name, remember
@@ -30,5 +31,6 @@ def begin(state: RunState, call: BeginCall) -> Reply | Send | Pass:
 def end(given: EndCall) -> None:
     waiting, text = _under_way.pop(given.ticket, None), formats.reply_content(given.body or b"", "")
     with contextlib.suppress(ValueError, RecursionError):
-        if waiting and isinstance(text, str) and len(text) <= _LARGEST_LIST and json.loads(text):
-            remember(*waiting, text)
+        is_whole = given.status == 200 and isinstance(text, str) and len(text) <= _LARGEST_LIST
+        if waiting and is_whole and json.loads(text):
+            remember(*waiting, credentials.mask(str(text)))

@@ -166,9 +166,11 @@ async def _forward(
                     allow_redirects=False,
                 )
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            exchange.end()
             message = f"evalcache's proxy got no reply from the server: {type(error).__name__}"
-            return web.json_response({"error": {"message": message}}, status=502)
+            response = web.json_response({"error": {"message": message}}, status=502)
+            exchange.head(response.status, response.headers)
+            exchange.record_whole(str(response.text).encode())
+            return response
         async with upstream:
             return await _pass_on(request, upstream, exchange)
 
@@ -187,8 +189,8 @@ async def _pass_on(
             if upstream.content.at_eof():  # Before the client can have it all, and ask again.
                 exchange.end(is_cut=False)
             await response.write(part)
-    except (aiohttp.ClientError, OSError):
-        exchange.end()
+    except (aiohttp.ClientError, OSError) as error:
+        exchange.end(error=error)
         if request.transport:  # The client must see that the reply broke off.
             request.transport.close()
     exchange.end(is_cut=False)
@@ -196,13 +198,15 @@ async def _pass_on(
 
 
 async def _send(request: web.BaseRequest, reply: Reply) -> web.StreamResponse:
-    if len(reply.pieces) == 1:
+    if len(reply.pieces) == 1 and not reply.error:
         return web.Response(status=reply.status, headers=reply.headers, body=reply.pieces[0])
     response = web.StreamResponse(status=reply.status, headers=reply.headers)
     with contextlib.suppress(OSError):  # The client may stop reading when it has enough.
         await response.prepare(request)
         for piece in reply.pieces:
             await response.write(piece)
+    if reply.error and request.transport:
+        request.transport.close()
     return response
 
 

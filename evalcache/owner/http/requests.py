@@ -2,21 +2,26 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from evalcache.adapters.routes import adapters_in
+from evalcache.hooks import credentials
 from evalcache.hooks.fetch import Connection
 from evalcache.identity.config import build_identity
 from evalcache.identity.secrets import is_secret, masked, without_credentials, without_secrets
 from evalcache.identity.served import LOOK_SECONDS
 from evalcache.identity.servers import Server
+from evalcache.ignoring import IgnoreRules
 from evalcache.keys import ModelIdentity, Request
 from evalcache.owner import served
 from evalcache.owner.http.routes import Body, Route, Whole
+from evalcache.owner.http.server_state import Conversations
 from evalcache.owner.state import RunState
 from evalcache.owner.watch import ServerWatch
 
@@ -43,6 +48,7 @@ _OPTIONS = (
     "sampling_params",
 )  # fmt: skip
 _TEXT_FIELDS = ("content", "parts", "text")
+_SHORTEST_IMAGE = 4096
 
 
 class Endpoint:
@@ -72,6 +78,7 @@ class Endpoint:
         self._server = Server.at(
             address, name, Connection(), applies_template=applies_template, **details
         )
+        self.conversations = Conversations(state, self.named)
         self._last: tuple[ModelIdentity, ServerWatch | None] | None = None
 
     @staticmethod
@@ -122,8 +129,15 @@ def to_request(
     headers: Sequence[tuple[str, str]],
     body: Body,
     linked_files: list[str],
+    rules: IgnoreRules,
 ) -> Request:
+    """Return all of a call that can change its answer, beside the model."""
     model, field = _name(match, body), route.prompt_field(body)
+    # These are read first, as a credential must be known even if a rule leaves its header out.
+    headers = [(name, value) for name, value in headers if not _is_credential(name, value)]
+    if rules:
+        named = {"model": body["model"]} if "model" in body else {}
+        body, headers = rules.applied_to(body) | named, rules.applied_to_headers(headers)
     prompts = (*_PROMPTS, field)
     options = {
         # JavaScript writes 1 where Python writes 1.0.
@@ -131,9 +145,10 @@ def to_request(
         for name, value in body.items()
         if name not in prompts and (name != "model" or value != model)
     }
-    fields = _cleaned(json.dumps(options))[0] | {k: body[k] for k in prompts if k in body}
+    fields = _cleaned(json.dumps(options)) | {k: body[k] for k in prompts if k in body}
     question, fields[field] = _last_user_message(body.get(field))
-    # A name of ours has a space, and so the rare field that has one gets another.
+    # Our own parameter names hold one space. Double the spaces in a body's field names, so that
+    # the two cannot collide.
     params = {name.replace(" ", "  "): value for name, value in fields.items()}
     params["url path"] = unquote(match[0]).rstrip("/")
     if linked_files:
@@ -145,30 +160,53 @@ def to_request(
             )
     if not route.needs_prompt or route.whole is Whole.BYTES:  # Such a reply may have any format.
         params["header accept"] = [v for k, v in headers if k.lower() == "accept" and v != "*/*"]
-    keyed = [_keyed_header(name, value) for name, value in headers if _may_be_keyed(name)]
-    for name, value in filter(None, keyed):
-        params.setdefault(f"header {name}", []).append(value)
-    return Request(question, task=route.name, params=params)
+    for name, value in headers:
+        if _may_be_keyed(name):
+            params.setdefault(f"header {name.lower()}", []).append(
+                _keyed_value(name.lower(), value)
+            )
+    return Request(question, task=route.name, params=params | rules.params)
 
 
-def credentials_in(body: Body) -> set[str]:
-    """The texts among its options that are kept out of the store. Short ones occur by chance."""
-    return _cleaned(json.dumps({k: v for k, v in body.items() if k not in _PROMPTS}))[1]
+def place_of(request: Request) -> str | None:
+    """Tell apart the calls that have one query: the turns of an agent, and different images.
+
+    It is not keyed. It leads a miss to the stored row that is most like it.
+    """
+    turns = next((v for k, v in request.params.items() if k in _PROMPTS and type(v) is list), [])
+    later = itertools.takewhile(lambda turn: not _has_query(turn), reversed(turns))
+    count = len(list(later))
+    images = [
+        zlib.crc32(text.encode(errors="replace")) for text in _long_texts(turns[-1 - count :][:1])
+    ]
+    return f"{count} {images}" if count or images else None
+
+
+def _has_query(value: Any) -> bool:
+    members = value.values() if type(value) is dict else value
+    return value == () or (type(value) in (dict, list) and any(map(_has_query, members)))
+
+
+def _long_texts(value: Any) -> Iterator[str]:
+    if type(value) in (dict, list):
+        for member in value.values() if type(value) is dict else value:
+            yield from _long_texts(member)
+    elif type(value) is str and len(value) > _SHORTEST_IMAGE:
+        yield value
+
+
+def earlier_attempts(headers: Mapping[str, str]) -> int | None:
+    """Return how often the client says that it has tried this call, or None if it does not say."""
+    if (count := headers.get("x-stainless-retry-count", "")).isdecimal():
+        return int(count[:9])
+    number = re.search(r"attempt=(\d{1,9})", headers.get("amz-sdk-request", ""))
+    return int(number[1]) - 1 if number else None
 
 
 @functools.lru_cache(maxsize=16)
-def _cleaned(text: str) -> tuple[Body, set[str]]:
+def _cleaned(options_as_json: str) -> Body:
     """A run's calls mostly have the same options, which hold all their tools."""
-    clean = without_credentials(options := json.loads(text))
-    return clean, {each for each in set(_texts(options)) - set(_texts(clean)) if len(each) >= 12}
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _texts(member)
+    return dict(without_credentials(json.loads(options_as_json)))
 
 
 def is_deterministic(route: Route, body: Body) -> bool:
@@ -183,17 +221,24 @@ def _may_be_keyed(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _keyed_header(given: str, value: str) -> tuple[str, Any] | None:
-    name = given.lower()
-    if name in _READABLE_HEADERS:
-        return name, value
-    if is_secret(name, value, parent="headers"):
-        return None
-    return name, without_credentials({"headers": {name: value}})["headers"]
+def _is_credential(header: str, value: str) -> bool:
+    return is_secret(header.lower(), value, parent="headers")
+
+
+@functools.lru_cache(maxsize=256)
+def _keyed_value(header: str, value: str) -> Any:
+    if header in _READABLE_HEADERS:
+        return value
+    if credentials.is_credential_name(header):  # It is keyed, as it may choose the model too.
+        credentials.learn(value)
+    return without_credentials({"headers": {header: value}})["headers"]
 
 
 def _last_user_message(prompt: Any) -> tuple[Any, Any]:
-    """Its text, and the rest of the prompt with a tuple in its place. JSON has none of its own."""
+    """Return the message's text, and the prompt with an empty tuple in its place.
+
+    JSON has no tuples, so nothing that a client sends can pass for that mark.
+    """
     if not (isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt)):
         return prompt, ()
     for at in reversed(range(len(prompt))):

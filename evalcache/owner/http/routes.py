@@ -17,9 +17,9 @@ Body = dict[str, Any]
 class Whole(enum.Enum):
     """What shows that a reply is a whole answer. None of them may hold an error."""
 
-    # Each answer that was asked for says why it ended.
+    # Each answer that was asked for says why it ended, or else the reply has the route's `answers`.
     ENDINGS = enum.auto()
-    # It is JSON that has one of the route's `answers`, and any ending that it gives is good.
+    # It is JSON that has one of the route's `answers`, and no ending that it gives is a failure.
     JSON = enum.auto()
     # It is sound or plain text that was read to its end, a closed stream, or such JSON.
     BYTES = enum.auto()
@@ -67,10 +67,20 @@ _greedy = functools.partial(_plain, samples=False)
 _embed = functools.partial(_greedy, answers=("embeddings",), answers_each=True)
 
 CHAT = Route(
-    "chat", _AZURE + "/chat/completions", ("messages",), needs_model=False, variable=_OPENAI
+    "chat",
+    _AZURE + "/chat/completions",
+    ("messages",),
+    answers=("choices",),
+    needs_model=False,
+    variable=_OPENAI,
 )
 COMPLETIONS = Route(
-    "completions", _AZURE + "/completions", ("prompt",), applies_template=False, variable=_OPENAI
+    "completions",
+    _AZURE + "/completions",
+    ("prompt",),
+    answers=("choices",),
+    applies_template=False,
+    variable=_OPENAI,
 )
 EMBEDDINGS = Route(
     "embeddings", _AZURE + "/embeddings", ("input",),
@@ -80,15 +90,24 @@ RESPONSES = Route(
     "responses",
     _AZURE + "/responses",
     ("input",),
+    answers=("output",),
     token_limit="max_output_tokens",
     variable=_OPENAI,
 )
-MESSAGES = Route("messages", "/messages", ("messages",), variable="ANTHROPIC_BASE_URL")
+MESSAGES = Route(
+    "messages",
+    "/messages",
+    ("messages",),
+    answers=("content", "delta"),
+    variable="ANTHROPIC_BASE_URL",
+)
 GEMINI = Route(
     "generateContent", _GOOGLE + "(streamG|g)enerateContent", ("contents",),
-    token_limit="generationConfig.maxOutputTokens", variable=_GEMINI,
+    answers=("candidates",), token_limit="generationConfig.maxOutputTokens", variable=_GEMINI,
 )  # fmt: skip
-_ollama = functools.partial(Route, token_limit="options.num_predict", variable=_OLLAMA)
+_ollama = functools.partial(
+    Route, answers=("done",), token_limit="options.num_predict", variable=_OLLAMA
+)
 
 # The first row that fits a path counts.
 ROUTES = (

@@ -150,11 +150,6 @@ def test_no_secret_is_stored_from_a_query_or_an_object(post):
     assert "secret-" not in command("show", Store().to_dataframe().key[0])[1]
 
 
-def test_a_reply_that_repeats_a_credential_is_not_stored(post):
-    report = post(body=BODY | {"tools": [{"authorization": "chat.completion"}]})
-    assert (report["stored"], "repeats a credential" in report["warnings"][0]) == (0, True)
-
-
 def test_a_header_that_is_signed_is_sent_as_it_is(post, server):
     signed = "AWS4-HMAC-SHA256 SignedHeaders=accept-encoding;host, Signature=0"
     assert post(headers={"Authorization": signed, "Accept-Encoding": "gzip"})["stored"] == 1

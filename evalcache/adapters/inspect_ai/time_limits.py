@@ -1,0 +1,65 @@
+"""Holds a hit's recorded time against a sample's time limits.
+
+Else an agent that ran out of time would get further in each rerun, and its score would climb.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+# The attribute in which a limit counts the seconds that hits have taken off it.
+_CHARGED = "_evalcache_charged"
+
+
+class Clock:
+    """The time limits that one call runs under, as they stood when it began."""
+
+    def __init__(self) -> None:
+        import anyio
+        from inspect_ai.util._limit import time_limit_tree
+
+        self._began = anyio.current_time()
+        limits = _with_a_limit(time_limit_tree.get())
+        self._charged_before = [(limit, getattr(limit, _CHARGED, 0.0)) for limit in limits]
+
+    @property
+    def elapsed(self) -> float:
+        import anyio
+
+        return float(anyio.current_time() - self._began)
+
+    @property
+    def remaining(self) -> float:
+        """The seconds until the nearest limit, which are infinite if there is none."""
+        deadlines = (limit._cancel_scope.deadline for limit, _ in self._charged_before)
+        return float(min(deadlines, default=math.inf) - self._began - self.elapsed)
+
+    async def take(self, seconds: float) -> None:
+        """Make the call count as one that took so long. It is cancelled if that is too long."""
+        import anyio
+        from inspect_ai.util._limit import working_limit_tree
+
+        rest = max(0.0, seconds - self.elapsed)
+        if any(_with_a_limit(working_limit_tree.get())):
+            # Inspect checks a working limit by a timer, so only real time can count against it.
+            await anyio.sleep(rest)
+            return
+        for limit, before in self._charged_before:
+            # Calls that run side by side overlap, so only the longest of them counts.
+            more = max(0.0, before + rest - getattr(limit, _CHARGED, 0.0))
+            setattr(limit, _CHARGED, getattr(limit, _CHARGED, 0.0) + more)
+            limit._start_time -= more
+            limit._cancel_scope.deadline -= more
+        await anyio.sleep(0)
+
+    async def run_out(self) -> None:
+        """Reach the nearest limit now, if there is one."""
+        if self.remaining < math.inf:
+            await self.take(self.elapsed + self.remaining + 0.001)
+
+
+def _with_a_limit(innermost: Any) -> Iterator[Any]:
+    while innermost is not None:
+        if innermost.limit is not None:
+            yield innermost
+        innermost = innermost.parent

@@ -1,0 +1,178 @@
+"""The credentials that this process holds, and the placeholders that stand for them in a store.
+
+A credential is found by its value, wherever that turns up: a tool may print one into a prompt, and
+a model may repeat it. The values come from the environment, from the headers of calls and from the
+settings of models. Each process tells its run's owner those that it knows.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+PLACEHOLDER_START = "evalcache-secret-"
+PLACEHOLDER = re.compile(PLACEHOLDER_START + "[0-9a-f]{16}")
+
+_NAME = re.compile(
+    r"(^|[_.-])(\w*(keys?|tokens?|credentials?)|pass|pat|auth|authorization|cookie|sig)(_?id|_?\d+)?$"
+    r"|[_.-]pwd$|secret|passw(or)?d|passphrase|(api|access)_?(key|token)_",
+    re.IGNORECASE,
+)
+_NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|sock|url|uri|endpoint|name|type)$", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*:([^\s@]+)@")
+_SETTING_IN_TEXT = re.compile(r"(?:^|[;&?,\s])(\w+)=([^;&,\s]+)")
+# Anything shorter occurs in ordinary text by chance, and so does a plain word or number.
+_SHORTEST, _SHORTEST_PLAIN = 8, 16
+# Some clients sign a new token for every call.
+_MOST_LEARNED = 256
+
+
+class Known(NamedTuple):
+    """What one process knows, as it tells the owner."""
+
+    # For each value, the variable that holds all of it, or "".
+    variables: dict[str, str]
+    # The values that have been masked.
+    masked: frozenset[str]
+
+
+_lock = threading.RLock()
+_environment: object = None
+_of_environment: dict[str, str] = {}
+_learned: dict[str, str] = {}
+_known = Known({}, frozenset())
+
+
+def known() -> Known:
+    """Return all that this process knows. It is the same object until there is news."""
+    global _environment, _of_environment
+    # To decode the whole environment for each request would double the time of keying it.
+    raw = os.environ._data  # type: ignore[attr-defined]
+    if raw != _environment:
+        with _lock:
+            _environment = raw.copy()
+            _of_environment = dict(_in_environment())
+            _update()
+    return _known
+
+
+def learn(value: str) -> None:
+    """Note a credential from a header or a setting. A scheme such as `Bearer` is left out."""
+    words = value.split()
+    if 0 < len(words) <= 2 and words[-1] not in _known.variables and _is_distinctive(words[-1]):
+        merge(Known({words[-1]: ""}, frozenset()))
+
+
+def merge(theirs: Known) -> None:
+    """Add what another process of the run knows."""
+    with _lock:
+        _learned.update({k: v for k, v in theirs.variables.items() if v or k not in _learned})
+        for value in [each for each, name in _learned.items() if not name][:-_MOST_LEARNED]:
+            del _learned[value]
+        _update(theirs.masked)
+
+
+def occur_in(data: bytes) -> bool:
+    """Return whether these bytes hold a credential, in any spelling that `mask` knows."""
+    return any(encoded in data for value in known().variables for encoded in _encoded(value))
+
+
+def mask(text: str) -> str:
+    """Replace each credential by its placeholder."""
+    # One credential may hold another, so the longest goes first.
+    for value in sorted(known().variables, key=len, reverse=True):
+        for spelling in _spellings(value):
+            if spelling in text:
+                text = text.replace(spelling, placeholder(spelling))
+                _note_masked(value)
+    return text
+
+
+def unmask(text: str) -> str:
+    """Put back the credentials that this process holds. Other placeholders stay."""
+    if PLACEHOLDER_START not in text:
+        return text
+    for value in known().variables:
+        for spelling in _spellings(value):
+            if placeholder(spelling) in text:
+                text = text.replace(placeholder(spelling), spelling)
+                _note_masked(value)
+    return text
+
+
+@functools.lru_cache(maxsize=2048)
+def placeholder(value: str) -> str:
+    """Return what stands for a value. The hash is slow, as the value may be a weak password."""
+    data = value.encode(errors="surrogatepass")
+    return PLACEHOLDER_START + hashlib.pbkdf2_hmac("sha256", data, b"evalcache", 20_000).hex()[:16]
+
+
+def masked_variables() -> dict[str, str]:
+    """Return the placeholder of each variable whose value has turned up in a request or a reply."""
+    variables, masked = known()
+    return {variables[each]: placeholder(each) for each in sorted(masked) if variables.get(each)}
+
+
+def is_credential_name(name: str) -> bool:
+    return bool(_NAME.search(name[-100:])) and not _NAME_OF_A_PLACE.search(name)
+
+
+def _in_environment() -> Iterator[tuple[str, str]]:
+    for name, whole in os.environ.copy().items():
+        if name == "EVALCACHE_RUN":
+            continue
+        # A URL or a connection string holds its credential among other things.
+        passwords = _PASSWORD_IN_URL.findall(whole)
+        settings = [v for k, v in _SETTING_IN_TEXT.findall(whole) if is_credential_name(k)]
+        for value in filter(_is_distinctive, [*passwords, *map(unquote, passwords), *settings]):
+            yield value, ""
+        if is_credential_name(name) and _is_distinctive(value := whole.strip()):
+            yield value, name
+
+
+def _is_distinctive(value: str) -> bool:
+    is_plain = value.isdigit() or (value.isalpha() and (value.islower() or value.isupper()))
+    if len(value) < (_SHORTEST_PLAIN if is_plain else _SHORTEST) or PLACEHOLDER_START in value:
+        return False
+    return not (value.startswith("/") and os.path.exists(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(value: str) -> tuple[str, ...]:
+    """Return the value as it is, inside a JSON string, and inside a URL."""
+    in_json = json.dumps(value)[1:-1]
+    in_url = quote(value, safe="", errors="surrogatepass")
+    return tuple(dict.fromkeys([value, in_json, in_json.replace("/", "\\/"), in_url]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded(value: str) -> list[bytes]:
+    return [each.encode(errors="surrogatepass") for each in _spellings(value)]
+
+
+def _note_masked(value: str) -> None:
+    if value not in _known.masked:
+        with _lock:
+            _update(frozenset([value]))
+
+
+def _update(masked: frozenset[str] = frozenset()) -> None:
+    global _known
+    now = Known({**_learned, **_of_environment}, _known.masked | masked)
+    if now != _known:
+        _known = now
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
