@@ -207,7 +207,7 @@ class Store:
         from evalcache.runs.packs import stores_at
 
         config, stack, owner = configured(location), contextlib.ExitStack(), Owner()
-        stack.callback(owner.flush)
+        stack.callback(owner.end_runs)
         weakref.finalize(self, stack.close)
         asked = Run(
             location,

@@ -26,8 +26,6 @@ from evalcache.errors import EncodingError
 
 # The most levels of nesting. Code that walks deeper data could run out of stack.
 DEEPEST = 200
-# A request's own fields and its `params` lie around the user's data.
-_LEVELS_OF_OURS = 3
 
 _TUPLE, _SURROGATE_TEXT, _BIG_INT, _PAIRS, _DESCRIBED = 1, 2, 3, 4, 5
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, msgspec.Raw})
@@ -59,13 +57,16 @@ class _Unencodable(Exception):
 
 def store_and_load(value: object) -> tuple[bytes, Any]:
     """A response's payload, and what `decode` makes of it: the same data, tensors as lists."""
-    payload, as_it_is = _encode(value, "response", _as_plain_data)
+    payload, as_it_is = _encode(value, "response", _as_plain_data, DEEPEST)
     return payload, value if as_it_is else decode(payload)
 
 
-def encode_key(value: object, name: str) -> bytes:
-    """Encode a value so that different values never give the same bytes."""
-    return _encode(value, name, describe)[0]
+def encode_key(value: object, name: str, deepest: int = sys.maxsize) -> bytes:
+    """Encode a value so that different values never give the same bytes.
+
+    `name` is what an error calls the value, and `deepest` the most levels that it may have.
+    """
+    return _encode(value, name, describe, deepest)[0]
 
 
 def as_stored(value: Any, name: str) -> Any:
@@ -126,14 +127,17 @@ def jsonable(value: Any) -> Any:
     return value
 
 
-def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[bytes, bool]:
+def _encode(
+    value: object, name: str, convert: Callable[[Any], Any], deepest: int
+) -> tuple[bytes, bool]:
+    """Return the bytes, and whether the value was plain data that needed no change."""
     try:
         try:
-            lowered = _lower(value, convert, _ATOMS)
+            lowered = _lower(value, convert, _ATOMS, deepest)
             return _pack(lowered), lowered is value
         except (UnicodeEncodeError, OverflowError, TypeError):
             # Lone surrogates and huge integers are rare, so only this second pass looks for them.
-            return _pack(_lower(value, convert, _ATOMS - {str, int})), False
+            return _pack(_lower(value, convert, _ATOMS - {str, int}, deepest)), False
     except _Unencodable as error:
         raise EncodingError(
             f"{name}{error.path} holds a {error.kind}, which has no stable encoding. "
@@ -146,7 +150,7 @@ def _encode(value: object, name: str, convert: Callable[[Any], Any]) -> tuple[by
 
 
 def _lower(
-    value: Any, convert: Callable[[Any], Any], atoms: frozenset[type], depth: int = 0
+    value: Any, convert: Callable[[Any], Any], atoms: frozenset[type], levels_left: int
 ) -> Any:
     """Rewrite a value in MessagePack's own types, if need be. msgspec alone would blur ours."""
     kind = type(value)
@@ -155,15 +159,17 @@ def _lower(
     if kind is list:
         if atoms.issuperset(map(type, value)):
             return value
-        return _lower_members(value, enumerate(value), convert, atoms, depth)
+        return _lower_members(value, enumerate(value), convert, atoms, levels_left)
     if kind is dict:
-        members = _lower_members(value, value.items(), convert, atoms, depth)
+        members = _lower_members(value, value.items(), convert, atoms, levels_left)
         if _TEXT.issuperset(map(type, value)) and (str in atoms or all(map(_is_utf8, value))):
             return members
-        pairs = [[_lower(key, convert, atoms), member] for key, member in members.items()]
+        pairs = [
+            [_lower(key, convert, atoms, levels_left), member] for key, member in members.items()
+        ]
         return Ext(_PAIRS, _pack(pairs))
     if kind is tuple:
-        return Ext(_TUPLE, _pack(_lower(list(value), convert, atoms, depth)))
+        return Ext(_TUPLE, _pack(_lower(list(value), convert, atoms, levels_left)))
     if kind is str:
         if _is_utf8(value):
             return value
@@ -173,8 +179,10 @@ def _lower(
             return value
         return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
     if kind is Described and convert is describe:
-        return Ext(_DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms, depth)]))
-    return _lower(convert(value), convert, atoms, depth)
+        return Ext(
+            _DESCRIBED, _pack([value.kind, _lower(value.value, convert, atoms, levels_left)])
+        )
+    return _lower(convert(value), convert, atoms, levels_left)
 
 
 def _lower_members(
@@ -182,9 +190,9 @@ def _lower_members(
     members: Iterable[tuple[Any, Any]],
     convert: Callable[[Any], Any],
     atoms: frozenset[type],
-    depth: int,
+    levels_left: int,
 ) -> Any:
-    if depth > DEEPEST + _LEVELS_OF_OURS:
+    if levels_left <= 0:
         raise RecursionError
     result = container
     for key, member in members:
@@ -192,7 +200,7 @@ def _lower_members(
         if kind in atoms or (kind is list and (not member or _is_flat(member, convert, atoms))):
             continue
         try:
-            lowered = _lower(member, convert, atoms, depth + 1)
+            lowered = _lower(member, convert, atoms, levels_left - 1)
         except _Unencodable as error:
             error.path = (f".{key}" if type(key) is str else f"[{key}]") + error.path
             raise

@@ -13,6 +13,7 @@ from blake3 import blake3
 from msgspec import Struct, structs
 
 from evalcache.canonical import (
+    DEEPEST,
     as_name,
     as_stored,
     decode,
@@ -82,6 +83,8 @@ class ModelIdentity:
     def in_brief(self) -> dict[str, Any]:
         how = self.how or ("by its weights" if self.verified else "by its name and settings")
         name = as_name(as_stored(self.name, "The model's name"))
+        if type(name) is str:  # No JSON encoder but Python's takes a lone surrogate.
+            name = name.encode(errors="backslashreplace").decode()
         return {"name": name, "id": self.id, "verified": self.verified, "identified": how}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,7 +157,8 @@ def make_entry(
         if type(request) is SortedRequest
         else {name: params[name] for name in sorted(params)},
     }
-    encoded = without_credential_values(encode_key(fields, "request"))
+    # The fields and `params` are two more levels around the user's data.
+    encoded = without_credential_values(encode_key(fields, "request", DEEPEST + 2))
     if len(encoded) > LARGEST_VALUE:
         raise EncodingError(f"A request {TOO_LARGE}. Name its large parts by their digests.")
     key = entry_key(model_id, encoded, draw)

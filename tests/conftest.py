@@ -85,3 +85,11 @@ def server():
 
     with serving() as server:
         yield server
+
+
+@pytest.fixture
+def scripted():
+    from tests.support.scripted_server import serving
+
+    with serving() as server:
+        yield server

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _LONGEST_TEXT = 4000
 
@@ -15,11 +15,16 @@ class Raised(NamedTuple):
     name: str
     text: str
     representation: str
+    # The exception's attributes, such as `reason`, which libraries read. Only numbers are kept.
+    attributes: dict[str, int | None]
 
     @classmethod
     def of(cls, error: BaseException) -> Raised:
-        texts = (each[:_LONGEST_TEXT] for each in (str(error), repr(error)))
-        return cls(type(error).__module__, type(error).__name__, *texts)
+        text, representation = (each[:_LONGEST_TEXT] for each in (str(error), repr(error)))
+        numbers = {
+            k: v if type(v) is int else None for k, v in vars(error).items() if k[:2] != "__"
+        }
+        return cls(type(error).__module__, type(error).__name__, text, representation, numbers)
 
     @property
     def is_cancellation(self) -> bool:
@@ -37,13 +42,7 @@ class Raised(NamedTuple):
             "__init__": lambda error, *args: None,
             "__str__": lambda error: self.text,
             "__repr__": lambda error: self.representation,
-            "__getattr__": _unknown_attribute,
         }
         error: Exception = type(base.__name__, (base,), members)(self.text)
+        vars(error).update(self.attributes)
         return error
-
-
-def _unknown_attribute(error: Exception, name: str) -> Any:
-    """Libraries read fields such as `reason` that only the real constructor would have set."""
-    if name.startswith("__"):
-        raise AttributeError(name)

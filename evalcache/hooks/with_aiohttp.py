@@ -20,6 +20,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from evalcache.hooks.exchange import LARGEST_BODY, SEEN, Exchange, Outgoing, begin_async
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import Reply
+from evalcache.hooks.raised import Raised
 from evalcache.hooks.sessions import current
 
 # All of a reply is kept anyway, so its reader need not hold the server back.
@@ -146,6 +147,17 @@ class _Parts(aiohttp.StreamReader):
         return part
 
 
+class _BrokenOff(_Parts):
+    """Gives the parts of a replayed reply, and raises where it would have to wait for more."""
+
+    def __init__(self, error: Raised) -> None:
+        super().__init__()
+        self._error = error
+
+    async def _wait(self, func_name: str) -> None:
+        raise self._error.rebuilt()
+
+
 class _Watched(_Parts):
     def __init__(self, source: aiohttp.StreamReader, exchange: Exchange) -> None:
         super().__init__()
@@ -185,12 +197,10 @@ def _response(session: Any, request: Any, reply: Reply) -> Any:
     response.reason = http.client.responses.get(reply.status)
     response._headers = CIMultiDictProxy(CIMultiDict(reply.headers))
     response._raw_headers = tuple((k.encode(), v.encode()) for k, v in reply.headers.items())
-    response.content = _Parts()
+    response.content = _BrokenOff(reply.error) if reply.error else _Parts()
     for piece in reply.pieces:
         response.content.add(piece)
-    if reply.error:
-        response.content.set_exception(reply.error.rebuilt())
-    else:
+    if not reply.error:
         response.content.feed_eof()
     return response
 

@@ -124,6 +124,12 @@ class Owner:
         for state in list(self._states.values()):
             state.flush(is_last=True)
 
+    def end_runs(self) -> None:
+        """Write all that waits, as nothing will be asked any more."""
+        for state in list(self._states.values()):
+            state.has_ended = True
+        self.flush()
+
     def _new_state(
         self,
         asked: Run,

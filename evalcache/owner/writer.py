@@ -109,9 +109,7 @@ class Writer:
     def _write_hits(self) -> None:
         """Write a note at once, and then only now and then, as a loop flushes after each call."""
         with self._queueing:
-            if (
-                wait := self._next_note_at - time.monotonic()
-            ) > 0 and threading.main_thread().is_alive():
+            if (wait := self._next_note_at - time.monotonic()) > 0 and not self._state.has_ended:
                 self._flush_within(wait)
                 return
             hits, self._hits = self._hits, {}

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -38,10 +39,10 @@ def failure_notes(names: Iterable[str]) -> list[str]:
 
 def read_server_note(files: Files, name: str, kind: type[T]) -> T | None:
     with (
-        contextlib.suppress(OSError, msgspec.DecodeError),
+        contextlib.suppress(OSError, ValueError, RecursionError, msgspec.ValidationError),
         files.open(f"{layout.SERVERS}/{name}.json") as file,
     ):
-        return msgspec.json.decode(file.read(), type=kind)
+        return msgspec.convert(json.loads(file.read()), kind)
     return None
 
 
@@ -55,8 +56,9 @@ def server_notes(files: Files, folder: str, kind: type[T]) -> Iterator[tuple[str
 
 
 def write_server_note(files: Files, name: str, value: Any) -> None:
-    data = msgspec.json.encode(value)
-    if read_server_note(files, name, object) != msgspec.json.decode(data):
+    # A server may name its model with a lone surrogate, which only Python's own JSON takes.
+    data = json.dumps(msgspec.to_builtins(value)).encode()
+    if read_server_note(files, name, object) != json.loads(data):
         with contextlib.suppress(OSError, StoreError):  # The store may be read-only.
             files.put(f"{layout.SERVERS}/{name}.json", data)
 

@@ -26,11 +26,13 @@ def bodies(count):
     return [{"model": "m", "messages": messages, "temperature": 0} for messages in turns]
 
 
-def serve(descriptor):
+def serve(descriptor, seconds):
     from aiohttp import web
 
     async def answer(request):
-        await request.read()
+        await request.content.read()
+        if seconds and request.body_exists:
+            await asyncio.sleep(seconds)
         return web.Response(body=REPLY, headers=HEADERS, status=200 if request.body_exists else 404)
 
     async def forever():
@@ -43,9 +45,9 @@ def serve(descriptor):
 
 
 @contextlib.contextmanager
-def bare_server():
+def bare_server(seconds=0):
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        script = f"from {__name__} import serve; serve({listener.fileno()})"
+        script = f"from {__name__} import serve; serve({listener.fileno()}, {seconds})"
         options = {"pass_fds": [listener.fileno()], "env": environment()}
         with subprocess.Popen([sys.executable, "-c", script], **options) as process:
             try:

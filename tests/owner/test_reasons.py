@@ -3,6 +3,7 @@ import itertools
 import shlex
 from pathlib import Path
 
+import httpx
 import pyarrow.parquet as pq
 import pytest
 
@@ -20,6 +21,20 @@ def reasons(asked, model=MODEL, compute=answer):
         Store().get_or_compute(model, asked, compute)
     assert sum(session.report["reasons"].values()) == session.report["misses"]
     return session.report["reasons"]
+
+
+def test_new_questions_of_a_template_are_no_edits_of_those_still_asked(scripted):
+    def run(numbers):
+        with evalcache.session() as session:
+            for n in numbers:
+                text = f"Say which is larger, {n % 20} or {n % 20 + 100}{', twice' * (n >= 20)}."
+                httpx.post(
+                    f"{scripted.url}/chat/completions", json={"messages": [{"content": text}]}
+                )
+        return session.report["reasons"]
+
+    run(range(20))
+    assert run(reversed(range(40))) == {"new question": 20}
 
 
 def test_new_questions_are_not_taken_for_edits():

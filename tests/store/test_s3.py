@@ -5,7 +5,7 @@ import time
 
 import pytest
 from botocore.client import BaseClient
-from botocore.exceptions import ResponseStreamingError
+from botocore.exceptions import ClientError, ResponseStreamingError
 
 import evalcache
 from evalcache import Store
@@ -176,6 +176,26 @@ def test_a_cut_connection_is_tried_again(s3_store, monkeypatch, operation):
     monkeypatch.setattr(BaseClient, "_make_api_call", cutting)
     assert [recomputed(s3_store, range(2)) for _ in range(2)] == [1, 0]
     assert (cuts, as_json("verify", "--store", s3_store)["rows"]) == ([], 2)
+
+
+@pytest.mark.parametrize("trouble", ["RequestTimeout", "a lost reply"])
+def test_a_write_that_times_out_or_loses_its_reply_counts_as_stored(s3_store, monkeypatch, trouble):
+    send, troubles = BaseClient._make_api_call, [trouble]
+
+    def troubled(client, name, arguments):
+        if name == "PutObject" and arguments["Key"].endswith(".parquet") and troubles:
+            if troubles.pop() == "RequestTimeout":
+                raise ClientError({"Error": {"Code": "RequestTimeout"}}, name)
+            send(client, name, arguments)  # boto3 sends it again when no reply comes.
+        return send(client, name, arguments)
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", troubled)
+    fill("other", range(2))
+    assert as_json("merge", "other", "--store", s3_store)["added"] == 2
+    troubles.append(trouble)
+    with evalcache.session(store=s3_store) as session:
+        assert recomputed(s3_store, range(4)) == 2
+    assert (troubles, session.report["stored"], session.report["warnings"]) == ([], 2, [])
 
 
 def test_a_delete_between_two_writers_listings_does_not_let_both_win(s3_store):

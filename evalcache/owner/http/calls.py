@@ -70,6 +70,12 @@ class _Sent:
     attempt: int | None
     # The kind of its conversation, if the server keeps that.
     conversation: str | None
+    query: str
+
+    @property
+    def echoable(self) -> routes.Body:
+        """All of the request that a reply or an error may repeat."""
+        return self.body | {"url query": self.query}
 
 
 # By their tickets. A reply may come after its session has ended, so no run holds these.
@@ -110,7 +116,7 @@ def end(given: EndCall) -> None:
     request.count_spent(
         answer["usage"] if answer else replies.tokens_in(reply), was_billed=was_billed
     )
-    value = answer and stored_replies.of_answer(answer, given, reply, sent.body)
+    value = answer and stored_replies.of_answer(answer, given, reply, sent.echoable)
     try:
         if request.is_recheck:
             if not value:
@@ -139,14 +145,16 @@ def _fail(sent: _Sent, given: EndCall, reply: formats.Content) -> None:
         state.warn("A reply was not a whole answer, so it was passed on and not stored.")
     if sent.conversation:
         sent.endpoint.conversations.note_error(sent.conversation, sent.body, given.status, reply)
+    # These are the failures that an SDK retries by itself.
+    is_passing = given.status in (0, 408, 409, 429) or given.status >= 500
     if 300 <= given.status < 400 and "location" in given.headers:
         kind = Failure.UNCOUNTED
-    elif sent.attempt is not None and request.entry.is_sampled:
-        # This client says when it retries, so any other such request asks for another sample.
+    elif request.entry.is_sampled and (sent.attempt is not None or not is_passing):
+        # The next such request asks for another sample, unless its client calls it a retry.
         kind = Failure.FINAL
     else:
         kind = Failure.RETRYABLE
-    failure = stored_replies.of_failure(given, reply, sent.body, request.seconds)
+    failure = stored_replies.of_failure(given, reply, sent.echoable, request.seconds)
     if failure and sent.attempt is not None:
         # A replay has only the last attempt of such a client, which must not make another.
         failure["headers"] = failure["headers"] | {"x-should-retry": "false"}
@@ -233,7 +241,7 @@ def _look_up(
         state.shared.failures.note_retry(model, entry)
     request = Single(state.run, model, entry, numbering="all", may_hit=not must_send)
     return _outcome(
-        _Sent(state, route, body, request, call.process, endpoint, attempt, conversation)
+        _Sent(state, route, body, request, call.process, endpoint, attempt, conversation, query)
     )
 
 
@@ -247,7 +255,7 @@ def _free_draws_of_dead_clients(request: bytes) -> None:
 
 def _outcome(sent: _Sent) -> Outcome:
     if failure := sent.request.recorded_failure:
-        return stored_replies.as_reply(failure, sent.body, {"retry-after-ms": "1"})
+        return stored_replies.as_reply(failure, sent.echoable, {"retry-after-ms": "1"})
     stored = sent.request.stored
     if stored is None and sent.state.run.dry_run:
         sent.state.note({"stopped": True})
@@ -260,7 +268,7 @@ def _outcome(sent: _Sent) -> Outcome:
         return Send(ticket)
     if sent.conversation:
         sent.endpoint.conversations.note_hit(sent.conversation, stored["body"])
-    return stored_replies.as_reply(stored, sent.body, {"x-evalcache": "hit"})
+    return stored_replies.as_reply(stored, sent.echoable, {"x-evalcache": "hit"})
 
 
 def _look(

@@ -153,8 +153,10 @@ def to_request(
     params["url path"] = unquote(match[0]).rstrip("/")
     if linked_files:
         params["linked files"] = linked_files
-    for name, value in parse_qsl(query, keep_blank_values=True) if query else ():
-        if name not in ("key", "sig", "signature") and not is_secret(name, value, is_setting=True):
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name in ("key", "sig", "signature"):
+            credentials.learn(value)
+        elif not is_secret(name, value, is_setting=True):
             params.setdefault(f"url {name}=", []).append(
                 value if name in _READABLE_QUERIES else masked(value)
             )

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from evalcache.canonical import digest
+from evalcache.canonical import digest, map_text
 from evalcache.hooks import credentials
 from evalcache.hooks.messages import EndCall, Reply
 from evalcache.hooks.raised import Raised
@@ -27,21 +27,20 @@ def of_failure(given: EndCall, reply: Content, request: Body, seconds: float) ->
     """Return what a replay needs to fail alike, or None if that is not known."""
     if given.body is None or not (given.status or given.error):
         return None
-    return {
+    failure: Body = {
         "status": given.status,
         "headers": given.headers,
-        "body": _without_echoes(reply, request, {}),
+        "body": reply,
         "error": given.error and list(given.error),
         "seconds": seconds if given.error and given.error.is_cancellation else 0,
     }
+    return dict(map_text(failure, lambda text: _without_echoes(text, request, {})))
 
 
 def as_reply(stored: Body, request: Body, added_headers: dict[str, str]) -> Reply:
-    body = stored["body"]
-    if isinstance(body, str) and _ECHO in body:
-        for option in _options_of(request):
-            body = body.replace(_stand_in(option), option)
-    pieces = formats.pieces(body, stored["headers"].get("content-type", ""))
+    """Return a stored answer or failure as the client must get it."""
+    stored = map_text(stored, lambda text: _with_echoes(text, request))
+    pieces = formats.pieces(stored["body"], stored["headers"].get("content-type", ""))
     error = Raised(*stored["error"]) if stored.get("error") else None
     headers = stored["headers"] | added_headers
     return Reply(stored.get("status", 200), headers, pieces, error, stored.get("seconds", 0))
@@ -66,6 +65,13 @@ def _without_echoes(reply: Content, request: Body, answer: Body) -> Content:
             if option in reply and option not in json.dumps(answer):
                 reply = reply.replace(option, _stand_in(option))
     return reply
+
+
+def _with_echoes(text: str, request: Body) -> str:
+    if _ECHO in text:
+        for option in _options_of(request):
+            text = text.replace(_stand_in(option), option)
+    return text
 
 
 def _options_of(request: Body) -> Iterator[str]:
