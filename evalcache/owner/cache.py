@@ -141,10 +141,12 @@ class Cache:
 
     def flush(self, *, is_last: bool) -> None:
         """Store and explain all that is pending. Later requests see the stores afresh."""
-        self.explainer.flush()
-        self._lenders.clear()
         if self._writer:
             self._writer.flush(is_last=is_last)
+        for store in self._stores:
+            store.without_rows.clear()
+        self.explainer.flush()
+        self._lenders.clear()
         for store in self._stores:
             for partition in list(store.opened.values()):
                 partition.listed_at = -math.inf

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from evalcache.errors import EvalcacheError
@@ -25,6 +25,7 @@ from evalcache.store.layout import open_existing_store, open_store
 from evalcache.terminal import plural
 
 if TYPE_CHECKING:
+    from evalcache.identity.listeners import Listener
     from evalcache.owner.cache import Cache
     from evalcache.owner.guard_proxy import GuardProxy
     from evalcache.owner.http.requests import Endpoint
@@ -41,6 +42,8 @@ class Shared:
     )
     # The addresses of the servers that have said what they serve.
     disclosing_origins: set[str] = dataclasses.field(default_factory=set)
+    # By a server's address, the socket that listens there, if it is on this machine.
+    listeners: dict[Hashable, "Listener | None"] = dataclasses.field(default_factory=dict)
     # By the name of a server's note, digests of the models that the run has met there.
     models_met: defaultdict[str, set[str]] = dataclasses.field(
         default_factory=lambda: defaultdict(set)

@@ -231,14 +231,20 @@ class ServerWatch:
         return replace(last, how=how, snapshot=last.snapshot or "")
 
     def _look(self, server: Server) -> None:
-        from evalcache.identity.observation import observe  # A hosted API needs no psutil.
+        # A hosted API needs no psutil.
+        from evalcache.identity.observation import Observation, observe
 
         before, posts = self._seen, len(self._posts)
         was_of_known_kind = self._last_run and "backend" in self._last_run.facts
         if was_of_known_kind or (before and before.has_disclosed):
             server = server.after_disclosure()
+        # To find a socket's process is slow, so the models of one server share that work.
+        address = server.origin, server.connection.proxy, server.connection.unix_socket
+        listeners = self._state.shared.listeners
+        start = before or Observation(listener=listeners.get(address), has_disclosed=True)
         try:
-            self._seen, self._failure = observe(server, self._state.digests, before), None
+            self._seen, self._failure = observe(server, self._state.digests, start), None
+            listeners[address] = self._seen.listener
         except LookFailed as failure:
             self._failure = failure
         if self._seen and self._seen.has_disclosed:

@@ -121,7 +121,9 @@ def likely_other_models(
     task_folders = {layout.partition_folder("", task).rpartition("/")[2] for task in tasks}
     subject = files.location, frozenset(task_folders)
     known = {name: _described.get((subject, name)) for name in names}
-    unread = [name for name in names if not known[name]]
+    unread = [
+        name for name in names if not known[name] and (subject, name) not in store.without_rows
+    ]
     if len(unread) > _MODELS_READ:
         listed = files.listing(layout.RESPONSES)
         unread = sorted(listed.keys() & unread, key=lambda name: -listed[name].modified)
@@ -132,6 +134,8 @@ def likely_other_models(
         if first := next(footers, None):
             known[name] = other = _model_in([first])
             _described.put((subject, name), other, 1)
+        else:
+            store.without_rows.add((subject, name))
     found = sorted(filter(None, known.values()), key=lambda other: -other.newest)
     namesakes = [other for other in found[_NEWEST_MODELS:] if model_name in other.names]
     return found[:_NEWEST_MODELS] + namesakes[:_NEWEST_MODELS]

@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
@@ -46,6 +46,8 @@ class Partitions:
         self.files = files
         self.lock = threading.RLock()
         self.opened: dict[str, Partition] = {}
+        # The models that had no rows for some tasks, when a miss's reason was last looked for.
+        self.without_rows: set[Hashable] = set()
         # The payloads of the groups that were used last.
         self.kept = LruCache[dict[bytes, bytes]](_KEPT_BYTES)
 

@@ -4,13 +4,13 @@ Each test names the reports that it answers. Those that fit one harness, or no h
 
 | Report | Tests |
 |---|---|
-| lighteval#1005, #1037, #1064 | lighteval_adapter/, and perplexity in lm_eval_adapter/ |
+| lighteval#1005, #1037, #1064 | ../lighteval/, and perplexity in ../lm_eval/ |
 | lighteval#1102, lm-eval#1564, #2140 | test_ranks.py of both; Inspect has no ranks |
-| inspect_ai#1478, #3946 | inspect_adapter/: only Inspect has message ids and token usage |
-| instructor#2585, litellm#11145, gonka#1722, MailFathom#2061, evalite#309 | http_adapter/ |
+| inspect_ai#1478, #3946 | ../inspect_ai/: only Inspect has message ids and token usage |
+| instructor#2585, litellm#11145, gonka#1722, MailFathom#2061, evalite#309 | owner/http/ |
 | lm-eval#3831 | runs/test_diff.py |
-| lighteval#414, #962 | http_adapter/test_beside_adapters.py |
-| lm-eval#796, helm#736 | faults/test_processes.py: all adapters share one writer |
+| lighteval#414, #962 | owner/http/test_beside_adapters.py |
+| lm-eval#796, helm#736 | store/test_processes.py: all adapters share one writer |
 """
 
 import importlib.util
@@ -145,7 +145,7 @@ def test_a_second_server_with_the_same_model_name_misses(run, job):
         assert {answer for _, answer in run(job.but(model=other.url)).answers} == {"other"}
 
 
-@pytest.mark.parametrize("failure", [500, None, "filter"])
+@pytest.mark.parametrize("failure", [500, None])
 def test_only_a_failed_request_is_sent_again(run, job, api_server, failure):
     """lighteval#485, helm#89, inspect_ai#4846"""
     api_server.failures["two"] = failure
@@ -157,7 +157,7 @@ def test_only_a_failed_request_is_sent_again(run, job, api_server, failure):
     assert api_server.take_prompts() == sorted(set(job.questions) - answered)
 
 
-@pytest.mark.parametrize("ending", ["abort", "error", "insufficient_system_resource", "unheard_of"])
+@pytest.mark.parametrize("ending", ["abort", "error", "insufficient_system_resource"])
 def test_a_reply_that_ended_badly_is_passed_on_and_not_stored(run, job, api_server, ending):
     api_server.endings = {"two": ending, "three": "length"}
     cold = run(job)
@@ -165,6 +165,27 @@ def test_a_reply_that_ended_badly_is_passed_on_and_not_stored(run, job, api_serv
     assert (cold.report["stored"], cold.report["failed"]) == (2, 1)
     api_server.endings.clear()
     assert run(job).counts == (2, 1)
+
+
+@pytest.mark.parametrize("ending", ["content_filter", "unheard_of", None])
+def test_whatever_the_provider_decided_stays(run, job, api_server, ending):
+    """lighteval#485, helm#89, inspect_ai#4846"""
+    api_server.endings, api_server.failures = {"two": ending}, {"three": "filter"}
+    cold = run(job)
+    api_server.endings, api_server.failures = {}, {}
+    warm = run(job)
+    assert (warm.answers, warm.counts, cold.report["failed"]) == (cold.answers, (3, 0), 0)
+    assert ("three", "") in warm.answers
+
+
+@pytest.mark.parametrize("failure", ["abort", None])
+def test_a_run_that_scored_a_failure_replays_with_it(run, job, api_server, failure):
+    (api_server.endings if failure else api_server.failures)["two"] = failure
+    cold = run(job)
+    api_server.take_prompts()
+    replay = run(job, replay=True)
+    assert (replay.answers, replay.report["receipt"]) == (cold.answers, cold.report["receipt"])
+    assert (replay.report["failed"], api_server.take_prompts()) == (1, [])
 
 
 def test_no_cache_file_appears_outside_the_store(run, job, monkeypatch, scratch):
