@@ -38,3 +38,9 @@ def serving():
             yield f"http://127.0.0.1:{server.server_port}/v1", server.bill
         finally:
             server.shutdown()
+
+
+if __name__ == "__main__":
+    with serving() as (url, _), contextlib.suppress(KeyboardInterrupt):
+        print(f"export OPENAI_BASE_URL={url} OPENAI_API_KEY=dummy", flush=True)
+        threading.Event().wait()

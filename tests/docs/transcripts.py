@@ -66,6 +66,10 @@ def follow(page, **variables):
     """Returns the number of commands."""
     commands = list(steps(Path(page)))
     for command, shown in commands:
+        if (file := re.fullmatch(r"cat (\S+)", command)) and not Path(file[1]).exists():
+            Path(file[1]).write_text("\n".join([*shown, ""]))  # A reader saves what the page shows.
+        if exported := re.fullmatch(r"export (\w+)=.*", command):
+            [variables[exported[1]]], _ = typed(f"{command}; echo ${exported[1]}", [], **variables)
         printed, status = typed(command, shown, **variables)
         log = "\n".join([f"$ {command}", *printed[-80:]])
         assert agree(shown, printed), log
