@@ -1,4 +1,4 @@
-"""The cache for home-made harnesses."""
+"""The Python API for home-made harnesses: a `Store`, and the `Model` that answers."""
 
 import contextlib
 import dataclasses
@@ -50,7 +50,7 @@ _SAMPLING = ("temperature", "do_sample")
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """Who answers.
+    """The model that answers some requests.
 
     `weights` is a checkpoint's path, a Hub name or a torch module. Without it, the model is known
     by `name` and `version` alone. `config` holds every setting that could change an answer.
@@ -169,7 +169,7 @@ class Store:
             return results
 
     def to_dataframe(self, *, model: str | None = None, task: str | None = None) -> "pd.DataFrame":
-        """One row for each entry, with the columns of `evalcache export` and exact values."""
+        """Return a row for each entry, with the columns of `evalcache export` and exact values."""
         import pandas as pd
 
         from evalcache.store.catalog import survey
@@ -250,7 +250,7 @@ def _entries(
             request = dataclasses.replace(request, params=params)
         entry = make_entry(model.id, request, 0, place)
         number = drawn.get(entry.key, draw)
-        drawn[entry.key] = number + repeats_are_draws
+        drawn[entry.key] = number + 1 if repeats_are_draws else number
         entries.append(redrawn(model.id, entry, number) if number else entry)
     return entries
 
@@ -279,7 +279,7 @@ def _as_list(responses: Iterable[Any]) -> list[Any]:
 
 
 def _identify(model: Model, run: Run) -> ModelIdentity:
-    """One that has no weights is all in its fields, so it is worked out once for each value."""
+    """Return a model's identity. Without weights, that is worked out once for equal fields."""
     try:
         fields = model.weights is None and encode_key([model.name, model.version, model.config], "")
     except EncodingError:  # A setting that is dropped needs no encoding.

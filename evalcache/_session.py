@@ -42,7 +42,7 @@ _LAST_REPEAT = 10**9 - 1
 
 
 class Session:
-    """What `session` yields."""
+    """A run that is open in this process, as `session` yields it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -125,7 +125,7 @@ def settle(
     strict: bool | None,
     reuse_across: Sequence[str] | None,
 ) -> Config:
-    """Inside a run, that one has read the environment and the project's file."""
+    """Return a new run's settings. Inside a run, that one has read the variables and the config."""
     if outer := enclosing():
         own, others = location(store or outer.store), list(map(location, sources or ()))
         kinds = kinds_of_change(outer.reuse_across if reuse_across is None else reuse_across)
@@ -270,7 +270,7 @@ def _check(run: Run) -> None:
 
 
 def _write_report(path: Path, report: dict[str, Any] | None) -> None:
-    """With no report, only make sure that one could be written."""
+    """Write the report as JSON, or with None only make sure that the file can be written."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a" if report is None else "w") as file:

@@ -38,14 +38,14 @@ _pack = msgspec.msgpack.Encoder().encode
 
 @dataclasses.dataclass(frozen=True)
 class Described:
-    """Stands in a key for an object that is not plain data."""
+    """The stand-in, in a key, for an object that is not plain data."""
 
     kind: str
     value: Any
 
 
 def as_name(stored: Any) -> Any:
-    """The name of a model, task, split or method, which may have been the member of an enum."""
+    """Return the name of a model, task, split or method, which may have been an enum's member."""
     return stored.value if type(stored) is Described else stored
 
 
@@ -56,7 +56,7 @@ class _Unencodable(Exception):
 
 
 def store_and_load(value: object) -> tuple[bytes, Any]:
-    """A response's payload, and what `decode` makes of it: the same data, tensors as lists."""
+    """Return a response's payload, and the response as it is read back: tensors become lists."""
     payload, as_it_is = _encode(value, "response", _as_plain_data, DEEPEST)
     return payload, value if as_it_is else decode(payload)
 
@@ -75,16 +75,17 @@ def as_stored(value: Any, name: str) -> Any:
 
 
 def encoded_once(value: object, name: str) -> object:
-    """A stand-in for a value that many keys share. It encodes to the same bytes, faster."""
+    """Return a stand-in for a value that many keys share. It encodes to the same bytes, faster."""
     return msgspec.Raw(encode_key(value, name))
 
 
 def hasher(purpose: str) -> blake3:
-    """BLAKE3, tagged with the key version and with what the digest is for."""
+    """Return a BLAKE3 hasher that is tagged with the key version and the digest's purpose."""
     return blake3(f"evalcache/1/{purpose}\0".encode())
 
 
 def digest(purpose: str, value: object) -> str:
+    """Return the hex digest of a value's encoding."""
     return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
 
 
@@ -113,7 +114,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def jsonable(value: Any) -> Any:
-    """A decoded value as strict JSON, for people. Bytes become base64, and NaN becomes "NaN"."""
+    """Return a decoded value as strict JSON. Bytes become base64, and NaN becomes "NaN"."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, bytes):
@@ -232,7 +233,7 @@ def _is_utf8(text: str) -> bool:
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """isinstance for an optional library: if it is not loaded, it made no such value."""
+    """Do as `isinstance` for an optional library. If that is not loaded, it made no such value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -249,7 +250,7 @@ def _as_plain_data(value: Any) -> Any:
 
 
 def describe(value: Any) -> Any:
-    """What stands in a key for a value that is not plain data."""
+    """Return what stands in a key for a value that is not plain data."""
     kind = type(value).__qualname__
     if isinstance(value, enum.Enum):
         return Described(kind, value.value)

@@ -84,6 +84,7 @@ def configured(
     strict: bool | None = None,
     reuse_across: Sequence[str] | None = None,
 ) -> Config:
+    """Return the settings. An argument beats the environment, and that beats the project's file."""
     given: dict[str, Any] = {
         "store": store or os.environ.get("EVALCACHE_STORE") or None,
         "from": _sources_in_environment() if sources is None else sources,
@@ -117,6 +118,7 @@ def store_location(given: PathLike | None = None) -> str:
 
 
 def repeat_in_environment() -> int | None:
+    """Return the number in EVALCACHE_REPEAT, if that is set."""
     if not (word := os.environ.get("EVALCACHE_REPEAT", "").strip()):
         return None
     if not (word.isascii() and word.isdigit() and len(word) < 10 and int(word) > 0):
@@ -125,6 +127,7 @@ def repeat_in_environment() -> int | None:
 
 
 def kinds_of_change(given: Sequence[str], where: str = "--reuse-across") -> list[str]:
+    """Return the checked words of --reuse-across. `where` names their source in an error."""
     texts = [given] if isinstance(given, str) else given
     kinds = {word for text in texts for word in text.lower().replace(",", " ").split()}
     if unknown := sorted(kinds.difference(CHANGES)):
@@ -143,6 +146,7 @@ def bytes_of(size: str, where: str) -> int:
 
 
 def location(given: PathLike, base: Path | None = None) -> str:
+    """Return a store's absolute path or URL. A relative path starts from `base`."""
     if "://" in (text := os.fspath(given)):
         return text.rstrip("/")
     return str((base or Path()).joinpath(os.path.expanduser(text)).absolute())  # noqa: PTH111

@@ -49,12 +49,14 @@ class IgnoreRules:
         return [(k, self.without_text(v)) for k, v in headers if k.lower() not in names]
 
     def without_text(self, text: str) -> str:
+        """Return a text without the matches of the patterns, which apply in sorted order."""
         for pattern in sorted(set(self.texts)):
             text = re.sub(pattern, "", text)
         return text
 
 
 def checked_patterns(given: Sequence[str], where: str = "--ignore-text") -> list[str]:
+    """Return the patterns if they are valid. `where` names their source in an error."""
     patterns = [given] if isinstance(given, str) else list(given)
     for pattern in patterns:
         if not 0 < len(pattern) <= _LONGEST_RULE:
@@ -84,7 +86,7 @@ def checked_fields(given: Sequence[str], where: str = "--ignore-field") -> list[
 
 
 def _without_fields(value: Any, path: str, names: Sequence[str]) -> Any:
-    """A list adds no step to the path, so a name reaches into each of its members."""
+    """Drop the named fields below `path`. A name reaches into each member of a list."""
     if not any(name.startswith(path) for name in names):
         return value
     if isinstance(value, list):

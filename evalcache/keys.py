@@ -1,4 +1,7 @@
-"""What names a response: the model, the request and the draw."""
+"""The three things that name a response: the model, the request and the draw.
+
+A *draw* numbers the repeats of one request, so that each repeat has an answer of its own.
+"""
 
 import itertools
 import struct
@@ -81,6 +84,7 @@ class ModelIdentity:
 
     @cached_property
     def in_brief(self) -> dict[str, Any]:
+        """The model as a report shows it."""
         how = self.how or ("by its weights" if self.verified else "by its name and settings")
         name = as_name(as_stored(self.name, "The model's name"))
         if type(name) is str:  # No JSON encoder but Python's takes a lone surrogate.
@@ -134,6 +138,7 @@ def sample_id(split: str, query: Any, choices: Sequence[Any] | None = ()) -> str
 
 
 def entry_key(model_id: str, request: bytes, draw: int) -> bytes:
+    """Return the key of one draw of an encoded request to a model."""
     return _hash_after(model_id, draw).copy().update(request).digest()
 
 
@@ -145,6 +150,7 @@ def _hash_after(model_id: str, draw: int) -> blake3:
 def make_entry(
     model_id: str, request: Request | SortedRequest, draw: int = 0, place: Any = None
 ) -> Entry:
+    """Encode and key a request. `place` is its position in its data set, if it has one."""
     params = request.params
     fields = {
         "task": request.task,
@@ -187,6 +193,7 @@ def make_entries(
 
 
 def redrawn(model_id: str, entry: Entry, draw: int) -> Entry:
+    """Return the entry under another draw, or under another model."""
     return structs.replace(entry, key=entry_key(model_id, entry.request, draw), draw=draw)
 
 
@@ -204,6 +211,7 @@ def as_sample(model_id: str, entry: Entry, repeat: int | None) -> Entry:
 
 
 def by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Group entries by their task, in order."""
     tasks = defaultdict(list)
     for entry in entries:
         tasks[entry.task].append(entry)
@@ -249,7 +257,7 @@ def describe_request(encoded: bytes) -> str:
 
 
 def names_task(given: str, task: str) -> bool:
-    """`given` may leave out lighteval's `|shots`."""
+    """Return whether the user's word means this task. It may leave out lighteval's `|shots`."""
     return given in (task, task.rpartition("|")[0] or task)
 
 

@@ -12,11 +12,13 @@ T = TypeVar("T")
 
 # How often progress is shown on a terminal, and in a log.
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 10
+Advance = Callable[[int], None]
 
 
 def plural(number: int, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{ending}"
+    """Return a count with its noun, as in "1 miss" or "2,000 misses"."""
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
 
 
 def as_dollars(amount: float) -> str:
@@ -26,57 +28,23 @@ def as_dollars(amount: float) -> str:
     return f"${amount:.{1 - math.floor(math.log10(amount))}f}"
 
 
-@contextlib.contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
-    """One bar for all the chunks. Yields a function that advances it by so many requests."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        task = bar.add_task("evalcache", total=total, completed=done)
-
-        def advance(count: int) -> None:
-            bar.advance(task, count)
-            if not console.is_terminal:  # A job's log cannot redraw a bar.
-                console.print(f"evalcache: {bar.tasks[0].completed:,.0f} of {total:,} done")
-
-        yield advance
+def progress(done: int, total: int) -> contextlib.AbstractContextManager[Advance]:
+    """Show the progress of a run's requests. A job's log gets a line for each chunk."""
+    return _bar("evalcache", done, total, unit="done", log_seconds=0)
 
 
-@contextlib.contextmanager
-def counting(noun: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances it. Work that is soon over shows nothing."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+def counting(noun: str, total: int) -> contextlib.AbstractContextManager[Advance]:
+    """Show the progress of a command's work. Work that is soon over shows nothing."""
+    return _bar(noun, 0, total, unit=noun, log_seconds=_LOG_SECONDS)
 
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
-    task, done = bar.add_task(noun, total=total), 0
-    pause = _BAR_SECONDS if console.is_terminal else _LOG_SECONDS
-    due = time.monotonic() + pause
 
-    def advance(count: int) -> None:
-        nonlocal done, due
-        done += count
-        if (now := time.monotonic()) >= due:
-            due = now + pause
-            if console.is_terminal:
-                bar.start()
-                bar.update(task, completed=done, refresh=True)
-            else:
-                say(f"{done:,} of {total:,} {noun}")
-
-    try:
-        yield advance
-    finally:
-        if console.is_terminal:
-            bar.stop()
+def byte_progress(doing: str, total: int) -> contextlib.AbstractContextManager[Advance]:
+    """Show the progress through some files, on a terminal only."""
+    return _bar(doing, 0, total, unit="bytes", log_seconds=math.inf)
 
 
 def tracked(items: Iterable[T], total: int, noun: str = "files") -> Iterator[T]:
+    """Yield the items, and count each as progress."""
     with counting(noun, total) as advance:
         for item in items:
             yield item
@@ -84,15 +52,42 @@ def tracked(items: Iterable[T], total: int, noun: str = "files") -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def byte_progress(doing: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances it. Shown only on a terminal."""
+def _bar(label: str, done: int, total: int, *, unit: str, log_seconds: float) -> Iterator[Advance]:
+    """Yield a function that advances a bar. A log cannot redraw one, so it gets lines instead."""
     from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+    from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    # No thread to redraw it: one that holds a lock must not be forked into the workers.
-    options = {"auto_refresh": False, "transient": True, "disable": not console.is_terminal}
-    with Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
-        task = bar.add_task(doing, total=total)
-        yield lambda size: bar.update(task, advance=size, refresh=True)
+    count = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
+    # No thread redraws it, since a thread that holds a lock must not be forked into a worker.
+    bar = Progress(
+        *Progress.get_default_columns(),
+        count,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(label, total=total, completed=done)
+    pause = _BAR_SECONDS if console.is_terminal else log_seconds
+    due = time.monotonic() + pause
+
+    def advance(step: int) -> None:
+        nonlocal done, due
+        done += step
+        if (now := time.monotonic()) < due:
+            return
+        due = now + pause
+        if console.is_terminal:
+            bar.start()
+            bar.update(task, completed=done, refresh=True)
+        else:
+            say(f"{done:,} of {total:,} {unit}")
+
+    if console.is_terminal and not log_seconds:  # A model's first chunk may take minutes.
+        bar.start()
+    try:
+        yield advance
+    finally:
+        if console.is_terminal:
+            bar.stop()

@@ -40,6 +40,8 @@ _CLIENT_TOOL = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Links:
+    """What a request points at without holding it."""
+
     # The digest of each `file://` target that can be read here, in order.
     files: list[str]
     # Whether anything else is pointed at.
@@ -67,7 +69,7 @@ def links_among(images: Iterable[Any]) -> Links:
 
 
 def names_server_state(body: Mapping[str, Any]) -> bool:
-    """Whether a call reads and changes a conversation or a container that the server keeps."""
+    """Return whether a call goes on with a conversation or a container that the server keeps."""
     return any(name in _STATE for name, _ in _members(body))
 
 

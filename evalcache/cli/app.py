@@ -77,6 +77,7 @@ def evalcache(
 
 
 def main() -> None:
+    """Run the command line. An expected failure ends it with one sentence and status 2."""
     words = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, sys.argv[1:])]
     options.warn_of_several_stores(0 if words[:1] == ["run"] else words.count("--store"))
     # This leaves through each `finally`, so that no temporary file stays. `run` sets its own.

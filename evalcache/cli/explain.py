@@ -89,6 +89,7 @@ def _print_example(example: dict[str, Any], model: str) -> None:
 
 
 def print_diff(stored: Any, asked: Any) -> None:
+    """Print the lines in which two texts or pieces of JSON differ."""
     both_text = isinstance(stored, str) and isinstance(asked, str)
     old, new = (_lines(value, both_text) for value in (stored, asked))
     groups = difflib.SequenceMatcher(None, old, new, autojunk=False).get_grouped_opcodes(

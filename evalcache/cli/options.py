@@ -36,6 +36,7 @@ def warn_of_several_stores(count: int) -> None:
 
 
 def seconds_of(age: str, option: str) -> float:
+    """Return an age such as 12h in seconds. `option` names its source in an error."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*", age.lower())
     # "6M" may well mean months, and would remove nearly everything.
     if not match or "M" in age:

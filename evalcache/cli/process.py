@@ -20,7 +20,10 @@ def run_command(
     environment: dict[str, str] | None = None,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> int:
-    """Returns the exit status, or minus the signal that killed the command."""
+    """Run a command, and return its exit status, or minus the signal that killed it.
+
+    `meanwhile` is called once it has started.
+    """
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 

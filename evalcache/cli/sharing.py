@@ -47,7 +47,9 @@ def runs(
     if as_json:
         output.print_json({"store": location, "runs": records})
         return
-    for each in records if untag is None else ():
+    if untag is not None:
+        return
+    for each in records:
         tag = f" ({each['tag']})" if each["tag"] else ""
         counts = f"{plural(each['hits'], 'hit')}, {plural(each['misses'], 'miss')}"
         output.line(f"{each['run']}{tag}  {output.age(time.time() - each['time'])} ago  {counts}")

@@ -29,6 +29,7 @@ async def ask_owner_async(run: Run, question: messages.BeginCall, in_thread: InT
 
 
 def ask_owner(run: Run, question: messages.BeginCall, patience: float | None = None) -> Any:
+    """Return what the owner says to do with a request. An error of ours becomes a refusal."""
     try:
         outcome = run.ask(question, patience=patience)
         if not isinstance(outcome, messages.Pass):

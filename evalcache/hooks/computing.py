@@ -20,6 +20,8 @@ from evalcache.hooks import start
 
 
 class Caller(enum.Enum):
+    """On whose behalf an HTTP call is made."""
+
     # The call is cached.
     PROGRAM = enum.auto()
     # The call passes untouched.

@@ -29,6 +29,7 @@ def for_python(run: Run, python_path: str | None) -> dict[str, str]:
 
 
 def for_native_code(run: Run | None) -> dict[str, str]:
+    """Return the proxy variables of a run's guard, or none if it has no guard."""
     if not (run and run.guard_proxy):
         return {}
     switches = {"no_proxy": "", "NO_PROXY": "", "NODE_USE_ENV_PROXY": "1", start.GUARDED: "1"}

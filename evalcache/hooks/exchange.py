@@ -91,6 +91,7 @@ class Exchange:
             _is_sending.reset(token)
 
     def head(self, status: int, headers: Mapping[str, str]) -> None:
+        """Note the status and the headers of the server's reply."""
         if self.is_open:
             self._status = status
             self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
@@ -98,12 +99,14 @@ class Exchange:
             self.end()
 
     def feed(self, data: bytes) -> None:
+        """Note the next part of the reply's body."""
         if self.is_open:
             self._received += data
             if len(self._received) > LARGEST_BODY:
                 self.end()
 
     def end(self, *, is_cut: bool = True, error: BaseException | None = None) -> None:
+        """Give the owner what has come of the reply. Only the first call counts."""
         last: messages.Message[None] | None = self._afterwards
         if self._ticket is not None:
             body = bytes(self._received) if len(self._received) <= LARGEST_BODY else None
@@ -115,6 +118,7 @@ class Exchange:
                 self._run.ask(last)
 
     def record_whole(self, data: bytes) -> bytes:
+        """Note a body that has been read to its end, and return it."""
         self.feed(data)
         self.end(is_cut=False)
         return data
@@ -142,7 +146,7 @@ class Exchange:
 
 
 def is_sending() -> bool:
-    """Whether this code runs for a hooked client, whose request the owner has let through."""
+    """Return whether this code runs for a hooked client, whose request may go out."""
     return _is_sending.get()
 
 
@@ -159,6 +163,7 @@ def _is_model_route(run: Run, url: str) -> bool:
 
 
 def begin(run: Run | None, call: Outgoing, *, at_proxy: bool = False) -> Exchange:
+    """Ask the owner about a request. In a replay, raise what its recorded call raised."""
     if not run:
         return Exchange()
     question, added = _question(run, call, at_proxy)

@@ -40,6 +40,8 @@ class Connection:
 
 
 class Question(NamedTuple):
+    """A request of evalcache's own to a model's server."""
+
     url: str
     # None makes it a GET.
     data: bytes | None
@@ -48,12 +50,15 @@ class Question(NamedTuple):
 
 
 class Fetched(NamedTuple):
+    """The server's reply to a question."""
+
     # None if the server did not answer.
     status: int | None
     text: str = ""
 
 
 def fetch(connection: Connection, question: Question) -> Fetched:
+    """Send a question. This never raises, and reads no body of an error."""
     try:
         request = urllib.request.Request(question.url, question.data, question.headers)
         opener = _opener(connection, question.url)

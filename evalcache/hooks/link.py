@@ -25,6 +25,8 @@ Callback = Callable[..., Any]
 
 
 class Outcome(NamedTuple):
+    """The owner's reply to a message: its value, or the error to raise."""
+
     value: Any
     error: BaseException | None
     # Whether the owner is short of file descriptors, so that no connection may lie idle.
@@ -32,6 +34,8 @@ class Outcome(NamedTuple):
 
 
 class CallBack(NamedTuple):
+    """The owner's request to call the function that came with the message."""
+
     arguments: tuple[Any, ...]
 
 

@@ -63,6 +63,8 @@ class Close(Message["Ending"]):
 
 
 class Ending(NamedTuple):
+    """The final report of a run, and the lines to print."""
+
     report: dict[str, Any]
     summary: list[str]
 
@@ -229,6 +231,8 @@ class LookUp(Message["Found"]):
 
 
 class Found(NamedTuple):
+    """The reply to a lookup. Its lists follow the order of the requests."""
+
     # The draws that the run's counter gave, by the place of each request.
     draws: dict[int, int]
     payloads: list[bytes | None]
@@ -280,6 +284,8 @@ class Commit(Message["Committed"]):
 
 
 class Committed(NamedTuple):
+    """The reply to a commit."""
+
     # The identity that they were stored under, which a first reply may have completed.
     model: ModelIdentity
     # The payloads to use instead, as another job stored them first, by the place of each answer.
@@ -323,7 +329,7 @@ class Fail(Message[None]):
 
 
 def lists_models(url: str) -> bool:
-    """Whether a GET of this URL asks a server for its models. A replay answers that too."""
+    """Return whether a GET of this URL asks a server for its models, as a replay answers that."""
     return url.partition("?")[0].rstrip("/").endswith("/v1/models")
 
 
@@ -367,6 +373,7 @@ class Reply(NamedTuple):
     seconds: float = 0
 
     def stream(self) -> Iterator[bytes]:
+        """Yield the pieces, and then raise the error if there is one."""
         yield from self.pieces
         if self.error:
             raise self.error.rebuilt()

@@ -123,6 +123,7 @@ class Run:
         return self.address in owners_here
 
     def behind_proxies(self, url: str) -> str:
+        """Return a URL with the real server in place of the run's own --proxy."""
         for own, upstream in self.proxies.items():
             url = url.replace(own, upstream)
         return url
@@ -170,6 +171,8 @@ class Run:
 
 
 class Answerer(Protocol):
+    """An owner, as a run in its own process calls it."""
+
     def answer(self, run_id: str, message: Any, callback: Callback | None) -> Any: ...
 
 
@@ -215,7 +218,7 @@ def _is_socket_there(run: Run) -> bool:
 
 
 def _stop_if_owner_was_killed(run: Run) -> None:
-    """An owner that ends in good order removes its socket first."""
+    """End this process if the socket is left behind. An owner that ends well removes it."""
     if _is_socket_there(run):
         text = "The process that owns this run was killed, so no answer can be stored. Stopping."
         say(f"ERROR: {text}")
@@ -262,14 +265,14 @@ def _note_versions(run: Run, packages: tuple[str, ...]) -> None:
 
 @atexit.register
 def _wait_until_stored() -> None:
-    """The next command of a shell script may read the store, or stop the model's server."""
+    """Wait at exit, as a script's next command may read the store or stop the model's server."""
     for address, run in list(_answered.items()):
         with contextlib.suppress(NotDelivered, NoReply, EvalcacheError):
             _links[address].ask((run.id, messages.Flush(is_leaving=True)), None)
 
 
 def _after_fork() -> None:
-    """A fork is a child like any other, and must ask its parent's owner over the socket."""
+    """Make a fork ask its parent's owner over the socket, as any other child does."""
     global _detaching
     _detaching = threading.RLock()
     owners_here.clear()

@@ -114,7 +114,7 @@ def _export() -> None:
 
 
 def _after_fork() -> None:
-    """The sessions stay the parent's, so the fork learns from the owner which of them is open."""
+    """Leave the sessions to the parent. The fork learns from the owner which one is open."""
     global _changing
     _changing = threading.Lock()
     if _last:

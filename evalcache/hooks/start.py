@@ -67,6 +67,7 @@ class ImportWatch:
         self._finding: "set[str]" = set()  # noqa: UP037
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Attach to a harness, or have a module with a seam patched once it has loaded."""
         package, dot, _ = name.partition(".")
         # Asking whether a harness is installed is no use of it, so we wait for a submodule.
         if dot and package in self._waiting and run_settings():
@@ -89,6 +90,7 @@ class ImportWatch:
         return spec
 
     def attach(self, harness: str) -> None:
+        """Load a harness's adapter and let it patch the harness, once."""
         if harness in self._waiting:
             _import_adapter(harness).attach()
             self._waiting.discard(harness)

@@ -7,6 +7,7 @@ from evalcache.hooks import credentials
 
 
 def say(message: str) -> None:
+    """Print one line under evalcache's name, with no credential or control character."""
     message = credentials.mask(message)
     with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
         # One write keeps the lines of several ranks from running into each other.

@@ -42,6 +42,6 @@ def end_process(ending: SystemExit, *, sends_sigterm: bool) -> None:
 
 
 def _is_worker() -> bool:
-    """A pool would wait for ever for a worker that exits."""
+    """Return whether this is a pool's worker, for which the pool would wait if it exited."""
     multiprocessing = sys.modules.get("multiprocessing.process")
     return bool(multiprocessing and multiprocessing.parent_process())

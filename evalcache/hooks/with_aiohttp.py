@@ -33,6 +33,7 @@ _NO_FLOW_CONTROL: Any = SimpleNamespace(
 
 
 def request(real: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `ClientSession._request`, which is given as `real`."""
     if not hasattr(session, "_middlewares"):
         return _without_middlewares(real.__get__(session), session, args, kwargs)
     through_the_cache = functools.partial(_through_the_cache, session)

@@ -15,6 +15,7 @@ from evalcache.hooks.sessions import current
 
 
 def stream(real: Any, transport: Any, request: Any) -> Any:
+    """Stand in for the transport's method that sends a request, which is given as `real`."""
     exchange = begin(current(), _outgoing(transport, request))
     if reply := exchange.reply:
         kind = sys.modules[real.__module__].TransportResponse
@@ -40,6 +41,7 @@ def stream(real: Any, transport: Any, request: Any) -> Any:
 
 
 async def stream_async(real: Any, transport: Any, request: Any) -> Any:
+    """Do as `stream` for the async transport."""
     exchange = await begin_async(current(), _outgoing(transport, request), asyncio.to_thread)
     if reply := exchange.reply:
         kind = sys.modules[real.__module__].AsyncTransportResponse

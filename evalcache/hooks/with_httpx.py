@@ -17,6 +17,7 @@ from evalcache.hooks.sessions import current
 
 
 def send(real: Any, transport: Any, request: Any) -> Any:
+    """Stand in for `HTTPTransport.handle_request`, which is given as `real`."""
     run, (url, connection) = current(), _destination(transport, request)
     if needs_body(run, request.method, url):
         request.read()
@@ -33,6 +34,7 @@ def send(real: Any, transport: Any, request: Any) -> Any:
 
 
 async def send_async(real: Any, transport: Any, request: Any) -> Any:
+    """Do as `send` for the async transport."""
     import anyio  # httpx needs it too.
 
     run, (url, connection) = current(), _destination(transport, request)

@@ -11,6 +11,7 @@ from evalcache.hooks.sessions import current
 
 
 def popen(real: Any, *args: Any, **options: Any) -> Any:
+    """Stand in for `Popen.__init__`, and add the run's variables to its `env`."""
     # A pool's worker may be in a later session than the one that its own environment names.
     multiprocessing = sys.modules.get("multiprocessing.process")
     is_worker = multiprocessing and multiprocessing.parent_process()
@@ -20,5 +21,6 @@ def popen(real: Any, *args: Any, **options: Any) -> Any:
 
 
 def execute(real: Any, path: Any, argv: Any, env: Any, **options: Any) -> Any:
+    """Do as `popen` for `os.execve` and `os.posix_spawn`."""
     run = current() if env is not None else None
     return real(path, argv, for_child(run, env) if run else env, **options)

@@ -40,6 +40,7 @@ _names: dict[str, str] = {}
 
 
 def getaddrinfo(real: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+    """Resolve a name as usual, and remember it for its addresses."""
     found = real(host, *args, **kwargs)
     if len(_names) > _MOST_NAMES:
         _names.clear()
@@ -49,11 +50,13 @@ def getaddrinfo(real: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def connect(real: Any, connection: Any, address: Any) -> Any:
+    """Connect, unless a guard refuses the connection."""
     _check_connection(connection, address)
     return real(connection, address)
 
 
 def connect_ex(real: Any, connection: Any, address: Any) -> Any:
+    """Do as `connect`, but return the error's number."""
     try:
         _check_connection(connection, address)
     except ConnectionRefusedError as error:
@@ -64,6 +67,7 @@ def connect_ex(real: Any, connection: Any, address: Any) -> Any:
 
 
 def end_headers(real: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    """Send a request of `http.client`, unless a guard refuses it."""
     if connection._buffer and not is_sending():
         try:
             _check_request(connection, b"\n".join(connection._buffer).decode("latin-1"))

@@ -18,6 +18,7 @@ _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
 def do_open(real: Any, handler: Any, http_class: Any, request: Any, **options: Any) -> Any:
+    """Stand in for `AbstractHTTPHandler.do_open`, which is given as `real`."""
     if caller() is Caller.EVALCACHE:
         return real(handler, http_class, request, **options)
     data = request.data or b""

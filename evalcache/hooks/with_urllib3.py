@@ -29,6 +29,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def urlopen(real: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `HTTPConnectionPool.urlopen`, which is given as `real`."""
     if caller() is Caller.EVALCACHE:
         return real(pool, *args, **kwargs)
     if earlier := _attempt.get():

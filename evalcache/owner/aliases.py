@@ -34,7 +34,7 @@ class Resolver:
         return self.snapshot is None and self._has_called
 
     def is_alias(self, snapshot: str | None) -> bool:
-        """Whether the next run must resolve the name again."""
+        """Return whether the next run must resolve the name again."""
         # If no reply at all names what was expected, the name has come to mean something else.
         has_moved = self._saw_other_model and not self._saw_expected_model
         return has_moved or bool(snapshot and not is_same_name(snapshot, self._name))
@@ -59,7 +59,7 @@ class Resolver:
             return self.snapshot
 
     def accepts(self, snapshot: str, last: ServerFingerprint | None) -> bool:
-        """Whether a reply that names this model is from the one that the run is asking.
+        """Return whether a reply that names this model is from the one that the run is asking.
 
         If nothing was expected, this first reply decides.
         """

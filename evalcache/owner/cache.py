@@ -49,6 +49,8 @@ _DOUBTS = {
 
 
 class Hit(Struct, gc=False):
+    """A stored answer, and the other model that it is borrowed from, if any."""
+
     # The key that it is stored under, which is not the one asked for if it is borrowed or moved.
     key: bytes
     payload: bytes
@@ -56,6 +58,8 @@ class Hit(Struct, gc=False):
 
 
 class Cache:
+    """The stores of one run, with its writer and the explainer of its misses."""
+
     def __init__(self, state: "RunState", location: str) -> None:
         self.location = location
         self._state, self._run = state, state.run
@@ -109,6 +113,7 @@ class Cache:
         }
 
     def require_writable(self, model: ModelIdentity, tasks: Iterable[str]) -> None:
+        """Raise before anything is paid for if the answers could not be stored."""
         if not self.is_written(model):
             return
         folders = {layout.partition_folder(model.id, task) for task in tasks}
@@ -126,6 +131,7 @@ class Cache:
         self._writable |= folders
 
     def has_responses(self, model: ModelIdentity, task: str) -> bool:
+        """Return whether any answer of this model to this task is stored, or may be borrowed."""
         folder = layout.partition_folder(model.id, task)
         return self.is_on(model) and any(
             [*(store[folder].footers for store in self._stores), self._vouched_for(model, task)]

@@ -16,6 +16,7 @@ COUNTED_BY: dict[Kind, str] = {"spent": "stored", "saved": "hits"}
 def with_costs(
     report: dict[str, Any], spending: Spending, events: Sequence[Event]
 ) -> dict[str, Any]:
+    """Return the report with `spent` and `saved`, for each model and in total."""
     models = [dict(model) for model in report["models"]]
     by_id = {model["id"]: place for place, model in enumerate(models)}
     by_name = {str(model["name"]): place for place, model in reversed(list(enumerate(models)))}

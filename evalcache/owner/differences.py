@@ -26,12 +26,15 @@ _FIELDS_NAMED = 3
 
 
 class Difference(NamedTuple):
+    """A field, with its value in what is stored and in what was asked."""
+
     field: str
     stored: Any
     asked: Any
 
 
 def between(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[Difference]:
+    """Return the fields whose values would not give the same key."""
     return [
         Difference(field, _shown(stored, field), _shown(asked, field))
         for field in {**stored, **asked}
@@ -41,18 +44,20 @@ def between(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[Differe
 
 
 def _shown(fields: Mapping[str, Any], field: str) -> Any:
-    """The first release stored some secrets."""
+    """Return a field's value without any credential, as the first release stored some."""
     value, name = fields.get(field), field.rpartition(".")[2]
     return value if name in _PROMPTS else without_credentials({name: value}).get(name, "#")
 
 
 def request_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a decoded request's fields and its parameters as one flat dict."""
     fields = {name: value for name, value in request.items() if name not in ("params", HAS_DIGESTS)}
     params = request["params"].items()
     return fields | {f"params.{k}" if k in fields else k: value for k, value in params}
 
 
 def reason_for(differences: list[Difference]) -> str:
+    """Put differences into a few words for the summary."""
     if any(difference.field == "fewshot_samples" for difference in differences):
         # lighteval's task name holds the number of shots.
         differences = [difference for difference in differences if difference.field != "task"]
@@ -65,7 +70,7 @@ def reason_for(differences: list[Difference]) -> str:
 
 
 def _only_follows(difference: Difference) -> bool:
-    """Whether this difference comes with others, which then say more.
+    """Return whether this difference comes with others, which then say more.
 
     Seeds come and go with the temperature, a grader's code moves with the prompt, and a server's
     probe, process and command line with its weights or settings.

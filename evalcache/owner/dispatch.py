@@ -13,6 +13,7 @@ from evalcache.owner.state import RunState
 
 
 def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
+    """Return the reply to a message. `callback` reaches the process that has sent it."""
     match message:
         # HTTP
         case messages.BeginCall():

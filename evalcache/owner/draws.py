@@ -41,11 +41,13 @@ class Draws:
             return not taken >> draw & 1
 
     def give_back(self, request: bytes, draw: int) -> None:
+        """Free a draw for whoever asks the same next."""
         with self._lock:
             if self._taken.get(request, 0) >> draw & 1:
                 self._taken[request] ^= 1 << draw
 
     def copy(self) -> "Draws":
+        """Return a counter that goes on from here, and leaves this one as it is."""
         twin = Draws(self.moved)
         with self._lock:
             twin._taken, twin.answered = dict(self._taken), set(self.answered)

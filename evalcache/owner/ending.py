@@ -36,6 +36,7 @@ def flush(state: RunState, **how: bool) -> None:
 
 
 def stamp(state: RunState) -> dict[str, Any]:
+    """Return the receipt so far, for a harness's results, and let the run be found by it."""
     flush(state)  # An answer that loses a race gets another key.
     receipt = _receipt(state, build_report("", state.ledger.events()), state.ledger.used())
     state.note({"stamped": receipt})
@@ -48,6 +49,7 @@ def report_so_far(state: RunState) -> dict[str, Any]:
 
 
 def close(state: RunState, message: Close) -> Ending:
+    """End a run: store what waits, save its record, and return its report and summary."""
     state.has_ended = True
     flush(state, probes_again=True, is_last=True)
     events, used = state.ledger.events(), state.ledger.used()
@@ -72,7 +74,7 @@ def close(state: RunState, message: Close) -> Ending:
 
 
 def _record(state: RunState, report: dict[str, Any], used: runs.Used, message: Close) -> None:
-    """A receipt with no record behind it could be neither found nor packed, so it is dropped."""
+    """Save the run's record. If that fails, drop the receipt, which nobody could look up."""
     try:
         runs.save(
             state.stores()[0], record_of(state, report, message), used, state.ledger.failures()

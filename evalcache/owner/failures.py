@@ -47,6 +47,7 @@ class FailureCounter:
         self._lock = threading.Lock()
 
     def add(self, state: "RunState", given: Fail) -> None:
+        """Count failed calls, and put them into the run's record."""
         model, is_final = given.model, given.kind is not Failure.UNCOUNTED
         payloads = given.payloads or [None] * len(given.entries)
         for entry, payload in zip(given.entries, payloads, strict=True):

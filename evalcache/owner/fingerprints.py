@@ -28,6 +28,7 @@ def evidence_digest(stored_fields: Mapping[str, Any]) -> str:
 
 
 def with_history(new: ServerFingerprint, last: ServerFingerprint | None) -> ServerFingerprint:
+    """Return the new fingerprint, with all the verified models that its address has served."""
     verified = [each for each in (last, new) if each and each.verified]
     digests = [evidence_digest(fit_to_store(each.keyed)) for each in verified]
     earlier = last.verified_here if last else []

@@ -40,6 +40,8 @@ _MOST_REFUSALS_NAMED = 10
 
 @dataclasses.dataclass(frozen=True)
 class UncachedCall:
+    """A request or a connection that the cache cannot answer."""
+
     url: str
     # Why a call that is known to be a model's is not cached, in words that follow "a model call".
     why_not_cached: str | None = None

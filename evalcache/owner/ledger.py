@@ -19,7 +19,7 @@ _MOST_PATHS = 200
 
 
 class Ledger:
-    """Keeps it all in memory, where a full disk cannot cut it short."""
+    """One run's account. It is all in memory, where a full disk cannot cut it short."""
 
     def __init__(self) -> None:
         self._events: list[Event] = []
@@ -34,6 +34,7 @@ class Ledger:
         self._lock = threading.RLock()
 
     def note(self, event: Event) -> None:
+        """Add an event, from which the report and the record are later made."""
         with self._lock:
             if not _NOTED_ONCE.isdisjoint(event):
                 if (text := json.dumps(event)) in self._noted_once:
@@ -44,6 +45,7 @@ class Ledger:
     def count(
         self, model: ModelIdentity, task: Any, counts: Mapping[str, int], saved: Mapping[str, float]
     ) -> None:
+        """Add to the counts of a model and a task, and to what their hits have saved."""
         with self._lock:
             if not (tally := self._tallies.get(subject := (model.id, model.name, task))):
                 tally = {"model": model.in_brief, "task": as_name(task), "counts": {}, "saved": {}}
@@ -81,6 +83,7 @@ class Ledger:
             self._unanswered.difference_update(keys)
 
     def add_failure(self, key: bytes, call: FailedCall) -> None:
+        """Record the failed call of a miss, which a replay can then repeat."""
         with self._lock:
             self._failures.append(call)
             if call.payload:

@@ -41,6 +41,7 @@ _ASKED_AGAIN = (
 
 
 def look_up(state: RunState, asked: LookUp) -> Found:
+    """Number, read and count some requests. Raise if their misses may not be computed."""
     cache, model = state.cache(asked.store), asked.model
     entries = _numbered(state, cache, asked)
     try:
@@ -104,6 +105,7 @@ def _commit(state: RunState, given: Commit) -> Committed:
 
 
 def put(state: RunState, given: Put) -> dict[int, bytes]:
+    """Store answers that no lookup came before. Return, by place, those that were there first."""
     if state.run.replay:
         raise StoreError("A replay writes nothing. To store responses, run without --replay.")
     tasks = {entry.task for entry, _ in given.answers}
@@ -113,6 +115,7 @@ def put(state: RunState, given: Put) -> dict[int, bytes]:
 
 
 def fail(state: RunState, given: Fail) -> None:
+    """Count misses whose calls have failed, and free their draws."""
     cache, model = state.cache(given.store), given.model
     give_back(state, model, given.entries)
     if state.run.dry_run:
@@ -125,6 +128,7 @@ def fail(state: RunState, given: Fail) -> None:
 
 
 def give_back(state: RunState, model: ModelIdentity, entries: Iterable[Entry]) -> None:
+    """Free the draws that these entries took from the run's counter."""
     for entry in entries:
         if entry.is_counted:
             state.draws.give_back(first_key(model.id, entry), entry.draw)

@@ -12,9 +12,8 @@ from evalcache.hooks.sessions import latest_of
 def which_run(open_runs: Sequence[Run], started_in: Run, asked: WhichRun) -> Run | None:
     """Return None if no run that concerns the process is open."""
     if of_pool := [run for run in open_runs if run.opened_by == asked.worker_of]:
-        return latest_of(
-            of_pool
-        )  # A pool's worker follows its parent's sessions, as a thread does.
+        # A pool's worker follows its parent's sessions, as a thread does.
+        return latest_of(of_pool)
     is_open = started_in in open_runs
     # While its own run is open, only a session inside that one can claim it.
     others = [run for run in open_runs if not is_open or started_in.id in run.enclosing]

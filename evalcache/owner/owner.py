@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 
 class Owner:
-    """Answers the messages of runs. With a `server`, it answers other processes too."""
+    """The holder of some runs, which answers their messages.
+
+    With a `server`, it answers other processes too.
+    """
 
     def __init__(self, server: Server | None = None) -> None:
         self.server = server
@@ -77,6 +80,7 @@ class Owner:
             _stopped.append(self)
 
     def answer(self, run_id: str, message: Any, callback: Callback | None) -> Any:
+        """Return the reply to a message about one of its runs."""
         match message:
             case messages.HoldsCredentials():
                 return credentials.merge(message.known)
@@ -98,7 +102,7 @@ class Owner:
         return self._states.get(run_id) or self._states.setdefault(run_id, self._late(run_id))
 
     def _late(self, run_id: str) -> RunState:
-        """A process has outlived its session. What it has paid for must still be stored."""
+        """Return a state for a process that has outlived its session, to store its answers."""
         run = _with_budget_spent(self._known[run_id])
         around = [state for id_ in run.enclosing if (state := self._states.get(id_))]
         if around:
@@ -183,7 +187,7 @@ def _new_guard_proxy() -> "GuardProxy":
 
 
 def _within(outer: Run, inner: Run) -> Run:
-    """A script cannot undo the `--replay` or `--off` that it was started with."""
+    """Return the options of a run inside another, which cannot undo a `--replay` or an `--off`."""
     every = outer.checkpoint_every if inner.checkpoint_every is None else inner.checkpoint_every
     versions = [v for v in (outer.model_version, inner.model_version) if v is not None]
     return dataclasses.replace(
@@ -216,7 +220,7 @@ def _within(outer: Run, inner: Run) -> Run:
 
 
 def _draws_for(asked: Run, parent: RunState | None) -> Draws:
-    """A session shares its run's counter, unless it only looks at what is stored."""
+    """Return a new run's counter. A session shares its run's, unless it only reads."""
     if not parent:
         return Draws()
     if asked.replay and not parent.run.replay:
@@ -227,7 +231,7 @@ def _draws_for(asked: Run, parent: RunState | None) -> Draws:
 
 
 def _with_budget_spent(run: Run) -> Run:
-    """Nobody can tell how much of the budget is left, so none may be spent."""
+    """Return the run with no budget left, for where nobody can tell how much is."""
     if run.has_dollar_budget:
         return dataclasses.replace(run, max_dollars=0)
     return dataclasses.replace(run, max_misses=0) if run.has_budget else run

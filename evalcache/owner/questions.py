@@ -16,7 +16,10 @@ _END_LENGTH = 20_000
 
 
 class Questions(Generic[T]):
-    """A question is the words that it has and most others lack. The rest is a template."""
+    """An index of stored queries by their distinctive words.
+
+    A query's question is the words that it has and most others lack. The rest is a template.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class Questions(Generic[T]):
         self._dropped, self._queries = dropped, queries
 
     def like(self, query: Any, place: Hashable) -> list[T]:
-        """The closest that stood in this place, if it shares most of what is particular to it."""
+        """Return the closest query that stood in this place, if it shares most of its question."""
         words = _words(query) if self._index else frozenset()
         near = {id(each): each for word in words for each in self._index.get((place, word), ())}
         shares = [

@@ -84,11 +84,13 @@ class Explainer:
         self._lock = threading.Lock()
 
     def note_asked(self, model: ModelIdentity, entries: Sequence[Entry]) -> None:
+        """Note requests that the run asks, whether they hit or miss."""
         if self._state.is_reported or self._state.run.replay:
             with self._lock:
                 self._asked[model.id].update(entry.clues[:4] for entry in entries)
 
     def explain_soon(self, model: ModelIdentity, missed: Sequence[Entry]) -> None:
+        """Keep misses until `flush`, when one search of the store serves them all."""
         if not self._state.is_reported:
             return
         misses = self._with_first_reasons(model, missed)
@@ -104,6 +106,7 @@ class Explainer:
         return misses[0].reason.text
 
     def flush(self) -> None:
+        """Explain the misses that wait."""
         with self._lock:
             waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         for model, misses in waiting.values():
@@ -172,6 +175,8 @@ class Explainer:
         missed_keys = {miss.entry.key for miss in misses}
         rows = list(itertools.islice(found, len(misses) + _MORE_ROWS))
         rows = [row for row in rows if row.time < before and row.key not in missed_keys]
+        if not rows:
+            return
         # These are filed under their query's clue, and under both their clues.
         by_clue: dict[bytes, list[Neighbour]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: -row.time):
@@ -186,7 +191,7 @@ class Explainer:
             lambda: [(decode(row.request)["query"], row.clues[4:], row) for row in dropped],
             lambda: [decode(row.request)["query"] for row in rows],
         )
-        for miss in misses if rows else ():
+        for miss in misses:
             own = miss.entry.clues
             near = (by_clue[own] + by_clue[own[:4]])[:_CANDIDATES_COMPARED]
             if dropped:

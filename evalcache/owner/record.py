@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def record_of(state: "RunState", report: dict[str, Any], close: Close) -> dict[str, Any]:
+    """Return the report with all else that `runs`, `pack` and a replay need of the run."""
     run, events = state.run, state.ledger.events()
     versions = {"evalcache": version_of("llm-evalcache")}
     versions |= {

@@ -17,6 +17,7 @@ _MODELS_IN_SUMMARY = _REASONS_IN_SUMMARY = _PATHS_IN_SUMMARY = 5
 
 
 def build_report(run: str, events: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Add a run's events up, in total and for each model and task."""
     report: dict[str, Any] = _zeros()
     models: dict[str, dict[str, Any]] = {}
     examples: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
@@ -87,7 +88,7 @@ def calls_in_summary(events: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def narrowed(report: dict[str, Any], model: str | None, task: str | None) -> dict[str, Any]:
-    """The report as if only this model and task had run."""
+    """Return the report as if only this model and task had run."""
     events = [
         {
             "model": {k: v for k, v in each.items() if k not in (*COUNTS, "reasons", "tasks")},
@@ -114,6 +115,7 @@ def _zeros(**first: Any) -> dict[str, Any]:
 
 
 def summary(report: dict[str, Any], run: Run, calls: Iterable[str]) -> Iterator[str]:
+    """Yield the lines that end a run. `calls` holds those about what went past the cache."""
     if run.off and report["requests"]:
         yield f"off: {plural(report['requests'], 'request')}, nothing read or stored"
     elif report["requests"] or report["stored"]:

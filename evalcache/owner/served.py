@@ -44,9 +44,8 @@ def as_served(
     may_hide_an_alias = (
         server.is_hosted and not is_dated(server.model) and _has_rows_by_name_alone(state, model.id)
     )
-    must_resolve = (
-        may_hide_an_alias or state.run.replacement_job is not None
-    )  # A migration sees no replies.
+    # A migration sees no replies that could name the snapshot.
+    must_resolve = may_hide_an_alias or state.run.replacement_job is not None
     is_named = is_named or state.run.model_version is not None
     found = state.watch(server).fingerprint(
         server,
@@ -60,14 +59,14 @@ def as_served(
 
 
 def accepts(state: "RunState", model: ModelIdentity, snapshot: str) -> bool:
-    """Whether a reply that names `snapshot` may be stored as this model's."""
+    """Return whether a reply that names `snapshot` may be stored as this model's."""
     if state.run.off or not model.served:
         return True
     return state.watch(model.served.server).accepts(snapshot)
 
 
 def knows_snapshot(state: "RunState", model: ModelIdentity) -> bool:
-    """Whether it is known which model the replies name, so that an answer can be filed."""
+    """Return whether it is known which model the replies name, so that an answer can be filed."""
     return state.run.off or not model.served or state.watch(model.served.server).knows_snapshot
 
 
@@ -105,6 +104,7 @@ def to_check(state: "RunState", model: ModelIdentity) -> tuple[Server, ServerFin
 
 
 def is_still_served(state: "RunState", server: Server, found: ServerFingerprint) -> bool:
+    """Return whether the server is still what it was found to be, and warn if not."""
     if state.watch(server).still_serves(server, found):
         return True
     state.warn(

@@ -28,7 +28,7 @@ Answer = Callable[[str, Any, Callback | None], Any]
 
 
 class Server:
-    """Listens from the moment that it is made. Those who connect wait until `start`."""
+    """The socket, which listens from the moment that it is made. Clients wait until `start`."""
 
     def __init__(self) -> None:
         try:
@@ -57,6 +57,7 @@ class Server:
         os.register_at_fork(after_in_child=self._close_in_fork)
 
     def start(self, answer: Answer) -> None:
+        """Begin to give each message to `answer`. A second call does nothing."""
         if self._starting.acquire(blocking=False):
             threading.Thread(
                 target=self._accept, args=[answer], name="evalcache", daemon=True
@@ -108,7 +109,7 @@ class Server:
             channel.close()
 
     def _is_crowded(self) -> bool:
-        """Whether connections take a quarter of the files that this process may open at most."""
+        """Return whether connections take a quarter of the files that this process may open."""
         if len(self._threads) >= self._most_files // 4:
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with contextlib.suppress(ValueError, OSError):  # The limit can go no higher.

@@ -58,6 +58,8 @@ class Shared:
 
 
 class RunState:
+    """One open run or session. What it notes and counts also goes to the runs around it."""
+
     def __init__(
         self,
         run: Run,
@@ -114,6 +116,7 @@ class RunState:
         return self._stores[location]
 
     def cache(self, location: str | None = None) -> "Cache":
+        """Return the run's view of its own store, or of another that a script has opened."""
         if (location := location or self.run.store) not in self._caches:
             from evalcache.owner.cache import Cache
 
@@ -133,6 +136,7 @@ class RunState:
             return outermost._recorded_failures
 
     def watch(self, server: Server) -> ServerWatch:
+        """Return what the run knows of one model at a server."""
         if server not in self._watches:
             self._watches.setdefault(server, ServerWatch(self, server))
         return self._watches[server]
@@ -159,6 +163,7 @@ class RunState:
                     )
 
     def warn(self, text: str, *, in_summary: bool = True) -> None:
+        """Print a warning and put it into the report, once in the run."""
         if self._is_new(text, self._warned):
             say(f"WARNING: {text}")
             self.note({"warning": text, "in_summary": in_summary})
@@ -177,6 +182,7 @@ class RunState:
         counts: Mapping[str, int],
         saved: Mapping[str, float] = {},
     ) -> None:
+        """Add to the report's counts for a model and a task."""
         for ledger in self.ledgers():
             ledger.count(model, task, counts, saved)
 

@@ -94,7 +94,7 @@ class ServerWatch:
             return self._latest
 
     def is_current(self, found: ServerFingerprint, process: int, max_age: float) -> bool:
-        """Whether `fingerprint` would give this again. The answer does not wait for the server."""
+        """Return whether `fingerprint` would give this again, without waiting for the server."""
         is_latest = found is self._latest and len(self._posts) == self._posts_at_latest
         is_known = found.snapshot is not None and (
             process in self._askers or self._state.run.replay
@@ -102,7 +102,7 @@ class ServerWatch:
         return is_latest and is_known and self._is_fresh(max_age)
 
     def accepts(self, snapshot: str) -> bool:
-        """Whether a reply that names this model is from the one that the run is asking."""
+        """Return whether a reply that names this model is from the one that the run is asking."""
         if self._is_of_known_kind:
             return True
         is_accepted = self._resolver.accepts(snapshot, self._valid_last_run())
@@ -196,7 +196,7 @@ class ServerWatch:
         return None
 
     def _snapshot_suffices(self, snapshot: str | None) -> bool:
-        """Whether this snapshot is evidence enough. Before any reply, the name stands for it."""
+        """Return whether this snapshot is evidence enough. Before any reply, the name stands in."""
         if self._is_hosted:
             return not is_moving(snapshot or self._name)
         # After a failed look it may be a server of the user's, under a name that looks dated.

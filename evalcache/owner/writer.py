@@ -59,6 +59,8 @@ class Batch:
 
 
 class Writer:
+    """The one writer of a run's store. It keeps what it cannot write, and tries again."""
+
     def __init__(self, state: "RunState", store: Partitions) -> None:
         self._state, self._store = state, store
         self._waiting: list[Batch] = []
@@ -76,6 +78,7 @@ class Writer:
         self._queueing, self._flushing = threading.RLock(), threading.RLock()
 
     def unwritten(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Return the payloads of those of these keys that still wait to be written."""
         with self._queueing:
             waiting = self._payloads
             return {key: waiting[key] for key in keys if key in waiting} if waiting else {}
@@ -91,6 +94,7 @@ class Writer:
         return {}
 
     def write_soon(self, batch: Batch) -> None:
+        """Queue a batch, to be written with others within `COMMIT_SECONDS`."""
         with self._queueing:
             self._payloads |= {entry.key: payload for entry, payload in batch.answers}
             self._waiting.append(batch)
@@ -118,11 +122,13 @@ class Writer:
             last_use.write_note(self._store.files, secrets.token_hex(8), hits)
 
     def note_failures(self, folder: str, keys: Iterable[bytes]) -> None:
+        """Note keys whose calls have failed, so that the next run can give that as its reason."""
         with self._queueing:
             self._failed.setdefault(folder, []).extend(keys)
             self._flush_within(COMMIT_SECONDS)
 
     def flush(self, *, is_last: bool = False) -> None:
+        """Write all that waits. If the last try fails, the rest goes to a rescue store."""
         with self._flushing:
             with self._queueing:
                 batches, self._waiting, self._waiting_bytes = self._waiting, [], 0

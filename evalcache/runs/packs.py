@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import msgspec
 from blake3 import blake3
 
+from evalcache.atomic import whole_or_nothing
 from evalcache.errors import InputError, StoreError
 from evalcache.hooks import credentials
 from evalcache.hooks.allowed_hosts import host_and_port, is_among
@@ -24,7 +25,6 @@ from evalcache.ignoring import IgnoreRules, checked_fields, checked_patterns
 from evalcache.owner.receipt import receipt_of
 from evalcache.runs.rows import rows_of
 from evalcache.store import failures, layout, runs
-from evalcache.store.export import whole_or_nothing
 from evalcache.store.files import Files, LocalFiles
 from evalcache.store.histories import Shortener
 from evalcache.store.inspection import inspections
@@ -90,6 +90,8 @@ class _Manifest(msgspec.Struct):
 
 @dataclasses.dataclass(frozen=True)
 class Pack:
+    """A pack that has been unpacked and checked."""
+
     file: str
     # Where it is unpacked. That is a store.
     folder: str
@@ -98,12 +100,14 @@ class Pack:
 
     @property
     def ignore_rules(self) -> IgnoreRules:
+        """The rules that its run's keys were made with."""
         ignored, where = self.record.get("ignored", {}), f"In {self.file}, the rule"
         texts, fields = ignored.get("text", ()), ignored.get("fields", ())
         return IgnoreRules(checked_patterns(texts, where), checked_fields(fields, where))
 
     @property
     def stand_ins(self) -> dict[str, dict[str, Any]]:
+        """By each checkpoint's name, its ids and the folder of its small files."""
         return {
             each["name"]: {"ids": each["ids"], "folder": f"{self.folder}/files/{number}"}
             for number, each in enumerate(self.record["checkpoints"])
@@ -213,6 +217,7 @@ def _limit_of(member: str) -> int:
 
 
 def is_pack(location: str) -> bool:
+    """Return whether a store's location names a pack, and not a folder or a bucket."""
     path = Path(location)
     return (
         "://" not in location
@@ -241,7 +246,7 @@ def opened(file: str) -> Iterator[Pack]:
 
 @contextlib.contextmanager
 def stores_at(locations: Sequence[str]) -> Iterator[list[Files]]:
-    """Folders, S3 or packs, to read."""
+    """Open folders, buckets or packs for reading."""
     with contextlib.ExitStack() as stack:
         folders = [
             stack.enter_context(opened(at)).folder if is_pack(at) else at for at in locations
@@ -307,7 +312,7 @@ def _checked_rows(files: Files, receipt: str) -> runs.Used:
 
 
 def _steady_checkpoints(record: runs.Record) -> tuple[list[dict[str, Any]], list[str]]:
-    """One for each name, and the names that stood for several checkpoints during the run."""
+    """Return a checkpoint for each name, and the names that stood for several in the run."""
     merged: dict[str, dict[str, Any]] = {}
     unsteady = set()
     for each in record.get("checkpoints", ()):

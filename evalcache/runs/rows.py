@@ -52,6 +52,7 @@ def _take(files: Files, folder: str, uses: set[bytes]) -> Iterator[tuple[bytes, 
 
 
 def placed_rows(rows: Iterable[tuple[str, bytes, Row]]) -> Iterator[Placed]:
+    """Group what `rows_of` yields by model and task."""
     for encoded, members in itertools.groupby(rows, operator.itemgetter(1)):
         about = decode(encoded)
         task = str(as_name(about["task"]))

@@ -1,4 +1,4 @@
-"""What a store holds, from its footers alone, and the choice of a part of it."""
+"""Says what a store holds from its footers alone, and selects a part of it."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,8 @@ _SHORTEST_PREFIX = 4
 
 @dataclasses.dataclass
 class PartitionInfo:
+    """One partition, as its segments' footers describe it."""
+
     folder: str
     # None if no segment is whole enough to say.
     about: dict[str, Any] | None = None
@@ -41,7 +43,10 @@ class PartitionInfo:
 def survey(
     files: Files, model: str | None = None, task: str | None = None, *, with_empty: bool = False
 ) -> list[PartitionInfo]:
-    """`model` is a name or the start of an id. `task` may leave out lighteval's `|shots`."""
+    """Return the partitions of a model and a task, or all.
+
+    `model` is a name or the start of an id. `task` may leave out lighteval's `|shots`.
+    """
     partitions = [_read_partition(files, folder) for folder in layout.partition_folders(files)]
     partitions = [partition for partition in partitions if partition.sizes or with_empty]
     if model is not None:
@@ -71,7 +76,7 @@ def total_rows(partitions: list[PartitionInfo]) -> int:
 def find_key(
     files: Files, partitions: list[PartitionInfo], prefix: str
 ) -> tuple[PartitionInfo, bytes]:
-    """The one key that starts with these hex digits."""
+    """Return the one key that starts with these hex digits, with its partition."""
     prefix = prefix.strip().lower()
     found: dict[bytes, PartitionInfo] = {}
     if len(prefix) < _SHORTEST_PREFIX or prefix.strip("0123456789abcdef"):
@@ -95,7 +100,7 @@ def find_key(
 
 
 def listing(partitions: list[PartitionInfo]) -> list[dict[str, Any]]:
-    """The models, newest first, each with its tasks and their splits."""
+    """Return the models, newest first, each with its tasks and their splits."""
     models: dict[str, list[PartitionInfo]] = {}
     for partition in partitions:
         models.setdefault(partition.model_id[:32], []).append(partition)
@@ -151,7 +156,7 @@ def _read_partition(files: Files, folder: str) -> PartitionInfo:
 
 
 def _keys(files: Files, path: str, start: bytes) -> list[bytes]:
-    """Those of damaged rows too, if the segment may hold one that starts so."""
+    """Return a segment's keys, those of damaged rows too, unless none can begin with `start`."""
     with files.open(path) as file:
         footer = (segment := Segment(file)).footer
         groups = range(footer.groups if footer and footer.may_hold(start) else 0)

@@ -1,15 +1,12 @@
 """Writes records as JSONL, CSV or parquet, without holding them all."""
 
 import codecs
-import contextlib
 import csv
 import functools
 import io
 import itertools
 import json
-import math
 import operator
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +16,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalcache.canonical import Described, jsonable
+from evalcache.atomic import whole_or_nothing as whole_or_nothing
+from evalcache.canonical import jsonable
 from evalcache.errors import EvalcacheError
 from evalcache.store.records import COLUMNS, Placed, records
 from evalcache.store.rows import Row
@@ -39,16 +37,17 @@ _ROWS_IN_PROCESS = 20_000
 # The one process that reads and checks the rows keeps no more busy.
 _MOST_WORKERS = 3
 _REPEATED = ["model", "model_id", "task", "split", "method", "draw", "time"]
-_PLAIN = frozenset({type(None), bool, int, str})
 _pack_rows, _unpack_rows = msgspec.msgpack.encode, msgspec.msgpack.decode
-_encode_json = msgspec.json.Encoder().encode
 _dump = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
 def export(
     places: Iterable[Placed], path: Path, expected: int, advance: Callable[[int], None]
 ) -> int:
-    """Returns the number of rows. The file appears whole or not at all."""
+    """Write rows to a file, whole or not at all, and return their number.
+
+    The file's ending chooses the format. `expected` is about how many rows will come.
+    """
     if path.suffix.lower() not in _FORMATS:
         raise EvalcacheError(f"Name a file that ends in {', '.join(_FORMATS)}, not {path.name}.")
     render, write = _FORMATS[path.suffix.lower()]
@@ -69,21 +68,6 @@ def export(
     ):
         write(parts(workers), file)
     return rows
-
-
-@contextlib.contextmanager
-def whole_or_nothing(path: Path) -> Iterator[Path]:
-    """Yields a temporary file to write, which takes the path's place if all goes well."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield temporary
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise EvalcacheError(f"Cannot export to {path}: {error.strerror or error}.") from error
 
 
 def _batches(places: Iterable[Placed]) -> Iterator[_Batch]:
@@ -110,28 +94,11 @@ def _rendered(render: Callable[[Records], Any], batch: _Batch) -> tuple[int, Any
 
 
 def _to_json(value: Any) -> bytes:
-    if _is_ordinary(value):
-        with contextlib.suppress(UnicodeEncodeError, TypeError):
-            return _encode_json(value)
     try:
         spelled = _dump(value, allow_nan=False, default=jsonable)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError):  # It holds a NaN, or a dict whose keys JSON lacks.
         spelled = _dump(jsonable(value))
     return _as_utf8(spelled)  # A lone surrogate becomes \\udXXX, which is also its JSON escape.
-
-
-def _is_ordinary(value: Any) -> bool:
-    """msgspec is ten times as fast, but writes NaN as null and a Described as any dataclass."""
-    if (kind := type(value)) is dict:
-        value = value.values()
-    elif kind is not list and kind is not tuple:
-        return math.isfinite(value) if kind is float else kind is not Described
-    elif value and type(value[0]) in (int, float):
-        try:
-            return math.isfinite(sum(value))
-        except (TypeError, OverflowError):
-            pass
-    return all(_is_ordinary(each) for each in value if type(each) not in _PLAIN)
 
 
 def _as_utf8(text: str) -> bytes:
@@ -139,7 +106,7 @@ def _as_utf8(text: str) -> bytes:
 
 
 def _flat(found: Records) -> Iterator[dict[str, Any]]:
-    """Nested values become the bytes of their JSON."""
+    """Yield the records with each nested value as the bytes of its JSON."""
     for record in found:
         for name in _ALWAYS_JSON if type(record["query"]) is str else (*_ALWAYS_JSON, "query"):
             record[name] = _to_json(record[name])
@@ -195,7 +162,7 @@ def _write_parquet(tables: Iterable[Any], file: BinaryIO) -> None:
             writing.result()
 
 
-# For each: what makes a part of the file from records, and what joins the parts.
+# Each format has a function that renders records as a part of the file, and one that joins parts.
 _FORMATS: dict[str, tuple[Callable[[Records], Any], Callable[[Iterable[Any], BinaryIO], None]]] = {
     ".jsonl": (_as_jsonl, lambda parts, file: file.writelines(parts)),
     ".csv": (_as_csv, _write_csv),

@@ -60,6 +60,7 @@ def of_latest_runs(files: Files) -> dict[bytes, list[FailedCall]]:
 
 
 def by_request(calls: Iterable[FailedCall]) -> dict[bytes, list[FailedCall]]:
+    """Group failed calls by their request, in order."""
     grouped: dict[bytes, list[FailedCall]] = {}
     for call in calls:
         grouped.setdefault(call.request, []).append(call)

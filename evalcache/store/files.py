@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from evalcache.atomic import replacing
+
 if sys.platform != "win32":
     import fcntl
 
@@ -27,38 +29,45 @@ Build = Callable[[Versions], bytes | None]
 
 
 class FileInfo(NamedTuple):
+    """What a listing says of one file."""
+
     size: int
     modified: float
     version: str = ""
 
 
 class Files(Protocol):
+    """The operations that a store needs of its folder or bucket."""
+
     location: str
     # How long a caller who asks for one response at a time may go by an earlier listing.
     listing_seconds: float
 
     def versions(self, folder: str) -> Versions:
-        """Empty if there is no such folder."""
+        """Return a folder's names, or none if there is no such folder."""
 
     def versions_at_once(self, folders: Collection[str]) -> Mapping[str, Versions]:
-        """The same for many folders, if that is quicker than asking for each. Else nothing."""
+        """Return the names of many folders, if that is quicker than asking for each."""
 
-    def listing(self, folder: str) -> dict[str, FileInfo]: ...
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        """Return a folder's names with their sizes and times."""
 
     def open(self, name: str, version: str = "") -> Any:
-        """A file that pyarrow can seek in. Raises FileNotFoundError if it is gone."""
+        """Return a file that pyarrow can seek in. Raise FileNotFoundError if it is gone."""
 
     def each(self, read: Callable[[str], T], names: Collection[str]) -> list[T]:
         """Do the reading for each name, side by side where that saves waiting."""
 
     def publish(self, folder: str, build: Build) -> tuple[str, str] | None:
-        """Add the segment that `build` makes, given the folder. Returns its name and version.
+        """Add the segment that `build` makes of the folder's names, and return its name and
+        version.
 
-        No other writer adds one between that listing and ours. `build` may be called again.
+        No other writer adds one between that listing and ours. `build` may be called again, and
+        returns None if there is nothing to add.
         """
 
     def may_merge(self, folder: str, name: str) -> bool:
-        """Whether a writer may delete this segment, in passing, once its rows are in another."""
+        """Return whether a writer may delete this segment once its rows are in another."""
 
     def put(self, name: str, data: bytes) -> None:
         """Write a small file whose loss would cost no response."""
@@ -70,14 +79,14 @@ class Files(Protocol):
     def exclusive(
         self, folder: str, *, wait: bool = True
     ) -> contextlib.AbstractContextManager[Any]:
-        """Keeps other upkeep, though not readers or writers, out of a folder, if locks exist."""
+        """Keep other upkeep out of a folder, where locks exist. Readers and writers go on."""
 
     def check_writable(self, folder: str) -> None:
         """Raise OSError if `publish` could not work."""
 
 
 class LocalFiles:
-    """A folder on a local or shared file system."""
+    """The `Files` of a folder on a local or shared file system."""
 
     listing_seconds = 0.0
 
@@ -121,16 +130,10 @@ class LocalFiles:
             if data is None:
                 return None
             name = secrets.token_hex(16) + SEGMENT_SUFFIX
-            temporary = path / f".{name}.tmp"
-            try:
-                with temporary.open("xb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                temporary.rename(path / name)
-            except BaseException:
-                temporary.unlink(missing_ok=True)
-                raise
+            with replacing(path / name) as temporary, temporary.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
         _sync_folder(path)
         return name, ""
 
@@ -138,13 +141,9 @@ class LocalFiles:
         return True
 
     def put(self, name: str, data: bytes) -> None:
-        (path := self._root / name).parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{secrets.token_hex(8)}.part")
-        try:
+        # `compact` clears the .tmp files under a lock, which this write does not hold.
+        with replacing(self._root / name, suffix=".part") as temporary:
             temporary.write_bytes(data)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
 
     def move(self, name: str, to: str) -> None:
         target = self._root / to
@@ -158,7 +157,7 @@ class LocalFiles:
     def exclusive(
         self, folder: str, *, wait: bool = True
     ) -> contextlib.AbstractContextManager[Any]:
-        return _locked(self._root / folder / ".upkeep.lock", LOCK_TIMEOUT_SECONDS * wait)
+        return _locked(self._root / folder / ".upkeep.lock", LOCK_TIMEOUT_SECONDS if wait else 0)
 
     def check_writable(self, folder: str) -> None:
         path = self._root / folder
@@ -198,7 +197,7 @@ def _locked(path: Path, timeout: float) -> Iterator[None]:
 
 
 def _flock(file: Any) -> bool | None:
-    """None where there is no such lock."""
+    """Try to take the lock. Return None if the file system has no such locks."""
     if sys.platform == "win32":
         return None
     try:

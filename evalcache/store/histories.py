@@ -40,6 +40,7 @@ class Shortener:
         return Shortener(self._stored if len(self._stored) < _MOST_REMEMBERED else ())
 
     def shortened(self, row: Row) -> Row:
+        """Return the row with a marker in place of the messages that are stored already."""
         if len(row.request) < _SMALLEST_SHORTENED:
             return row
         request = decode(row.request)
@@ -95,6 +96,7 @@ class Restorer:
 
 
 def is_shortened(request: bytes) -> bool:
+    """Return whether an encoded request has a marker in place of its earlier messages."""
     if _MARKER_BYTES not in request:
         return False
     fields = decode(request)

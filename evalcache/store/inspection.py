@@ -25,7 +25,10 @@ def read_footer(files: Files, path: str, version: str = "") -> Footer | None:
 
 
 class Inspection:
-    """Iterate over it for the intact rows. Its fields then say what was wrong."""
+    """One segment, read with every check. Iterate over it for the intact rows.
+
+    Afterwards, its fields say what was wrong.
+    """
 
     def __init__(self, files: Files, path: str, version: str = "") -> None:
         self.path = path
@@ -50,6 +53,7 @@ class Inspection:
         return partition_folder(about["model_id"], about["task"])
 
     def checked(self) -> "Inspection":
+        """Read all the rows, only to learn whether any is damaged."""
         for _ in self:
             pass
         return self
@@ -96,6 +100,7 @@ def restorer_of(files: Files, folder: str) -> Restorer:
 
 
 def _explains(row: Row, model_id: Any) -> bool:
+    """Return whether the columns beside a row's response are intact."""
     try:
         return (
             _are_readable(row.split, row.origin)
@@ -107,7 +112,7 @@ def _explains(row: Row, model_id: Any) -> bool:
 
 
 def _may_be_its_request(row: Row, model_id: str) -> bool:
-    """A request that shows less than was keyed has only the checksum of its page to go by."""
+    """Check a request against its key, unless it shows less than was keyed."""
     if entry_key(model_id, row.request, row.draw) == row.key:
         return True
     return is_shortened(row.request) or decode(row.request).get(HAS_DIGESTS) is True
@@ -115,6 +120,6 @@ def _may_be_its_request(row: Row, model_id: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _are_readable(split: bytes, origin: bytes) -> bool:
-    """The rows of one write share these."""
+    """Return whether these two decode. The rows of one write share them."""
     decode(split)
     return "time" in decode(origin)

@@ -26,6 +26,7 @@ def of_all_rows(files: Files) -> LastUse:
 
 
 def write_note(files: Files, name: str, uses: LastUse) -> None:
+    """Write these times under a name that no other note has."""
     by_time = defaultdict(list)
     for prefix, time in uses.items():
         by_time[time].append(prefix)

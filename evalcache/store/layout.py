@@ -63,7 +63,7 @@ def _open_files(location: str) -> Files:
 
 
 def open_existing_store(location: str, option: str = "--store") -> Files:
-    """For commands that inspect a store: a mistyped path must not pass as a clean one."""
+    """Open a store that must exist, so that a mistyped path does not pass as an empty store."""
     files = open_store(location)
     if ROOT not in files.versions(""):
         raise StoreError(f"There is no store at {location}. Name one with: {option} STORE")
@@ -72,7 +72,7 @@ def open_existing_store(location: str, option: str = "--store") -> Files:
 
 @contextlib.contextmanager
 def in_use(files: Files) -> Iterator[None]:
-    """Turns a failure of the file system into a sentence."""
+    """Turn a failure of the file system into a sentence."""
     try:
         yield
     except OSError as error:
@@ -88,7 +88,7 @@ def in_use(files: Files) -> Iterator[None]:
 
 
 def retried(work: Callable[..., T], *arguments: Any) -> T:
-    """A network file system fails now and then, and is well again a moment later."""
+    """Call `work` again after an error that may pass, as those of a network file system do."""
     for seconds in RETRY_SECONDS:
         try:
             return work(*arguments)
@@ -113,11 +113,12 @@ def segment_names(names: Iterable[str]) -> list[str]:
 
 
 def command(files: Files, words: str) -> str:
-    """A command on this store, ready to paste."""
+    """Return a command on this store, ready to paste."""
     return f"evalcache {words} --store {shlex.quote(files.location)}"
 
 
 def partitions_of(files: Files, model_id: str) -> list[str]:
+    """Return the folders of a model's partitions."""
     folder = f"{RESPONSES}/{model_id[:32]}"
     tasks = files.versions(folder) if _HASHED.fullmatch(model_id[:32]) else ()
     return [f"{folder}/{task}" for task in sorted(tasks) if _HASHED.fullmatch(task)]

@@ -1,4 +1,4 @@
-"""What was read last, kept in memory up to a size."""
+"""A cache in memory that drops what was used least recently."""
 
 import threading
 from collections.abc import Hashable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class LruCache(Generic[T]):
-    """Several threads may use it."""
+    """Values whose sizes add up to a limit at most. Several threads may use it."""
 
     def __init__(self, most_bytes: int) -> None:
         self._values = LRUCache[Hashable, tuple[T, int]](most_bytes, lambda pair: pair[1])

@@ -165,9 +165,9 @@ def _model_in(footers: list[tuple[Any, Any]]) -> OtherModel:
 
 def _whole_footers(files: Files, folder: str) -> Iterator[tuple[Any, Any]]:
     """Yield what each segment says of its model, with its summary."""
-    for segment in layout.segment_names(
-        files.versions(folder) if layout.is_partition(folder) else ()
-    ):
+    if not layout.is_partition(folder):  # A stray file lies among the models' folders.
+        return
+    for segment in layout.segment_names(files.versions(folder)):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             footer = read_footer(files, f"{folder}/{segment}")
             if footer and footer.about and footer.summary:

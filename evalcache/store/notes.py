@@ -19,7 +19,7 @@ _FAILED = ".failed"
 
 
 def failures(files: Files, folder: str, names: Iterable[str]) -> set[int]:
-    """The first bytes of each key whose call has failed, given the folder's names."""
+    """Return the first bytes of each key whose call has failed, given the folder's names."""
     found: set[int] = set()
     for name in failure_notes(names):
         with contextlib.suppress(OSError), files.open(f"{folder}/{name}") as file:
@@ -38,6 +38,7 @@ def failure_notes(names: Iterable[str]) -> list[str]:
 
 
 def read_server_note(files: Files, name: str, kind: type[T]) -> T | None:
+    """Return a note, or None if it is missing or not of this type."""
     with (
         contextlib.suppress(OSError, ValueError, RecursionError, msgspec.ValidationError),
         files.open(f"{layout.SERVERS}/{name}.json") as file,
@@ -47,7 +48,7 @@ def read_server_note(files: Files, name: str, kind: type[T]) -> T | None:
 
 
 def server_notes(files: Files, folder: str, kind: type[T]) -> Iterator[tuple[str, T]]:
-    """The oldest first."""
+    """Yield the name and value of each note in a folder, the oldest first."""
     found = files.listing(f"{layout.SERVERS}/{folder}")
     for name in sorted(found, key=lambda name: (found[name].modified, name)):
         stem = name.removesuffix(".json")
@@ -56,6 +57,7 @@ def server_notes(files: Files, folder: str, kind: type[T]) -> Iterator[tuple[str
 
 
 def write_server_note(files: Files, name: str, value: Any) -> None:
+    """Write a note if it has changed, and if the store can be written."""
     # A server may name its model with a lone surrogate, which only Python's own JSON takes.
     data = json.dumps(msgspec.to_builtins(value)).encode()
     if read_server_note(files, name, object) != json.loads(data):
@@ -64,7 +66,7 @@ def write_server_note(files: Files, name: str, value: Any) -> None:
 
 
 def copy_server_notes(source: Files, target: Files) -> None:
-    """Those that the target lacks."""
+    """Copy the notes that the target lacks."""
     probes = [f"probes/{place}" for place in source.versions(f"{layout.SERVERS}/probes")]
     for folder in ("seen", *probes):
         for name, note in server_notes(source, folder, object):

@@ -21,9 +21,7 @@ from evalcache.store.segment import ROW_GROUP_SIZE, Footer, Segment, build_segme
 
 T = TypeVar("T")
 
-_KEPT_BYTES = 64 << 20
-# A few lookups go through the footers. For more, a table of all keys is worth its memory.
-_SCANS = 4
+_CACHED_BYTES = 64 << 20
 # A writer merges the segments that are less full than this, once there are that many. Each row is
 # thus written four times at most, and checkpoints of 256 rows are seldom touched.
 _TIERS = ((1 / 512, 16), (1 / 32, 16), (1 / 2, 64))
@@ -32,6 +30,8 @@ _SEGMENT, _PLACE = attrgetter("segment"), attrgetter("segment", "number")
 
 @dataclasses.dataclass(eq=False)
 class _Group:
+    """One row group of a segment, which is the least that a lookup reads."""
+
     segment: str
     number: int
     # None if the segment's index is lost, so that any key may be here.
@@ -49,14 +49,17 @@ class Partitions:
         # The models that had no rows for some tasks, when a miss's reason was last looked for.
         self.without_rows: set[Hashable] = set()
         # The payloads of the groups that were used last.
-        self.kept = LruCache[dict[bytes, bytes]](_KEPT_BYTES)
+        self.cached_groups = LruCache[dict[bytes, bytes]](_CACHED_BYTES)
 
     def __getitem__(self, folder: str) -> "Partition":
         return self.opened.get(folder) or self.opened.setdefault(folder, Partition(self, folder))
 
 
 class Partition:
-    """Segments are immutable, so each footer is read once, and a listing shows what is new."""
+    """The segments of one model and task, as one run reads and writes them.
+
+    Segments are immutable, so each footer is read once, and a listing shows what is new.
+    """
 
     def __init__(self, store: Partitions, folder: str) -> None:
         self.folder = folder
@@ -67,13 +70,14 @@ class Partition:
         self.damaged: set[str] = set()
         # The keys that damaged segments list and do not give, by their first bytes.
         self.lost: set[int] = set()
-        self._files, self._kept = store.files, store.kept
+        self._files, self._cached_groups = store.files, store.cached_groups
         self._groups: dict[str, list[_Group]] = {}
-        self._homes: dict[int, tuple[_Group, ...]] | None = None
-        self._searches = 0
+        self._groups_by_prefix: dict[int, tuple[_Group, ...]] = {}
+        # The groups that are not in that index yet. A search for a miss's reason never needs it.
+        self._unindexed: list[_Group] = []
         self._forbidden: set[str] = set()
         # The rows of the small segments that we wrote, to merge them without reading.
-        self._own: dict[str, list[Row]] = {}
+        self._rows_we_wrote: dict[str, list[Row]] = {}
         self._shortener = Shortener()
         self._failed: set[int] | None = None
         self._writes_until_merge: float = 0
@@ -83,20 +87,21 @@ class Partition:
     def read(
         self, wanted: Mapping[bytes, bytes], max_age: float = 0, listed: Versions | None = None
     ) -> dict[bytes, bytes]:
-        """The intact payloads of these keys, each of which comes with its request.
+        """Return the intact payloads of the `wanted` keys, each of which comes with its request.
 
-        `listed` is what the folder held a moment ago, if the caller knows.
+        `listed` is what the folder held a moment ago, if the caller knows. Else a listing that is
+        `max_age` seconds old will do.
         """
         listings = [] if listed is None else [listed]  # For the first attempt alone.
 
         def attempt() -> dict[bytes, bytes]:
             if listings:
-                self._see(listings.pop())
+                self._apply_listing(listings.pop())
             else:
                 self._list(max_age)
             return self._search(wanted)
 
-        found = self._persistently(attempt)
+        found = self._retrying(attempt)
         if self._forbidden and len(found) < len(wanted):
             # Someone's paid work, not damage: computing it again would make a key ambiguous.
             raise StoreError(
@@ -119,17 +124,19 @@ class Partition:
                     times |= {key: time_in(origins[key]) for key in origins.keys() & keys}
             return {key: time for key, time in times.items() if time >= since}
 
-        return self._persistently(attempt)
+        return self._retrying(attempt)
 
     def refresh(self, max_age: float) -> None:
-        self._persistently(lambda: self._list(max_age))
+        self._retrying(lambda: self._list(max_age))
 
     def write(self, rows: Iterable[Row], about: bytes) -> dict[bytes, bytes]:
-        """Store rows. The first writer of a key wins: returns the payloads that were there."""
+        """Store rows. The first writer of a key wins, so return the payloads that were there
+        before.
+        """
         earlier: dict[bytes, bytes] = {}
         shortener = self._shortener.copy()
         for part in segmentfuls(map(shortener.shortened, rows)):
-            earlier |= self._publish(part, about, all_of_them=False)
+            earlier |= self._publish(part, about, is_merge=False)
         self._shortener = shortener
         self._writes_until_merge -= 1
         try:
@@ -151,7 +158,7 @@ class Partition:
 
     @property
     def seconds_for_a_row(self) -> float:
-        """On average."""
+        """How long a row took to compute, on average."""
         return self._seconds / self._rows if self._rows else 0
 
     @property
@@ -168,8 +175,8 @@ class Partition:
     def path(self, name: str) -> str:
         return f"{self._files.location}/{self.folder}/{name}"
 
-    def _persistently(self, work: Callable[[], T]) -> T:
-        """Upkeep may replace a segment after we listed it. It publishes the successor first."""
+    def _retrying(self, work: Callable[[], T]) -> T:
+        """Do `work` again if upkeep has replaced a segment since it was listed."""
         missing: list[str] = []
         while True:
             try:
@@ -179,16 +186,17 @@ class Partition:
                 missing.append(str(error))
                 if (repeats := missing.count(str(error))) > len(layout.RETRY_SECONDS):
                     raise
-                time.sleep(layout.RETRY_SECONDS[repeats - 1] * (repeats > 1))
+                if repeats > 1:
+                    time.sleep(layout.RETRY_SECONDS[repeats - 1])
 
     def _list(self, max_age: float) -> None:
         if time.monotonic() - self.listed_at >= max_age:
-            self._see(self._files.versions(self.folder))
+            self._apply_listing(self._files.versions(self.folder))
 
-    def _see(self, versions: Versions) -> None:
+    def _apply_listing(self, versions: Versions) -> None:
         if versions != self.versions or self._forbidden:
             for name in [n for n in self.footers if versions.get(n) != self.versions.get(n)]:
-                self._forget(name)
+                self._drop_segment(name)
                 self._shortener = Shortener()  # `rm` may have taken messages away.
             self._forbidden = set()
 
@@ -202,11 +210,11 @@ class Partition:
             new = layout.segment_names(versions.keys() - self.footers.keys())
             for name, footer in zip(new, self._files.each(read, new), strict=True):
                 if name not in self._forbidden:
-                    self._learn(name, versions[name], footer)
+                    self._add_segment(name, versions[name], footer)
             self.versions = dict(versions)
         self.listed_at = time.monotonic()
 
-    def _learn(self, name: str, version: str, footer: Footer | None) -> None:
+    def _add_segment(self, name: str, version: str, footer: Footer | None) -> None:
         self.versions[name] = version
         self.footers[name] = footer
         self._tally(footer, 1)
@@ -217,15 +225,14 @@ class Partition:
             _Group(name, number, None if index is None else index[number * size :][:size])
             for number in range(footer.groups if footer else 0)
         ]
-        if self._homes is not None:
-            _file_under(self._homes, self._groups[name])
+        self._unindexed += self._groups[name]
 
-    def _forget(self, name: str) -> None:
+    def _drop_segment(self, name: str) -> None:
         for group in self._groups.pop(name):
             group.is_gone = True
         self._tally(self.footers.pop(name), -1)
         del self.versions[name]
-        self._own.pop(name, None)
+        self._rows_we_wrote.pop(name, None)
         self.damaged.discard(name)
 
     def _tally(self, footer: Footer | None, sign: int) -> None:
@@ -247,28 +254,21 @@ class Partition:
         return found
 
     def _candidates(self, prefixes: set[int]) -> list[_Group]:
-        """The groups that may hold one of these keys."""
-        self._searches += 1
-        if self._searches <= _SCANS:
-            groups = self._all_groups()
-            return [g for g in groups if g.prefixes is None or not prefixes.isdisjoint(g.prefixes)]
-        if self._homes is None:
-            _file_under(homes := dict[int, tuple[_Group, ...]](), self._all_groups())
-            self._homes = homes
-        found = {g for prefix in prefixes for g in self._homes.get(prefix, ()) if not g.is_gone}
+        """Return the groups that may hold one of these keys."""
+        index = self._groups_by_prefix
+        _add_to_index(index, self._unindexed)
+        self._unindexed = []
+        found = {g for prefix in prefixes for g in index.get(prefix, ()) if not g.is_gone}
         for name in self.damaged:
             found.update(group for group in self._groups[name] if group.prefixes is None)
         return sorted(found, key=_PLACE)
-
-    def _all_groups(self) -> Iterable[_Group]:
-        return itertools.chain.from_iterable(self._groups.values())
 
     def _payloads(self, groups: list[_Group]) -> Iterator[tuple[str, dict[bytes, bytes]]]:
         for name, members in itertools.groupby(groups, _SEGMENT):
             unread = []
             for group in members:
-                if kept := self._kept.get(group):
-                    yield name, kept
+                if cached := self._cached_groups.get(group):
+                    yield name, cached
                 else:
                     unread.append(group)
             if unread:
@@ -285,24 +285,26 @@ class Partition:
         payloads = dict(intact)
         if len(payloads) < len(intact):  # `compact` keeps both answers to an ambiguous key.
             return [dict([pair]) for pair in intact]
-        self._kept.put(group, payloads, sum(map(len, payloads.values())) + 128 * len(payloads))
+        self._cached_groups.put(
+            group, payloads, sum(map(len, payloads.values())) + 128 * len(payloads)
+        )
         return [payloads]
 
     def _origins(self, group: _Group) -> dict[bytes, bytes]:
-        if (origins := self._kept.get((group, "origins"))) is None:
+        if (origins := self._cached_groups.get((group, "origins"))) is None:
             name = group.segment
             with self._files.open(f"{self.folder}/{name}", self.versions[name]) as file:
                 origins = dict(Segment(file).read(group.number, ("key", "origin")))
-            self._kept.put((group, "origins"), origins, 512 * len(origins))
+            self._cached_groups.put((group, "origins"), origins, 512 * len(origins))
         return origins
 
-    def _publish(self, rows: list[Row], about: bytes, *, all_of_them: bool) -> dict[bytes, bytes]:
+    def _publish(self, rows: list[Row], about: bytes, *, is_merge: bool) -> dict[bytes, bytes]:
         earlier: dict[bytes, bytes] = {}
         built: list[tuple[list[Row], Footer]] = []
 
         def build(versions: Versions) -> bytes | None:
-            if not all_of_them:
-                self._see(versions)
+            if not is_merge:
+                self._apply_listing(versions)
                 earlier.update(self._search({row.key: row.request for row in rows}))
             if not (new := [row for row in rows if row.key not in earlier]):
                 return None
@@ -310,17 +312,19 @@ class Partition:
             built[:] = [(new, footer)]
             return data
 
-        if published := self._persistently(lambda: self._files.publish(self.folder, build)):
+        if published := self._retrying(lambda: self._files.publish(self.folder, build)):
             [(name, version)], [(new, footer)] = [published], built
-            self._learn(name, version, footer)
+            self._add_segment(name, version, footer)
             if footer.fullness < _TIERS[1][0]:
-                self._own[name] = new
+                self._rows_we_wrote[name] = new
         return earlier
 
     def _merge(self, about: bytes) -> None:
         """Keep the files few, so that a call costs the same however many came before it."""
+        if self._writes_until_merge > 0:
+            return
         least = 0.0
-        for fullness, count in _TIERS if self._writes_until_merge <= 0 else ():
+        for fullness, count in _TIERS:
             if len(self.footers) < count:
                 return
             names = [
@@ -332,19 +336,21 @@ class Partition:
             least = fullness
             if len(names) >= count:
                 with self._files.exclusive(self.folder, wait=False):
-                    self._see(self._files.versions(self.folder))  # `rm` may have been here.
+                    self._apply_listing(
+                        self._files.versions(self.folder)
+                    )  # `rm` may have been here.
                     merged = [name for name in names if name in self.footers]
                     for part in segmentfuls(distinct(self._whole_rows(merged))):
-                        self._publish(part, about, all_of_them=True)
+                        self._publish(part, about, is_merge=True)
                     for name in set(merged) - self.damaged:
                         self._files.delete(f"{self.folder}/{name}")
-                        self._forget(name)
+                        self._drop_segment(name)
 
     def _whole_rows(self, names: list[str]) -> Iterator[Row]:
-        """Damaged segments are left for `verify --fix`."""
+        """Yield the rows of these segments. Damaged segments are left for `verify --fix`."""
         for name in names:
-            if name in self._own:
-                yield from self._own[name]
+            if name in self._rows_we_wrote:
+                yield from self._rows_we_wrote[name]
                 continue
             rows = list(
                 found := Inspection(self._files, f"{self.folder}/{name}", self.versions[name])
@@ -355,15 +361,17 @@ class Partition:
                 yield from rows
 
 
-def _file_under(homes: dict[int, tuple[_Group, ...]], groups: Iterable[_Group]) -> None:
+def _add_to_index(index: dict[int, tuple[_Group, ...]], groups: Iterable[_Group]) -> None:
+    """File each group under the prefixes of its keys. Nearly all prefixes have just one group."""
     for group in groups:
         prefixes = group.prefixes or ()
-        others = {p: [g for g in homes[p] if not g.is_gone] for p in homes.keys() & prefixes}
-        homes.update(dict.fromkeys(prefixes, (group,)))
-        homes.update({prefix: (*alive, group) for prefix, alive in others.items() if alive})
+        others = {p: [g for g in index[p] if not g.is_gone] for p in index.keys() & prefixes}
+        index.update(dict.fromkeys(prefixes, (group,)))
+        index.update({prefix: (*alive, group) for prefix, alive in others.items() if alive})
 
 
 def ambiguous(files: Files, request: bytes, first: str, second: str) -> AmbiguousEntryError:
+    """Return the error for a request that two segments answer differently."""
     return AmbiguousEntryError(
         f"The store holds two different responses to {describe_request(request)}, in "
         f"{files.location}/{first} and {files.location}/{second}. To combine stores, use "

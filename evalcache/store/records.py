@@ -1,4 +1,4 @@
-"""Stored rows as records that people and other programs can read."""
+"""Turns stored rows into records that people and other programs can read."""
 
 import functools
 import operator
@@ -22,7 +22,7 @@ COLUMNS = (
 
 
 class Placed(NamedTuple):
-    """Rows of one model and task."""
+    """Some rows, with the model and the task that they belong to."""
 
     model_id: str
     task: str | None
@@ -32,18 +32,19 @@ class Placed(NamedTuple):
 def stored(
     files: Files, partitions: Sequence[PartitionInfo], on_damage: Callable[[str], None]
 ) -> Iterator[Placed]:
-    """One row for each entry, holding a group of rows in memory at a time."""
+    """Yield each entry of these partitions once, with only a group of rows in memory at a time."""
     for partition in partitions:
         rows = map(operator.itemgetter(0), _rows(files, partition, on_damage, None))
         yield Placed(partition.model_id, partition.task, rows)
 
 
 def records(places: Iterable[Placed]) -> Iterator[dict[str, Any]]:
+    """Yield each row with the `COLUMNS` of an export."""
     return (_record(model_id, task, row) for model_id, task, rows in places for row in rows)
 
 
 def one_record(files: Files, partition: PartitionInfo, key: bytes) -> dict[str, Any] | None:
-    """An entry, with its model's keyed fields and its origin. None if it is damaged."""
+    """Return an entry with its model's keyed fields and its origin, or None if it is damaged."""
     for row, path in list(_rows(files, partition, lambda path: None, key)):
         return {
             **_record(partition.model_id, partition.task, row),
@@ -62,9 +63,10 @@ def _rows(
     visited: list[str] = []
     restorer = restorer_of(files, partition.folder)
     # Upkeep may replace segments meanwhile, so list again until nothing is new.
-    while names := set(layout.segment_names(listed := files.versions(partition.folder))) - {
-        *visited
-    }:
+    while True:
+        listed = files.versions(partition.folder)
+        if not (names := set(layout.segment_names(listed)).difference(visited)):
+            return
         for name in sorted(
             names, key=lambda n: (getattr(partition.segments.get(n), "oldest", 0), n)
         ):
@@ -76,7 +78,7 @@ def _rows(
             for row in found:
                 if only and row.key != only:
                     continue
-                # A checksum and a segment's number in one integer, as there may be millions.
+                # One integer holds the checksum and the segment's number, as there may be millions.
                 mark = int.from_bytes(row.checksum[:8], "big") << 24 | len(visited) - 1
                 first = seen.get(row.key[:16])
                 if first is None:
@@ -125,6 +127,7 @@ def _record(model_id: str, task: str | None, row: Row) -> dict[str, Any]:
 
 
 def first_text(response: Any) -> str | None:
+    """Return the first text that a response of any adapter holds, if it has one."""
     text = (
         response.get("text", response.get("completion")) if isinstance(response, dict) else response
     )
@@ -134,7 +137,7 @@ def first_text(response: Any) -> str | None:
 
 
 def said(response: Any) -> Any:
-    """A response without its ids, times and token counts."""
+    """Return a response without its ids, times and token counts."""
     if not isinstance(response, dict):
         return response
     if response.keys() >= {"body", "headers", "text"}:

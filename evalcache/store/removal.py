@@ -38,6 +38,7 @@ class Filter:
         return self.keys is None and self.written_before is None and self.used_before is None
 
     def matches(self, key: bytes, origin: bytes) -> bool:
+        """Return whether the row with this key and encoded origin is to go."""
         if self.keys is not None and key not in self.keys:
             return False
         # A row that has lost its time is never taken for an old one.

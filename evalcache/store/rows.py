@@ -17,6 +17,8 @@ _new_row_hash = hasher("row").copy
 
 
 class Row(NamedTuple):
+    """One stored response. docs/reference/store.md describes the columns."""
+
     key: bytes
     checksum: bytes
     payload: bytes
@@ -36,6 +38,7 @@ def checksum(key: bytes, payload: bytes) -> bytes:
 
 
 def is_intact(key: object, stored_checksum: object, payload: object) -> bool:
+    """Return whether three values from a file are a key, its checksum and its payload."""
     return (
         isinstance(key, bytes)
         and isinstance(payload, bytes)
@@ -45,6 +48,7 @@ def is_intact(key: object, stored_checksum: object, payload: object) -> bool:
 
 
 def key_prefixes(keys: Iterable[bytes]) -> memoryview:
+    """Return the first bytes of each key as an integer, as a segment's index holds them."""
     return memoryview(b"".join([key[:PREFIX_SIZE] for key in keys])).cast("Q")
 
 
@@ -57,6 +61,7 @@ def time_in(origin: Any) -> float:
 
 
 def about_of(model: ModelIdentity, task: str) -> bytes:
+    """Return what a segment's footer says of its model and task."""
     fields = fit_to_store(model.keyed)
     return encode_key({"model_id": model.id, "model": fields, "task": task}, "model")
 
@@ -64,7 +69,10 @@ def about_of(model: ModelIdentity, task: str) -> bytes:
 def make_rows(
     model: ModelIdentity, answers: Iterable[tuple[Entry, bytes]], **history: Any
 ) -> list[Row]:
-    """`history` may hold each row's `seconds` and `tokens`, or the file it was `migrated_from`."""
+    """Return a row for each answer, dated now.
+
+    `history` may hold each row's `seconds` and `tokens`, or the file it was `migrated_from`.
+    """
     facts = {
         "time": time.time(),
         "model_name": model.name,
@@ -82,6 +90,7 @@ def make_rows(
 
 
 def distinct(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yield each row once, though a kill may have left it in two segments."""
     # By checksum, not key: of two different responses, neither may silently win.
     seen: set[bytes] = set()
     for row in rows:

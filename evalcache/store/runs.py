@@ -81,7 +81,7 @@ def save(
 
 
 def newest_first(files: Files) -> list[Record]:
-    """Those that are whole. An earlier release's lack all but the report."""
+    """Return the records that are whole. Those of the first release hold only the report."""
     found = files.listing(layout.RUNS)
     names = [name for name in found if name.endswith(".json")]
     records = []
@@ -96,7 +96,7 @@ def newest_first(files: Files) -> list[Record]:
 
 
 def find(files: Files, name: str | None) -> Record:
-    """The latest run with this tag, id or receipt. With no name, the latest that had misses."""
+    """Return the latest run with this tag, id or receipt, or with None the latest with misses."""
     records = newest_first(files)
     if name is None:
         found = [record for record in records if record["misses"]]
@@ -114,6 +114,7 @@ def find(files: Files, name: str | None) -> Record:
 
 
 def used_by(files: Files, record: Record) -> Used:
+    """Return the responses that a run used, or raise if its record does not say."""
     try:
         with files.open(f"{layout.RUNS}/{record['run']}.used") as file:
             return decode_used(file.read())
@@ -125,6 +126,7 @@ def used_by(files: Files, record: Record) -> Used:
 
 
 def used_if_known(files: Files, record: Record) -> Used:
+    """Return the responses that a run used, or none if its record does not say."""
     try:
         return used_by(files, record)
     except StoreError:
@@ -132,7 +134,7 @@ def used_if_known(files: Files, record: Record) -> Used:
 
 
 def tagged_keys(files: Files) -> tuple[dict[str, set[bytes]], list[str]]:
-    """By partition, the keys that tagged runs used, and their tags."""
+    """Return the keys that tagged runs used, by partition, and the tags."""
     keys: dict[str, set[bytes]] = {}
     tagged = [record for record in newest_first(files) if record.get("tag")]
     for record in tagged:
@@ -142,6 +144,7 @@ def tagged_keys(files: Files) -> tuple[dict[str, set[bytes]], list[str]]:
 
 
 def untag(files: Files, tag: str) -> int:
+    """Drop a tag, and return the number of runs that had it."""
     tagged = [record for record in newest_first(files) if record.get("tag") == tag]
     if not tagged:
         raise StoreError(f"No run has the tag {tag}. See: {_list(files)}")
@@ -177,6 +180,7 @@ class _NotWhole(StoreError):
 
 
 def parse(data: bytes, name: str) -> Record:
+    """Return the report in a file's bytes, or raise a sentence about the file's `name`."""
     try:
         report: Record = json.loads(data)
         msgspec.convert(report, _Report)
@@ -191,7 +195,9 @@ def parse(data: bytes, name: str) -> Record:
 def _starting_with(digits: str, records: list[Record]) -> list[Record]:
     found, names = [], set()
     # A tag with a slip in it, such as `b` for `a`, must not find a run whose id starts so.
-    for record in records if len(digits) >= _SHORTEST_ID else ():
+    if len(digits) < _SHORTEST_ID:
+        return []
+    for record in records:
         receipts = [record.get("receipt") or "", *record.get("earlier_receipts", ())]
         own = [record["run"], *(receipts if len(digits) >= _SHORTEST_RECEIPT else ())]
         if matches := {name for name in own if name.startswith(digits)}:

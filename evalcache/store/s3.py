@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 # Holds a small segment whole, and the footer of a large one.
 _TAIL_SIZE = 512 * 1024
-_KEPT_BYTES = 128 << 20
+_CACHED_BYTES = 128 << 20
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _RACES = 200
 # One listing of all a model's tasks stands for many, unless it would be too long to parse.
@@ -45,6 +45,8 @@ _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "OperationAbo
 
 
 class S3Files:
+    """The `Files` of a prefix in a bucket."""
+
     listing_seconds = 5.0
 
     def __init__(self, location: str) -> None:
@@ -52,7 +54,7 @@ class S3Files:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         # By name and version: an object's last bytes, and its size.
-        self._kept = LruCache[tuple[bytes, int]](_KEPT_BYTES)
+        self._tails = LruCache[tuple[bytes, int]](_CACHED_BYTES)
         self._settled: dict[str, set[str]] = {}
         self._last: dict[str, int] = {}
         self._may_delete: bool | None = None
@@ -171,8 +173,8 @@ class S3Files:
         self._may_delete = may_delete
 
     def fetch(self, name: str, version: str, start: int | None = None) -> tuple[bytes, int]:
-        """An object from `start` on, or else its tail, and the size of the whole."""
-        kept = self._kept.get((name, version))
+        """Return an object from `start` on, or else its tail, and the size of the whole."""
+        kept = self._tails.get((name, version))
         if kept and (start is None or start >= kept[1] - len(kept[0])):
             return kept
         with self._errors():
@@ -187,11 +189,11 @@ class S3Files:
         if version not in ("", reply["ETag"]):
             raise FileNotFoundError(errno.ENOENT, f"{name} was replaced")
         size = int(reply.get("ContentRange", "").rpartition("/")[2] or len(data))
-        self._keep(name, version, data, size)
+        self._cache_tail(name, version, data, size)
         return data, size
 
     def _put(self, name: str, data: bytes, **condition: str) -> str:
-        """The new object's version, or nothing if the condition failed."""
+        """Write an object and return its version, or "" if the condition failed."""
         with self._errors():
             try:
                 reply = self._client.put_object(**self._at(name), Body=data, **condition)
@@ -199,11 +201,14 @@ class S3Files:
                 if error.response["Error"]["Code"] in _LOST_THE_RACE:
                     return ""
                 raise
-        self._keep(name, reply["ETag"], data[-_TAIL_SIZE:], len(data))
+        self._cache_tail(name, reply["ETag"], data[-_TAIL_SIZE:], len(data))
         return str(reply["ETag"])
 
     def _version_if_ours(self, name: str, data: bytes) -> str:
-        """boto3 repeats a write whose reply was lost, and the repeat then finds the name taken."""
+        """Return the version of an object that holds these bytes.
+
+        boto3 repeats a write whose reply was lost, and the repeat then finds the name taken.
+        """
         with contextlib.suppress(FileNotFoundError):
             folder, _, base = name.rpartition("/")
             found = self.listing(folder).get(base)
@@ -212,23 +217,23 @@ class S3Files:
         return ""
 
     def _prefix_of(self, folder: str) -> str:
-        """The location counts, so that the names of two stores do not clash when copied."""
+        """Return how this folder's segments begin, so that those of two stores do not clash."""
         return digest("segment", [self.location, folder])[:16]
 
     def _number(self, folder: str, name: str) -> int:
         is_numbered = re.fullmatch(r"[0-9a-f]{32}\.\w+", name)
         return int(name[16:32], 16) if is_numbered and name[:16] == self._prefix_of(folder) else 0
 
-    def _keep(self, name: str, version: str, data: bytes, size: int) -> None:
+    def _cache_tail(self, name: str, version: str, data: bytes, size: int) -> None:
         if version:
-            self._kept.put((name, version), (data, size), len(data))
+            self._tails.put((name, version), (data, size), len(data))
 
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
-        """What may pass is an OSError, as on a disk, and so is tried again."""
+        """Raise a failure that may pass as an OSError, so that it is tried again as on a disk."""
         try:
             with own_call():  # A guard must not count or refuse the store's own requests.
                 yield

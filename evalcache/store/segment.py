@@ -102,6 +102,7 @@ def segmentfuls(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def build_segment(rows: Sequence[Row], about: bytes) -> tuple[bytes, Footer]:
+    """Return the bytes of a segment that holds these rows, and its footer."""
     columns: dict[str, Sequence[Any]] = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
     table = pa.Table.from_arrays(list(map(_as_array, columns.values())), schema=_SCHEMA)
     summary = encode_key(_summarise(columns)._asdict(), "summary")
@@ -130,7 +131,7 @@ def _rows_in_a_page(rows: int, size: int) -> int:
 
 
 def _as_array(values: Sequence[Any]) -> Any:
-    """From buffers, because `pa.array` would import pandas, which takes half a second."""
+    """Build a column from buffers, because `pa.array` would take half a second to import pandas."""
     if type(values[0]) is int:
         kind, buffers = pa.int64(), [array.array("q", values).tobytes()]
     else:
@@ -160,7 +161,10 @@ def _summarise(columns: dict[str, Sequence[Any]]) -> Summary:
 
 
 class Segment:
-    """Reads a segment that may be damaged anywhere. With no `footer`, it is no segment at all."""
+    """A reader of one segment, which may be damaged anywhere.
+
+    If it has no `footer`, the file is no segment at all.
+    """
 
     def __init__(self, file: Any, *, check_pages: bool = False) -> None:
         # Page checks are off by default: they would condemn a whole page for one bad row.
@@ -176,7 +180,7 @@ class Segment:
         return self._parquet and _unless_damaged(self._read_footer, 0)
 
     def read(self, group: int, columns: Sequence[str]) -> list[tuple[Any, ...]]:
-        """The rows of a group, unchecked, or none if it does not decode."""
+        """Return the rows of a group, unchecked, or none if it does not decode."""
 
         def rows() -> list[tuple[Any, ...]]:
             table = self._parquet.read_row_group(group, list(columns), use_threads=False)
@@ -214,7 +218,7 @@ class Segment:
 
 
 def _unless_damaged(parse: Callable[[], T], size: int) -> T | None:
-    """None if bytes were read and make no sense. A failure to read or hold them is raised."""
+    """Return None if the bytes make no sense. Raise if they could not be read or held."""
     try:
         return parse()
     except UNPARSED as error:

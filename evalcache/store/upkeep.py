@@ -21,6 +21,8 @@ from evalcache.store.segment import build_segment, segmentfuls
 
 @dataclasses.dataclass
 class Compaction:
+    """What `compact` did."""
+
     segments_before: int = 0
     segments_after: int = 0
     temporary_files: int = 0
@@ -29,6 +31,8 @@ class Compaction:
 
 @dataclasses.dataclass
 class Merger:
+    """What `merge` did with the source's rows."""
+
     added: int = 0
     already_stored: int = 0
     # Of those, the ones that the source answers otherwise.
@@ -37,6 +41,7 @@ class Merger:
 
 
 def publish_rows(files: Files, folder: str, rows: Iterable[Row], about: bytes) -> None:
+    """Write rows as new segments, whether or not their keys are stored."""
     for part in segmentfuls(rows):
         files.publish(
             folder, functools.partial(lambda data, _: data, build_segment(part, about)[0])
@@ -96,7 +101,7 @@ def stored_prefixes(files: Files) -> set[bytes]:
 def merge(
     source: Files, folders: Iterable[str], target: Files, advance: Callable[[int], None]
 ) -> Merger:
-    """Where both stores have a key, the target's response stays."""
+    """Copy a store's rows into another. Where both have a key, the target's response stays."""
     result, partitions = Merger(), Partitions(target)
     notes.copy_server_notes(source, target)
     for folder in folders:
@@ -120,7 +125,7 @@ def merge(
 
 
 def retire(files: Files, segments: Iterable[Inspection]) -> None:
-    """Delete those that have just been read whole."""
+    """Delete segments that have just been read whole and written anew."""
     files.delete(*(found.path for found in segments if not (found.is_damaged or found.gone)))
 
 

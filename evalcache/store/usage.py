@@ -12,6 +12,8 @@ from evalcache.store.files import Files
 
 
 class Spent(msgspec.Struct):
+    """The cost of some calls. The dollars are None if a price is unknown."""
+
     input_tokens: int
     output_tokens: int
     dollars: float | None
@@ -22,6 +24,8 @@ class Saved(Spent):
 
 
 class ModelUsage(msgspec.Struct):
+    """One model's part in a run."""
+
     name: str
     hits: int
     misses: int
@@ -31,6 +35,8 @@ class ModelUsage(msgspec.Struct):
 
 
 class RunUsage(msgspec.Struct):
+    """The part of a run's record that `evalcache usage` needs."""
+
     run: str
     time: float
     models: list[ModelUsage]
@@ -61,6 +67,7 @@ def archive(files: Files, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def archived(files: Files) -> list[RunUsage]:
+    """Return the usage of the runs whose records are gone."""
     kept, _, damaged = _read(files)
     if damaged:
         raise StoreError(

@@ -14,6 +14,8 @@ from evalcache.store.upkeep import publish_rows
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong, with the files that it concerns."""
+
     kind: Literal["unreadable_segment", "damaged_segment", "ambiguous_key"]
     files: list[str]
     detail: str
@@ -22,6 +24,8 @@ class Finding:
 
 @dataclasses.dataclass
 class Verdict:
+    """How much was checked, and what was found."""
+
     segments: int = 0
     rows: int = 0
     findings: list[Finding] = dataclasses.field(default_factory=list)
@@ -34,21 +38,24 @@ def verify(
     folders: Iterable[str] | None = None,
     advance: Callable[[int], None] = lambda rows: None,
 ) -> Verdict:
-    """With `fix`, good rows are written anew before their segment is set aside, never deleted."""
+    """Check every row. With `fix`, write the good rows anew, and set their old segment aside."""
     verdict = Verdict()
     for folder in layout.partition_folders(files) if folders is None else folders:
         with files.exclusive(folder) if fix else contextlib.nullcontext():
             findings = list(_check_partition(files, folder, verdict, advance))
             verdict.findings += findings
-            ambiguous = {bytes.fromhex(finding.key) for finding in findings if finding.key}
-            for name in sorted({name for finding in findings for name in finding.files if fix}):
-                found = Inspection(files, name)
-                publish_rows(
-                    files, folder, (r for r in found if r.key not in ambiguous), found.about
-                )
-                if not found.gone:
-                    files.move(name, layout.SET_ASIDE + name.removeprefix(layout.RESPONSES))
+            if fix:
+                _set_aside(files, folder, findings)
     return verdict
+
+
+def _set_aside(files: Files, folder: str, findings: list[Finding]) -> None:
+    ambiguous = {bytes.fromhex(finding.key) for finding in findings if finding.key}
+    for name in sorted({name for finding in findings for name in finding.files}):
+        found = Inspection(files, name)
+        publish_rows(files, folder, (row for row in found if row.key not in ambiguous), found.about)
+        if not found.gone:
+            files.move(name, layout.SET_ASIDE + name.removeprefix(layout.RESPONSES))
 
 
 def _check_partition(
@@ -71,8 +78,10 @@ def _check_partition(
             detail = f"Rows lost: {found.lost:,}. Rows intact: {found.intact:,}."
             yield Finding("damaged_segment", [found.path], detail)
 
+    if not ambiguous:
+        return
     homes: dict[bytes, list[str]] = {key: [] for key in ambiguous}
-    for found in inspections(files, folder) if ambiguous else ():
+    for found in inspections(files, folder):
         for key in homes.keys() & {row.key for row in found}:
             homes[key].append(found.path)
     for key, detail in ambiguous.items():

@@ -30,7 +30,7 @@ _FEWEST_COPIES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What the engine must know about one kind of response."""
+    """What a plan must know about one kind of response."""
 
     kind: str = ""
     failed: Callable[[Any], bool] = lambda response: response is None
@@ -43,7 +43,7 @@ class Rules:
 
 
 class Plan:
-    """Looks a list of requests up when it is made. Then `commit` each chunk of `pending`.
+    """The cache lookup for a list of requests. Compute the `pending` ones, and `commit` them.
 
     With several ranks, all of them must make the same calls. Only the leader speaks to the owner.
     """

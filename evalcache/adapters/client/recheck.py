@@ -23,7 +23,7 @@ def conclude(
     failures: bool,
     store: str | None = None,
 ) -> None:
-    """Takes each entry with its stored and its fresh response, and raises if any two differ."""
+    """Count rechecks, and raise if any entry's stored and fresh responses differ."""
     if failures:
         run.warn("Some hits were not rechecked, as their calls failed.")
     for task, number in Counter(entry.task for entry, _, _ in compared).items():
@@ -43,6 +43,7 @@ def conclude(
 
 
 def agree(old: Any, new: Any) -> bool:
+    """Return whether two responses are equal, but for noise in their floats."""
     if isinstance(old, float) and isinstance(new, float):
         close = math.isclose(old, new, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
         return close or (math.isnan(old) and math.isnan(new))

@@ -1,4 +1,14 @@
-"""Every place where evalcache reaches into Inspect. Outside a run, they change nothing."""
+"""Every place where evalcache reaches into Inspect. Outside a run, they change nothing.
+
+| Seam | Why |
+|---|---|
+| `Model.generate` | To stop with one sentence if another seam has moved |
+| `Model._generate`, and then the provider's `generate` | To answer a call from the cache |
+| `_eval_async_inner` | To flush at an evaluation's end, and put the receipt into its logs |
+| `task_run`, `_run_score_task` | To know which task and sample a call belongs to |
+| `model_scoring_prompt` | To leave a grader's random code out of the key |
+| `VLLMAPI._start_server` | To note the arguments that a shared server was started with |
+"""
 
 import functools
 import inspect
@@ -39,14 +49,15 @@ _moved: list[AttachError] = []
 
 
 def attach() -> None:
+    """Patch each seam as soon as its module is imported."""
     seams = {
         "inspect_ai.model._model": _patch_model,
         "inspect_ai._eval.eval": _patch_eval,
         "inspect_ai._eval.run": _patch_tasks,
         "inspect_ai._eval.score": _patch_score,
+        "inspect_ai.scorer._model": _patch_grader,
+        "inspect_ai.model._providers.vllm": _patch_vllm,
     }
-    seams["inspect_ai.scorer._model"] = _patch_grader
-    seams["inspect_ai.model._providers.vllm"] = _patch_vllm
     patch_on_import({name: _noting_failure(patch) for name, patch in seams.items()})
     dates.attach()
 
@@ -101,7 +112,7 @@ def _patch_vllm(module: Any) -> None:
 
 
 def _patch_grader(module: Any) -> None:
-    """The code must stay random in the prompt: it keeps an answer from forging the markers."""
+    """Note a grader's code. It stays random in the prompt, so that no answer can forge it."""
     build = getattr(module, "model_scoring_prompt", None)
     if not build or "nonce" not in inspect.signature(build).parameters:
         return
@@ -114,7 +125,7 @@ def _patch_grader(module: Any) -> None:
 
 
 def _wrap(owner: Any, name: str, around: Any, *parameters: str) -> None:
-    """`around` gets the call to make, and its arguments by name, which it may edit."""
+    """Patch a function. `around` gets the call to make, and its arguments, which it may edit."""
     real = _INSPECT.require(owner, name, "__call__")
     signature = inspect.signature(real)
     if not signature.parameters.keys() >= set(parameters):

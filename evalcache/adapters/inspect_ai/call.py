@@ -18,7 +18,7 @@ from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
-from evalcache.adapters.inspect_ai.scopes import Known
+from evalcache.adapters.inspect_ai.scopes import Provider
 from evalcache.adapters.inspect_ai.time_limits import Clock
 from evalcache.adapters.models import let_pass_through, runs_own_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
@@ -49,7 +49,7 @@ _intercepting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
-    """Stands around `Model._generate`."""
+    """Run `Model._generate` with Inspect's cache off, and ours before the provider."""
     import anyio
 
     model, run = given["self"], current()
@@ -100,7 +100,7 @@ def _intercept(api: Any) -> None:
     async def intercepted(*args: Any, **kwargs: Any) -> Any:
         call = _calling.get()
         # Inspect passes all by name, so a call with more than `self` is someone else's.
-        if call is None or list(map(id, args)) != [id(call.model.api)] * is_method:
+        if call is None or list(map(id, args)) != ([id(call.model.api)] if is_method else []):
             return await real(*args, **kwargs)
         tokens = _calling.set(None), _answering.set(call)
         try:
@@ -117,6 +117,8 @@ def _intercept(api: Any) -> None:
 
 
 class _Ticket(NamedTuple):
+    """A request that has been looked up, with the sample that asked it."""
+
     request: Single
     # The key of its first draw.
     first: bytes
@@ -126,6 +128,8 @@ class _Ticket(NamedTuple):
 
 
 class _Call:
+    """One `Model._generate`. Each of Inspect's tries at the provider is an `attempt`."""
+
     def __init__(self, model: Any, run: Run, policy: Any, has_sidecar: bool) -> None:
         self.model = model
         self.was_hit = False
@@ -144,13 +148,14 @@ class _Call:
         self._open: _Ticket | None = None
 
     async def attempt(self, send: Callable[[], Awaitable[Any]], arguments: dict[str, Any]) -> Any:
+        """Return the provider's output, from the cache or by `send`."""
         if self._evaluation.error:
             raise self._evaluation.error
-        known = await self._known()
-        if known.identity and known.identity.doubt:
-            let_pass_through(self._run, known.identity)
+        provider = await self._provider()
+        if provider.identity and provider.identity.doubt:
+            let_pass_through(self._run, provider.identity)
             return await send()
-        ticket = await self._look_up(known, arguments)
+        ticket = await self._look_up(provider, arguments)
         request = ticket.request
         if request.recorded_failure:
             self._forget(ticket)
@@ -159,8 +164,8 @@ class _Call:
             return await self._serve_hit(ticket, send)
         if self._run.dry_run:
             raise scopes.not_stored(self._run)
-        await self._reseed_if_resumed(known, request, arguments)
-        return await self._compute(known, ticket, send)
+        await self._reseed_if_resumed(provider, request, arguments)
+        return await self._compute(provider, ticket, send)
 
     def end(self, failure: dict[str, Any] | None, kind: Failure) -> None:
         """Close a miss that got no answer, so that whoever asks next gets its draw."""
@@ -209,11 +214,11 @@ class _Call:
         return requests.to_output(stored)
 
     async def _compute(
-        self, known: Known, ticket: _Ticket, send: Callable[[], Awaitable[Any]]
+        self, provider: Provider, ticket: _Ticket, send: Callable[[], Awaitable[Any]]
     ) -> Any:
         sent_at = self._clock.elapsed
         result, value = await self._send(send, ticket.request)
-        if not identity.has_its_own_arguments(known.api):
+        if not identity.has_its_own_arguments(provider.api):
             self._run.warn(
                 f"Not caching {self.model}: it shares a server that was started with other "
                 "arguments than its own."
@@ -226,25 +231,25 @@ class _Call:
             self.seconds = requests.seconds_of(result) or self._clock.elapsed - sent_at
             timed = value | {"time": self.seconds, _WHOLE_SECONDS: self._clock.elapsed}
             answer = (_DELEGATED if self.delegates else timed) | {ASKER: ticket.asker._asdict()}
-            await _unhindered(ticket.request.answer, answer, requests.named_snapshot(result) or "")
+            await _shielded(ticket.request.answer, answer, requests.named_snapshot(result) or "")
             self._open = None
             self._sample.answered.append(ticket.give_back)
         return result
 
     async def _reseed_if_resumed(
-        self, known: Known, request: Single, arguments: dict[str, Any]
+        self, provider: Provider, request: Single, arguments: dict[str, Any]
     ) -> None:
         is_local = request.model.execution.get("hardware")
-        config, is_vllm = arguments["config"], identity.is_vllm(known.api, request.model)
+        config, is_vllm = arguments["config"], identity.is_vllm(provider.api, request.model)
         is_resumed = (is_local or is_vllm) and await self._needs_new_seed(request)
-        if is_local and is_resumed and not known.has_answered:
+        if is_local and is_resumed and not provider.has_answered:
             reseed(request.entry.key)
-        known.has_answered = True
+        provider.has_answered = True
         if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
             arguments["config"] = config.model_copy(update={"seed": seed_from(request.entry.key)})
 
     async def _needs_new_seed(self, request: Single) -> bool:
-        """Whether a seeded model, left to itself, would repeat samples that it has given before."""
+        """Return whether a seeded model would repeat samples that it has given before."""
         question = HasResponses(request.model, request.entry.task)
         return self._run.is_later_repeat or await _in_thread(self._run.ask, question)
 
@@ -256,7 +261,7 @@ class _Call:
         value = requests.to_value(result)
         if not self.delegates:  # The models that it has asked are counted by themselves.
             count = functools.partial(request.count_spent, was_billed=value is not None)
-            await _unhindered(count, requests.tokens_of(result))
+            await _shielded(count, requests.tokens_of(result))
         return result, value
 
     async def _small_call(self) -> str | None:
@@ -274,37 +279,39 @@ class _Call:
         snapshot = requests.named_snapshot(result)
         return None if snapshot == UNNAMED_MODEL else snapshot
 
-    async def _answerer(self, known: Known, arguments: dict[str, Any]) -> ModelIdentity:
+    async def _answering_model(
+        self, provider: Provider, arguments: dict[str, Any]
+    ) -> ModelIdentity:
         """Return the identity that this call's answer is stored under."""
         import anyio
 
-        model, run = known.identity, self._run
+        model, run = provider.identity, self._run
         assert model
         if self._has_sidecar:
             return identity.through_sidecar(model)
         if server := identity.server_of(self.model, model, arguments["config"]):
             small_call = functools.partial(anyio.from_thread.run, self._small_call)
             options = {"is_named": "config.declared" in model.keyed, "max_age": served.LOOK_SECONDS}
-            async with known.lock:
+            async with provider.lock:
                 model = await _in_thread(as_served, run, model, server, small_call, **options)
         return served.with_links(run, model) if requests.has_links(arguments) else model
 
-    async def _known(self) -> Known:
+    async def _provider(self) -> Provider:
         import anyio
 
         api = self.model.api
-        known = self._evaluation.models.setdefault(id(api), Known(api, anyio.Lock()))
-        async with known.lock:
+        provider = self._evaluation.models.setdefault(id(api), Provider(api, anyio.Lock()))
+        async with provider.lock:
             outline = identity.outline(api, self._run)
-            if known.identity is None or changes(known.outline, outline):
-                known.outline = outline
-                known.identity = await _in_thread(identity.identify, self.model, self._run)
-        return known
+            if provider.identity is None or changes(provider.outline, outline):
+                provider.outline = outline
+                provider.identity = await _in_thread(identity.identify, self.model, self._run)
+        return provider
 
-    async def _look_up(self, known: Known, arguments: dict[str, Any]) -> _Ticket:
+    async def _look_up(self, provider: Provider, arguments: dict[str, Any]) -> _Ticket:
         sample, draws = self._sample, self._evaluation.draws
-        model = await self._answerer(known, arguments)
-        custom = runs_own_code(model, is_built_in=not identity.is_custom(known.api))
+        model = await self._answering_model(provider, arguments)
+        custom = runs_own_code(model, is_built_in=not identity.is_custom(provider.api))
         rules = IgnoreRules(self._run.ignore_text, self._run.ignore_field)
         request = requests.to_request(arguments, sample, self._policy, rules, custom=custom)
         if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
@@ -346,7 +353,7 @@ async def _in_thread(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return await anyio.to_thread.run_sync(functools.partial(work, *args, **kwargs))
 
 
-async def _unhindered(work: Callable[..., Any], *args: Any) -> Any:
+async def _shielded(work: Callable[..., Any], *args: Any) -> Any:
     """Run in a thread even if the sample is cancelled, so that a paid answer is not lost."""
     import anyio
 

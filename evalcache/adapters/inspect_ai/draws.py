@@ -33,7 +33,7 @@ class Asker(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Pile:
+class _DrawsOfRequest:
     stored: Mapping[int, Asker]
     by_sample: dict[tuple[Any, ...], list[int]]
     # Draws whose askers are no longer in the data.
@@ -52,7 +52,7 @@ class Draws:
     """
 
     def __init__(self) -> None:
-        self._piles: dict[bytes, _Pile] = {}
+        self._by_request: dict[bytes, _DrawsOfRequest] = {}
         self._evaluations: dict[tuple[str, str], int] = {}
         self._lock = threading.Lock()
 
@@ -76,33 +76,33 @@ class Draws:
     ) -> Entry:
         """`first` is the request as draw 0."""
         with self._lock:
-            if first.key not in self._piles:
+            if first.key not in self._by_request:
                 stored, by_sample = _stored_askers(run, model, first), defaultdict(list)
                 for draw, owner in stored.items():
                     by_sample[owner[:3]].append(draw)
                 spare = [draw for draw, owner in stored.items() if not is_in_data(owner)]
-                self._piles[first.key] = _Pile(stored, by_sample, spare)
-            pile = self._piles[first.key]
-            preferred = _preferred(pile, asker)
+                self._by_request[first.key] = _DrawsOfRequest(stored, by_sample, spare)
+            draws = self._by_request[first.key]
+            preferred = _preferred(draws, asker)
             if first.is_sampled:
-                draw = run.ask(TakeDraw(first.key, preferred, list(pile.stored)))
+                draw = run.ask(TakeDraw(first.key, preferred, list(draws.stored)))
                 return with_draw(model, first, draw)
-            new = itertools.filterfalse(pile.stored.__contains__, itertools.count())
-            draw = next(n for n in itertools.chain(preferred, new) if n not in pile.taken)
-            pile.taken.add(draw)
+            new = itertools.filterfalse(draws.stored.__contains__, itertools.count())
+            draw = next(n for n in itertools.chain(preferred, new) if n not in draws.taken)
+            draws.taken.add(draw)
             return redrawn(model.id, first, draw)
 
     def give_back(self, first_key: bytes, request: Single) -> None:
         """Free a request's draw for whoever asks the same next."""
-        self._piles[first_key].taken.discard(request.entry.draw)
+        self._by_request[first_key].taken.discard(request.entry.draw)
         if request.entry.is_counted:
             request.give_back()
 
 
-def _preferred(pile: _Pile, asker: Asker) -> list[int]:
-    own = sorted(pile.by_sample.get(asker[:3], ()), key=lambda draw: pile.stored[draw] != asker)
-    moved = [draw for draw in pile.spare if pile.stored[draw].content == asker.content]
-    return [*own, *moved, *pile.spare]
+def _preferred(draws: _DrawsOfRequest, asker: Asker) -> list[int]:
+    own = sorted(draws.by_sample.get(asker[:3], ()), key=lambda draw: draws.stored[draw] != asker)
+    moved = [draw for draw in draws.spare if draws.stored[draw].content == asker.content]
+    return [*own, *moved, *draws.spare]
 
 
 def _stored_askers(run: Run, model: ModelIdentity, first: Entry) -> dict[int, Asker]:

@@ -146,8 +146,10 @@ def is_custom(api: Any) -> bool:
 
 def outline(api: Any, run: Run) -> dict[str, Any]:
     """Return what is cheap to check at every call, since a solver may change a provider."""
-    if run.off or is_custom(api):
-        return {} if run.off else declared_key(api)
+    if run.off:
+        return {}
+    if is_custom(api):
+        return declared_key(api)
     if is_client(api):
         return {k: v for k, v in vars(api).items() if is_scalar(v) and not is_secret(k, v)}
     return Attributes.of(api, _NOT_THE_MODEL).settings()
@@ -221,7 +223,7 @@ def _files_of_own_server(api: Any, run: Run) -> dict[str, str]:
 
 
 def _own_server(api: Any, run: Run) -> str | None:
-    """The weights of a vLLM or SGLang server that Inspect starts, on a new port each time."""
+    """Return the weights of a vLLM or SGLang server that Inspect starts on a port of its own."""
     if _extends(type(api), "VLLMAPI") and (api._server.process or not _url(api)):
         parts = [(api.base_model, api.server_args.get("revision"))]
         parts += [(api.adapter.path, api.adapter.revision)] if api.adapter else []

@@ -1,4 +1,4 @@
-"""A provider's arguments as our request, and its output as plain data."""
+"""Turns a provider's arguments into our request, and its output into plain data."""
 
 import sys
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ def to_request(
 
 
 def _applied(rules: IgnoreRules, config: dict[str, Any]) -> dict[str, Any]:
-    """A rule names a field or a header as the API gets it, so it reaches into the extras too."""
+    """Apply the rules to a config. They name fields as the API gets them, so also its extras."""
     config = rules.applied_to(config)
     if "extra_body" in config:
         config["extra_body"] = IgnoreRules(fields=rules.fields).applied_to(config["extra_body"])
@@ -100,7 +100,7 @@ def _applied(rules: IgnoreRules, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_links(call: dict[str, Any]) -> bool:
-    """Whether a call points at something that it does not hold, or lets the provider search."""
+    """Return whether a call points at something that it lacks, or lets the provider search."""
     return (
         links_among(_attachments(call["input"])).has_unseen
         or any(_is_run_by_provider(tool.options or {}) for tool in call["tools"])
@@ -149,7 +149,7 @@ def _messages(messages: Sequence[Any], *, custom: bool) -> list[dict[str, Any]]:
 
 
 def _without_code(value: Any, code: str, places: list[int]) -> Any:
-    """Notes where the code stood, so that no text can pass for it."""
+    """Replace a grader's code, and note in `places` where it stood, so no text can pass for it."""
 
     def masked(text: str) -> str:
         places.extend(map(len, text.split(code)))
@@ -188,7 +188,7 @@ def to_value(result: Any) -> dict[str, Any] | None:
 
 
 def _has_failed(output: Any, reply: Any) -> bool:
-    """Inspect calls most endings "unknown", so only the API's own reply shows a failure."""
+    """Go by the API's own reply, since Inspect calls most endings "unknown"."""
     if ended_in_failure(reply):
         return True
     message = output.message
@@ -201,7 +201,7 @@ def _has_failed(output: Any, reply: Any) -> bool:
 
 
 def _output_and_call(result: Any) -> tuple[Any, Any]:
-    """A provider returns its output, either alone or with a record of the API call."""
+    """Split what a provider returns: its output, alone or with a record of the API call."""
     return result if isinstance(result, tuple) else (result, None)
 
 
@@ -234,6 +234,7 @@ def named_snapshot(result: Any) -> str | None:
 
 
 def to_output(value: dict[str, Any]) -> Any:
+    """Return a stored value as Inspect's `ModelOutput`."""
     from inspect_ai.model import ModelOutput
 
     return ModelOutput.model_validate(value)

@@ -23,7 +23,7 @@ from evalcache.keys import ModelIdentity
 
 
 @dataclasses.dataclass
-class Known:
+class Provider:
     """A provider, as a run last found it."""
 
     api: Any
@@ -40,13 +40,13 @@ class Evaluation:
 
     draws: Draws = dataclasses.field(default_factory=Draws)
     # By the id of the provider.
-    models: dict[int, Known] = dataclasses.field(default_factory=dict)
+    models: dict[int, Provider] = dataclasses.field(default_factory=dict)
     error: EvalcacheError | None = None
 
 
 @dataclasses.dataclass
 class Task:
-    """It outlives a run that fails, since `eval_set` retries it in the next."""
+    """One task. It outlives an evaluation that fails, since `eval_set` retries it in the next."""
 
     name: str = ""
     # The content of each sample of its whole data set, by id.
@@ -59,6 +59,8 @@ class Task:
 
 @dataclasses.dataclass
 class Sample:
+    """One sample in one epoch, and what it has asked so far."""
+
     task: Task
     id: Any = None
     content: str = ""
@@ -70,7 +72,7 @@ class Sample:
     had_failure: bool = False
 
     def retry(self, attempt: Any) -> None:
-        """After a failed call it gets its answers again. Else an answer may be what it died of."""
+        """Begin another attempt. It gets its answers again only if a failed call ended the last."""
         if self.had_failure:
             for give_back in self.answered:
                 give_back()
@@ -83,7 +85,7 @@ _task: ContextVar[Task | None] = ContextVar("evalcache_task", default=None)
 _rescored: ContextVar[Sample | None] = ContextVar("evalcache_rescored", default=None)
 
 
-class _Lasting:
+class _RunScope:
     """What outlives an evaluation: unfinished tasks, the scoring of each log, a script's calls."""
 
     def __init__(self) -> None:
@@ -92,18 +94,19 @@ class _Lasting:
         self.draws, self.sample = Draws(), Sample(Task(data={None: ""}))
 
 
-_lasting_in: weakref.WeakKeyDictionary[Run, _Lasting] = weakref.WeakKeyDictionary()
+_scope_of_run: weakref.WeakKeyDictionary[Run, _RunScope] = weakref.WeakKeyDictionary()
 
 
 def locate(run: Run) -> tuple[Evaluation, Sample]:
+    """Return the evaluation and the sample that the present call belongs to."""
     from inspect_ai.log._samples import sample_active
 
     evaluation, task, active = _evaluation.get(), _task.get(), sample_active()
     if evaluation and (sample := _rescored.get()):
         return evaluation, sample
     if not (evaluation and task and active):
-        lasting = _lasting(run)
-        return evaluation or Evaluation(lasting.draws), lasting.sample
+        scope = _run_scope(run)
+        return evaluation or Evaluation(scope.draws), scope.sample
     sample = _sample(task, active.sample, active.epoch)
     if sample.attempt != active.id:
         sample.retry(active.id)
@@ -122,13 +125,13 @@ def _content(row: Any) -> str:
     return digest("row", texts)[:16]
 
 
-def _lasting(run: Run | None) -> _Lasting:
+def _run_scope(run: Run | None) -> _RunScope:
     assert run
-    return _lasting_in.get(run) or _lasting_in.setdefault(run, _Lasting())
+    return _scope_of_run.get(run) or _scope_of_run.setdefault(run, _RunScope())
 
 
 def not_stored(run: Run) -> BaseException:
-    """How a dry run's miss ends its sample, or else the script."""
+    """Return the exception with which a dry run's miss ends its sample, or else the script."""
     return LookupError("not stored") if _task.get() else end_of_dry_run(run)
 
 
@@ -140,6 +143,7 @@ def fatal(error: EvalcacheError) -> EvalcacheError:
 
 
 async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
+    """Run one `eval`, and put the run's receipt into its logs."""
     import anyio
     from inspect_ai.log import write_eval_log_async
 
@@ -160,7 +164,7 @@ async def evaluate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
 
 @contextlib.contextmanager
 def _leaving_nothing(given: dict[str, Any]) -> Iterator[None]:
-    """Each sample goes as far as its stored answers take it, and then fails in silence."""
+    """Let each sample of a dry run go as far as its stored answers, with no log or output."""
     from inspect_ai.util._display import init_display_type
 
     with contextlib.ExitStack() as stack:
@@ -174,9 +178,10 @@ def _leaving_nothing(given: dict[str, Any]) -> Iterator[None]:
 
 
 async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
+    """Run one task, and note its data, so that calls can be traced to their samples."""
     options = given["options"]
     spec = options.logger.eval
-    task = _lasting(current()).tasks.setdefault(spec.task_id, Task(spec.task))
+    task = _run_scope(current()).tasks.setdefault(spec.task_id, Task(spec.task))
     task.data |= {row.id: _content(row) for row in options.task.dataset}
     token = _task.set(task)
     try:
@@ -184,14 +189,14 @@ async def run_task(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     finally:
         _task.reset(token)
     if log.status == "success":
-        _lasting(current()).tasks.pop(spec.task_id, None)
+        _run_scope(current()).tasks.pop(spec.task_id, None)
     return log
 
 
 async def rescore(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
-    """Inspect scores a log sample by sample, and a sample that comes again starts a new pass."""
+    """Score one sample of a log. A sample that comes again starts a new pass over the log."""
     spec, row = given["log_header"].eval, given["sample"]
-    name, scorings = spec.eval_id, _lasting(current()).scorings
+    name, scorings = spec.eval_id, _run_scope(current()).scorings
     if name not in scorings or (row.id, row.epoch) in scorings[name][1].samples:
         scorings[name] = Evaluation(), Task(spec.task)
     evaluation, task = scorings[name]

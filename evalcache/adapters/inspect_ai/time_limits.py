@@ -24,6 +24,7 @@ class Clock:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the call began."""
         import anyio
 
         return float(anyio.current_time() - self._began)

@@ -85,6 +85,7 @@ _clients: dict[int, int] = {}
 
 
 def begin(state: RunState, call: BeginCall) -> Outcome:
+    """Return what a client must do with a request: take a reply, send it, or let it pass."""
     try:
         return _begin(state, call)
     except EvalcacheError as error:
@@ -92,6 +93,7 @@ def begin(state: RunState, call: BeginCall) -> Outcome:
 
 
 def admit_unhooked(state: RunState, asked: Unhooked) -> Pass | EndOfDryRun:
+    """Let a request pass that no hooked client makes, or raise if a guard forbids it."""
     is_on_a_route = routes.may_reach_a_model(asked.url, state.run.routes)
     call = guard.UncachedCall(asked.url, None, is_on_a_route, asked.is_one_request)
     try:
@@ -102,6 +104,7 @@ def admit_unhooked(state: RunState, asked: Unhooked) -> Pass | EndOfDryRun:
 
 
 def end(given: EndCall) -> None:
+    """Store the server's reply to a miss, or count the call as failed."""
     _clients.pop(given.ticket, None)
     if not (sent := _under_way.pop(given.ticket, None)):
         model_lists.end(given)
@@ -162,6 +165,7 @@ def _fail(sent: _Sent, given: EndCall, reply: formats.Content) -> None:
 
 
 def lacks_only_its_closing(asked: LacksOnlyItsClosing) -> bool:
+    """Return whether a stream that its client has left is worth reading to its end."""
     sent, text = (
         _under_way.get(asked.ticket),
         asked.body.decode(errors="replace").replace("\r\n", "\n"),
@@ -246,7 +250,7 @@ def _look_up(
 
 
 def _free_draws_of_dead_clients(request: bytes) -> None:
-    """A worker that is killed on a timeout never ends its call, and its retry needs that draw."""
+    """End the calls of killed workers, as the retry of such a call needs its draw."""
     for ticket, process in list(_clients.items()):
         sent = _under_way.get(ticket)
         if sent and sent.request.entry.request == request and not psutil.pid_exists(process):

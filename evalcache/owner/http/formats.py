@@ -36,7 +36,7 @@ def request_body(data: bytes, content_type: str) -> Any:
 
 
 def _form(data: bytes, content_type: str) -> dict[str, Any]:
-    """A file counts by its bytes and its format, and not by its name or the random boundary."""
+    """Return a form's fields. A file counts by its bytes and its format, and not by its name."""
     header = email.message.Message()
     header["content-type"] = content_type
     fields: dict[str, list[Any]] = {}
@@ -55,6 +55,7 @@ def _form(data: bytes, content_type: str) -> dict[str, Any]:
 
 
 def reply_content(data: bytes, content_type: str) -> Content:
+    """Return a reply's body unpacked, and as text if it is text."""
     if data.startswith(b"\x1f\x8b"):  # Some servers compress though they were asked not to.
         try:
             data = gzip.decompress(data)

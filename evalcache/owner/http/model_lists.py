@@ -18,6 +18,7 @@ _under_way: dict[int, tuple[RunState, str]] = {}
 
 
 def begin(state: RunState, call: BeginCall) -> Reply | Send | Pass:
+    """Answer a replay's request for the list, or have the client send it."""
     name = note_name("models", without_secrets(call.url))
     if state.run.replay and (listed := last_seen(state, name, str)):
         headers = {"content-type": "application/json", "x-evalcache": "hit"}
@@ -29,6 +30,7 @@ def begin(state: RunState, call: BeginCall) -> Reply | Send | Pass:
 
 
 def end(given: EndCall) -> None:
+    """Note the list that a server has given."""
     waiting, text = _under_way.pop(given.ticket, None), formats.reply_content(given.body or b"", "")
     with contextlib.suppress(ValueError, RecursionError):
         is_whole = given.status == 200 and isinstance(text, str) and len(text) <= _LARGEST_LIST

@@ -30,5 +30,5 @@ def before(state: RunState, call: BeginCall) -> AfterOtherPost | None:
         for member in list(state.shared.members):
             member.flush()
     # A body that we cannot read may be another in every run.
-    body = call.digest or state.run.id if call.content is None else call.content
+    body = (call.digest or state.run.id) if call.content is None else call.content
     return AfterOtherPost(origin, digest("post", [without_secrets(call.url), body])[:16].encode())

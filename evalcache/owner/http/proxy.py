@@ -49,6 +49,8 @@ _is_of_one_connection = functools.lru_cache(maxsize=256)(
 
 @dataclasses.dataclass(frozen=True)
 class Proxy:
+    """The proxy's socket, and where it forwards to."""
+
     listener: socket.socket
     # The proxy's URL for each variable, and the address behind each of those.
     variables: dict[str, str]
@@ -56,7 +58,7 @@ class Proxy:
 
 
 def open_proxy(options: Sequence[str]) -> Proxy:
-    """Each option is NAME or NAME=URL."""
+    """Bind the proxy's socket, given each NAME or NAME=URL of --proxy."""
     addresses = dict(map(_address, options))
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     own = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -65,7 +67,7 @@ def open_proxy(options: Sequence[str]) -> Proxy:
 
 
 def environment(proxy: Proxy) -> dict[str, str]:
-    """What the command needs, to find it. No company's proxy can reach our loopback."""
+    """Return the command's variables. They exempt loopback from any proxy of the user's."""
     variables = {**os.environ, **proxy.variables}
     if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
         for name in ("no_proxy", "NO_PROXY"):
@@ -76,6 +78,7 @@ def environment(proxy: Proxy) -> dict[str, str]:
 
 @contextlib.contextmanager
 def serving(proxy: Proxy, run: Run) -> Iterator[None]:
+    """Answer the proxy's requests in a thread, until the block ends."""
     loop, stop = asyncio.new_event_loop(), asyncio.Event()
     thread = threading.Thread(target=loop.run_until_complete, args=[_serve(proxy, run, stop)])
     thread.start()

@@ -1,4 +1,4 @@
-"""An HTTP call of a model, as our model and request."""
+"""Turns an HTTP call into the model and the request that its key is made of."""
 
 import dataclasses
 import functools
@@ -85,6 +85,7 @@ class Endpoint:
     def of(
         state: RunState, route: Route, match: re.Match[str], body: Body, host: str | None
     ) -> "Endpoint":
+        """Return the run's one endpoint for the model that this call asks."""
         address, adapters = match.string[: match.start()], adapters_in([body])
         subject = (
             _name(match, body),
@@ -108,6 +109,7 @@ class Endpoint:
     def look(
         self, connection: Connection, small_call: Callable[[Server], Any] | None, process: int
     ) -> ModelIdentity:
+        """Ask the server what it serves, and return the model with that evidence."""
         state, server = self._state, dataclasses.replace(self._server, connection=connection)
         resolve = functools.partial(small_call, server) if small_call else None
         model = served.as_served(
@@ -207,11 +209,12 @@ def earlier_attempts(headers: Mapping[str, str]) -> int | None:
 
 @functools.lru_cache(maxsize=16)
 def _cleaned(options_as_json: str) -> Body:
-    """A run's calls mostly have the same options, which hold all their tools."""
+    """Return options without credentials. This is cached, as a run's calls mostly share them."""
     return dict(without_credentials(json.loads(options_as_json)))
 
 
 def is_deterministic(route: Route, body: Body) -> bool:
+    """Return whether a call asks for no sampling."""
     options = next(filter(None, map(body.get, _OPTIONS)), body)
     temperature = options.get("temperature") if isinstance(options, dict) else None
     return temperature in (0, "0", "0.0") or (temperature is None and not route.samples)
@@ -252,8 +255,12 @@ def _last_user_message(prompt: Any) -> tuple[Any, Any]:
 def _last_text(value: Any) -> tuple[str, Any] | None:
     if isinstance(value, str):
         return value, ()
-    places = reversed(range(len(value))) if isinstance(value, list) else ()
-    for place in (f for f in _TEXT_FIELDS if f in value) if isinstance(value, dict) else places:
+    places: Sequence[Any] = ()
+    if isinstance(value, list):
+        places = range(len(value))[::-1]
+    elif isinstance(value, dict):
+        places = [field for field in _TEXT_FIELDS if field in value]
+    for place in places:
         if found := _last_text(value[place]):
             rest = value.copy()
             rest[place] = found[1]

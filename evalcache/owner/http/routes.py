@@ -27,6 +27,8 @@ class Whole(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
+    """One kind of model call: how to recognise it, and how to read its request and reply."""
+
     name: str
     # The end of the path. What comes before it is the API's address.
     path: str
@@ -182,7 +184,7 @@ def _find_route(path: str, own_routes: tuple[str, ...]) -> tuple[Route, re.Match
 
 
 def may_reach_a_model(url: str, own_routes: Sequence[str]) -> bool:
-    """Whether the body of a POST is worth reading."""
+    """Return whether the body of a POST to this URL is worth reading."""
     path = path_of(url)
     return path.endswith(tuple(_JOBS)) or bool(find_route(path, own_routes))
 
@@ -195,6 +197,7 @@ def proxy_variable_for(url: str) -> str | None:
 
 
 def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
+    """Return whether a body fits its route, as other services use such paths too."""
     prompt = body.get(field := route.prompt_field(body))
     if route is RESPONSES:  # Its input may be on the server, in a template or an earlier turn.
         prompt = prompt or body.get("prompt") or body.get("previous_response_id")
@@ -211,6 +214,7 @@ def is_model_call(route: Route, match: re.Match[str], body: Body) -> bool:
 
 
 def changes_the_server(path: str, body: Body, own_routes: Sequence[str]) -> bool:
+    """Return whether a call starts or continues something that the server keeps."""
     if found := find_route(path, own_routes):
         is_to_a_model = "model" in body or is_model_call(*found, body)
         return is_to_a_model and (bool(body.get("background")) or names_server_state(body))

@@ -55,6 +55,7 @@ class Conversations:
         return digest("first turn", options)[:16]
 
     def generation(self, kind: str) -> int:
+        """Return how often such first turns had been forgotten when this run began."""
         if self._generations is None:
             self._generations = self._noted()
             if self._generations:
@@ -80,7 +81,7 @@ class Conversations:
         )
 
     def _noted(self) -> dict[str, int]:
-        """A pack without a note was made in generation 0, whatever the store has noted since."""
+        """Read the note. A pack without one is of generation 0, whatever the store says."""
         packs = self._state.run.replayed_packs
         stores = [files for files in self._state.stores() if not packs or files.location in packs]
         found = (notes.read_server_note(files, self._note, dict[str, int]) for files in stores)
