@@ -34,7 +34,7 @@ IN_PROMPTS = [
 IN_OPTIONS = [
     lambda it: {"tools": [{"type": "mcp", "server_url": f"https://127.0.0.1/s/{it}/mcp"}]},
     lambda it: {"tools": [{"type": "mcp", "server_url": f"https://127.0.0.1/mcp?t={it}"}]},
-    lambda it: {"tools": [{"type": "mcp", "authorization": it}]},
+    lambda it: {"tools": [{"type": "mcp", "authorization": it[::-1]}]},
     lambda it: {"data": {"connection": f"AccountName=a;AccountKey={it}"}},
     lambda it: {"extra": json.dumps({"api_key": it})},
     lambda it: {"prompt_cache_key": it},
@@ -85,7 +85,8 @@ def test_a_secret_at_random_places_is_in_no_stored_byte(scripted, monkeypatch, c
         assert script() == cold
     assert command("export", "rows.jsonl")[0] == 0
     written = all_stored_bytes() + capsys.readouterr().err.encode()
-    assert (b'"q"' in written, held.encode() in written, unknown.encode() in written) == (1, 0, 0)
+    secrets = [held, unknown, held[::-1], unknown[::-1]]
+    assert (b'"q"' in written, [each for each in secrets if each.encode() in written]) == (True, [])
 
 
 def test_a_key_that_only_a_child_holds_is_masked_and_a_stranger_replays_without_it(scripted):

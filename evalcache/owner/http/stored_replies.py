@@ -1,6 +1,7 @@
 """The form in which a reply or a failure is stored, and the reply that is made of it again."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from evalcache.canonical import digest, map_text
@@ -14,6 +15,7 @@ from evalcache.owner.http.routes import Body
 
 # A shorter option may occur in a reply by chance.
 _SHORTEST_ECHO = 12
+_LONG_WORD = re.compile(rf"[A-Za-z0-9]{{{_SHORTEST_ECHO},}}")
 _ECHO = "evalcache-option-"
 
 
@@ -77,6 +79,9 @@ def _with_echoes(text: str, request: Body) -> str:
 def _options_of(request: Body) -> Iterator[str]:
     """Yield the options that a store may not show, as JSON spells them. The longest come first."""
     texts = {text for text in hidden_texts(request) if len(text) >= _SHORTEST_ECHO}
+    # An error may quote an option in any spelling, but a token inside it stays as it is.
+    words = {word for text in texts for word in _LONG_WORD.findall(text)}
+    texts |= {word for word in words if not word.islower() or not word.isalpha()}
     for text in sorted(texts, key=lambda text: (-len(text), text)):
         escaped = json.dumps(text)[1:-1]
         plain = json.dumps(text, ensure_ascii=False)[1:-1]
