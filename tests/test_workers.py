@@ -1,3 +1,5 @@
+"""The process pool, when a worker or its parent is killed."""
+
 import os
 import subprocess
 import sys
@@ -21,7 +23,7 @@ def die(shared, task):
     os._exit(1)
 
 
-def test_a_killed_worker_is_a_sentence():
+def test_a_killed_worker_gives_an_error_with_advice():
     with (
         pytest.raises(EvalcacheError, match=r"A worker was killed.* Try less"),
         processes(None, 2, "Try less.") as workers,

@@ -1,4 +1,4 @@
-"""`evalcache leaks`."""
+"""The arguments of `evalcache leaks`, which searches training data for eval items."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ import typer
 from evalcache.cli import options, output
 from evalcache.cli.help import Command
 from evalcache.errors import EvalcacheError
-from evalcache.leaks.options import Options, Sides
+from evalcache.leaks.options import FieldPair, Options
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TAKE_SEVERAL = (
@@ -17,22 +17,28 @@ _TAKE_SEVERAL = (
 
 
 class SeveralValues(Command):
-    """Lets an option take all the words up to the next one, as a shell's glob needs."""
+    """A command whose list options take every word up to the next option.
+
+    The shell expands `--train data/*` to many words, but typer takes one value per option. So the
+    option is repeated before each further word. A word after `--paraphrase` names the model.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
+        expanded: list[str] = []
         option, has_value = "", False
         for word in args:
             if word.startswith("-"):
                 option, equals, _ = word.partition("=")
                 has_value = bool(equals)
-                spread.append(word)
+                expanded.append(word)
                 continue
             if option == "--paraphrase":
-                spread.append("--paraphrase-model")
-            spread += [option, word] if has_value and option in _TAKE_SEVERAL else [word]
+                expanded.append("--paraphrase-model")
+            if has_value and option in _TAKE_SEVERAL:
+                expanded.append(option)
+            expanded.append(word)
             has_value = True
-        return super().parse_args(ctx, spread)
+        return super().parse_args(ctx, expanded)
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -152,10 +158,10 @@ def leaks(
         Options(
             train,
             evals or (),
-            train_fields=_listed(train_field or field),
-            eval_fields=_listed(eval_field or field),
-            id_field=_sides("id", train_id_field or id_field, eval_id_field or id_field),
-            source_field=_sides(
+            train_fields=_split_commas(train_field or field),
+            eval_fields=_split_commas(eval_field or field),
+            id_field=_field_pair("id", train_id_field or id_field, eval_id_field or id_field),
+            source_field=_field_pair(
                 "source", train_source_field or source_field, eval_source_field or source_field
             ),
             tag_field=tag_field,
@@ -165,8 +171,8 @@ def leaks(
             teachers=teacher or (),
             judges=judge or (),
             paraphrase_model=paraphrase_model or (DEFAULT_MODEL if paraphrase else None),
-            fail_on=_listed(",".join(fail_on or ())),
-            max_overlap=_share(max_overlap),
+            fail_on=_split_commas(",".join(fail_on or ())),
+            max_overlap=_parse_share(max_overlap),
             max_skew=max_skew,
             bos=bos,
             write_clean=write_clean,
@@ -176,14 +182,18 @@ def leaks(
             tokenizer=tokenizer,
             trust_tokenizer=trust_tokenizer,
             exclude=exclude or (),
-            eval_runs={f"run {name}": _asked(store, name) for name in eval_run or ()},
+            eval_runs={f"run {name}": _requests_of_run(store, name) for name in eval_run or ()},
         )
     )
-    (output.print_json if as_json else print_report)(report)
+    if as_json:
+        output.print_json(report)
+    else:
+        print_report(report)
     raise typer.Exit(0 if report["passed"] else 1)
 
 
-def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
+def _requests_of_run(store: str | None, name: str) -> list[dict[str, Any]]:
+    """Return the requests of a recorded run, without its responses."""
     from evalcache.runs import recorded
     from evalcache.store.records import records
 
@@ -191,9 +201,10 @@ def _asked(store: str | None, name: str) -> list[dict[str, Any]]:
         return [row | {"response": None} for row in records(run.placed_rows())]
 
 
-def _sides(what: str, train: str | None, evals: str | None) -> Sides | None:
+def _field_pair(what: str, train: str | None, evals: str | None) -> FieldPair | None:
+    """Pair a field's name in the training data with its name in the eval sets."""
     if train and evals:
-        return Sides(train, evals)
+        return FieldPair(train, evals)
     if train or evals:
         missing = "eval" if train else "train"
         raise EvalcacheError(
@@ -202,11 +213,11 @@ def _sides(what: str, train: str | None, evals: str | None) -> Sides | None:
     return None
 
 
-def _listed(text: str | None) -> list[str]:
+def _split_commas(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def _share(text: str) -> float:
+def _parse_share(text: str) -> float:
     try:
         return float(text[:-1] + "e-2" if text.endswith("%") else text)
     except ValueError:

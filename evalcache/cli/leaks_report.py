@@ -1,4 +1,4 @@
-"""The report of `evalcache leaks`, for the terminal."""
+"""Prints the report of `evalcache leaks` in the terminal."""
 
 import itertools
 import shutil
@@ -12,19 +12,21 @@ from evalcache.leaks.options import LEAK_KINDS
 from evalcache.leaks.report.verdict import summary
 from evalcache.terminal import plural
 
-_RANGES = _DUPLICATES = 3
-_PAIRS = 2
-_LINES_OF_TEXT = 4
-_TAGS = 20
+# The terminal shows only so many of each. `--json` and `--html` have them all.
+_MAX_RANGES = _MAX_DUPLICATES = 3
+_MAX_FINDINGS_PER_KIND = 2
+_MAX_TEXT_LINES = 4
+_MAX_TAGS = 20
 _WIDEST_CELL = 36
 
 
 def print_report(report: dict[str, Any]) -> None:
+    """Print the report that `leaks.gate.check` returned. The verdict comes last."""
     train = report["train"]
     about = f"{plural(train['rows'], 'row')} in {plural(train['files'], 'file')}"
-    wrapped(about + _fields(train), "train: ")
+    wrapped(about + _read_from(train), "train: ")
     for each in report["evals"]:
-        _print_set(each, report)
+        _print_eval_set(each, report)
     for scores in report["scores"]:
         _print_scores(scores)
     line()
@@ -42,7 +44,7 @@ def print_report(report: dict[str, Any]) -> None:
     _print_verdict(report)
 
 
-def _fields(side: dict[str, Any]) -> str:
+def _read_from(side: dict[str, Any]) -> str:
     return f", read from: {', '.join(side['fields'])}" if side["fields"] else ""
 
 
@@ -50,29 +52,39 @@ def _rate(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,} ({part / whole:.1%})"
 
 
-def _print_set(each: dict[str, Any], report: dict[str, Any]) -> None:
+def _print_eval_set(eval_set: dict[str, Any], report: dict[str, Any]) -> None:
     line()
-    wrapped(f"{each['name']}: {plural(each['items'], 'item')}{_fields(each)}", "eval: ")
-    not_at_all = f", and {each['unchecked']:,} of them not at all" if each["unchecked"] else ""
-    line(f"  too short to check inside a longer text: {each['too_short']:,}{not_at_all}")
-    line(f"  leaked: {_rate(each['leaked'], each['items'])}")
-    for kind, count in each["kinds"].items():
-        line(f"    {kind}: {_rate(count, each['items'])}")
-    if ranges := sorted(each["ranges"], key=lambda ends: ends[0] - ends[1]):
-        longest = ", ".join(f"{first:,}-{last:,}" for first, last in ranges[:_RANGES])
-        more = f" and {len(ranges) - _RANGES:,} shorter" if ranges[_RANGES:] else ""
+    wrapped(
+        f"{eval_set['name']}: {plural(eval_set['items'], 'item')}{_read_from(eval_set)}", "eval: "
+    )
+    not_at_all = (
+        f", and {eval_set['unchecked']:,} of them not at all" if eval_set["unchecked"] else ""
+    )
+    line(f"  too short to check inside a longer text: {eval_set['too_short']:,}{not_at_all}")
+    line(f"  leaked: {_rate(eval_set['leaked'], eval_set['items'])}")
+    for kind, count in eval_set["kinds"].items():
+        line(f"    {kind}: {_rate(count, eval_set['items'])}")
+    if ranges := sorted(eval_set["ranges"], key=lambda ends: ends[0] - ends[1]):
+        longest = ", ".join(f"{first:,}-{last:,}" for first, last in ranges[:_MAX_RANGES])
+        more = f" and {len(ranges) - _MAX_RANGES:,} shorter" if len(ranges) > _MAX_RANGES else ""
         wrapped(longest + more, "  leaked rows in a run: ")
-    findings = [finding for finding in report["findings"] if finding.get("eval") == each["name"]]
+    findings = [
+        finding for finding in report["findings"] if finding.get("eval") == eval_set["name"]
+    ]
     for kind in LEAK_KINDS:
-        for finding in itertools.islice((f for f in findings if f["kind"] == kind), _PAIRS):
-            _print_pair(finding)
+        for finding in itertools.islice(
+            (f for f in findings if f["kind"] == kind), _MAX_FINDINGS_PER_KIND
+        ):
+            _print_side_by_side(finding)
     if repeats := [finding for finding in findings if finding["kind"] == "duplicate"]:
         differing = sum(finding["answers_differ"] for finding in repeats)
         line(f"  duplicate: {plural(len(repeats), 'repeat')}, {differing:,} with another answer")
-        for finding in sorted(repeats, key=lambda f: not f["answers_differ"])[:_DUPLICATES]:
+        for finding in sorted(repeats, key=lambda f: not f["answers_differ"])[:_MAX_DUPLICATES]:
             wrapped(f"{finding['eval_id']} {finding['evidence']}", "    ")
-    _print_tags(each["tags"])
-    for draw in (draw for draw in report["draws"] if draw["eval"] == each["name"]):
+    _print_tags(eval_set["tags"])
+    for draw in report["draws"]:
+        if draw["eval"] != eval_set["name"]:
+            continue
         blocking = f", {draw['blocking']:,} blocking" if draw["blocking"] != draw["leaked"] else ""
         wrapped(
             f"{draw['name']}: {_rate(draw['leaked'], draw['items'])} leaked{blocking}", "  draw "
@@ -80,13 +92,14 @@ def _print_set(each: dict[str, Any], report: dict[str, Any]) -> None:
         _print_tags([row for row in draw["tags"] if row["skewed"]])
 
 
-def _print_pair(finding: dict[str, Any]) -> None:
+def _print_side_by_side(finding: dict[str, Any]) -> None:
+    """Print a finding with the eval item on the left and the training text on the right."""
     alike = f" ({finding['similarity']:.2f})" if finding["similarity"] else ""
     where = f"{finding['train_file']}, row {finding['train_row']:,}"
     wrapped(f"item {finding['eval_id']} | {where}", f"  {finding['kind']}{alike}: ", "    ")
     width = max(shutil.get_terminal_size().columns - 7, 40) // 2
     sides = [
-        textwrap.wrap(printable(" ".join(text.split())), width, max_lines=_LINES_OF_TEXT)
+        textwrap.wrap(printable(" ".join(text.split())), width, max_lines=_MAX_TEXT_LINES)
         for text in (finding["eval_text"], finding["evidence"])
     ]
     for left, right in itertools.zip_longest(*sides, fillvalue=""):
@@ -96,7 +109,9 @@ def _print_pair(finding: dict[str, Any]) -> None:
 def _print_tags(table: list[dict[str, Any]]) -> None:
     if not table:
         return
-    shown = table[: max(_TAGS, min(sum(row["skewed"] for row in table), 5 * _TAGS))]
+    # The skewed tags come first, and may take more rows than the others.
+    skewed = sum(row["skewed"] for row in table)
+    shown = table[: max(_MAX_TAGS, min(skewed, 5 * _MAX_TAGS))]
     rows = [
         (
             row["tag"],

@@ -1,4 +1,4 @@
-"""What the gate was asked to check."""
+"""The options of `evalcache leaks`, and the kinds of finding that it reports."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from evalcache.errors import EvalcacheError
 
-# From the strongest evidence to the weakest. An item is reported under the first that fits.
+# The ways in which an item's text can leak, from the strongest evidence to the weakest. An item is
+# reported under the first that fits.
 TEXT_KINDS = ("exact", "contained", "near", "paraphrase", "answer")
+# The findings that tie an eval item to a training row, in the order in which they are reported.
 LEAK_KINDS = ("exact", "contained", "shared_id", "shared_source", "near", "paraphrase", "answer")
 KINDS = (*LEAK_KINDS, "tag_skew", "same_family", "duplicate")
-BLOCKING = LEAK_KINDS[:4]
+DEFAULT_BLOCKING = ("exact", "contained", "shared_id", "shared_source")
 
 
-class Sides(NamedTuple):
+class FieldPair(NamedTuple):
     """The names of one field in the training data and in the eval sets."""
 
     train: str
@@ -22,12 +24,14 @@ class Sides(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """What to check and what to write. Each field is a flag in `docs/reference/leaks.md`."""
+
     train: Sequence[str]
     evals: Sequence[str]
     train_fields: Sequence[str] = ()
     eval_fields: Sequence[str] = ()
-    id_field: Sides | None = None
-    source_field: Sides | None = None
+    id_field: FieldPair | None = None
+    source_field: FieldPair | None = None
     tag_field: str | None = None
     answer_field: str | None = None
     draws: Sequence[str] = ()
@@ -50,17 +54,19 @@ class Options:
     eval_runs: Mapping[str, Iterable[dict[str, Any]]] = dataclasses.field(default_factory=dict)
 
     @property
-    def shared_fields(self) -> dict[str, Sides]:
+    def shared_fields(self) -> dict[str, FieldPair]:
+        """The id and source fields that were named, by the kind of finding that each gives."""
         fields = {"shared_id": self.id_field, "shared_source": self.source_field}
         return {kind: name for kind, name in fields.items() if name}
 
     @property
     def train_labels(self) -> list[str]:
-        """The fields with ids, sources and tags, which are not text."""
+        """The training fields that hold ids, sources and tags, and so are not read as text."""
         return [*(n.train for n in self.shared_fields.values()), *filter(None, [self.tag_field])]
 
     @property
     def eval_labels(self) -> list[str]:
+        """The eval fields that hold ids, sources and tags, and so are not read as text."""
         return [*(n.eval for n in self.shared_fields.values()), *filter(None, [self.tag_field])]
 
     @property
@@ -70,7 +76,10 @@ class Options:
 
     @property
     def blocking(self) -> list[str]:
-        asked = {kind.strip().lower().replace("-", "_") for kind in self.fail_on} or set(BLOCKING)
+        """The kinds of finding that make the command fail, as `--fail-on` chooses them."""
+        asked = {kind.strip().lower().replace("-", "_") for kind in self.fail_on} or set(
+            DEFAULT_BLOCKING
+        )
         if unknown := asked - {*KINDS, "all", "none"}:
             raise EvalcacheError(
                 f"--fail-on does not know {min(unknown)!r}. Choose from: all, none, "
@@ -82,6 +91,7 @@ class Options:
         return [kind for kind in KINDS if kind in asked]
 
     def check(self) -> None:
+        """Raise an error if a value is out of range, or an option lacks another that it needs."""
         if not 0 <= self.max_overlap <= 1:
             raise EvalcacheError("--max-overlap takes a share from 0 to 1, such as 0.01 or 1%.")
         if not self.max_skew >= 1:

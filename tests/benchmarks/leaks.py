@@ -33,6 +33,8 @@ def texts(count, words, seed):
 
 
 def plain_scan(train, items):
+    """Count the rows that share a 13-gram with an item, as the usual simple check does."""
+
     def grams(text):
         words = re.findall(r"\w+", text.lower())
         return zip(*(words[start:] for start in range(GRAM)), strict=False)
@@ -65,7 +67,7 @@ def on_workers(rows, evals):
 
 
 def public_stuff(split, files, seed):
-    """Items made of GSM8K's problems and sentences, and of banking77's queries."""
+    """Return items made of GSM8K's problems and sentences, and of banking77's queries."""
     rng, data = random.Random(seed), ROOT.parent / "shared/data"
     lines = (line for name in files for line in (data / name).read_bytes().splitlines())
     problems = [re.split(r"(?<=[.?!])\s+", json.loads(line)["text"].strip()) for line in lines]
@@ -91,6 +93,7 @@ def public_stuff(split, files, seed):
 
 
 def in_layouts():
+    """Yield how many copies are found, and how many other items block, in each layout."""
     ours = public_stuff("test", ["gsm8k_test.jsonl", "gsm8k_train_0.jsonl"], 0)
     others = public_stuff("train", ["gsm8k_train_1.jsonl"], 1)
     rng, shares = random.Random(0), defaultdict(dict)

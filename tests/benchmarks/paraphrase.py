@@ -1,4 +1,4 @@
-"""Fits the paraphrase judge on public data, and measures it on items that a fit has not seen."""
+"""Fits the paraphrase classifier on public data, and measures it on held-out items."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from evalcache.cli.leaks import DEFAULT_MODEL
 from evalcache.leaks.paraphrase import neighbours
-from evalcache.leaks.paraphrase.judge import THRESHOLD, WEIGHTS, pairs
+from evalcache.leaks.paraphrase.classifier import THRESHOLD, WEIGHTS, candidate_pairs
 from tests.support.commands import ROOT
 
 DATA = ROOT.parent / "shared/data/paraphrase"
@@ -23,44 +23,48 @@ def read(name):
     return [json.loads(line) for line in (DATA / name).read_bytes().splitlines()]
 
 
-def remembering(embed):
+def with_cache(embed):
     known = {}
 
-    def remembered(texts):
+    def cached(texts):
         if new := [text for text in dict.fromkeys(texts) if text not in known]:
             known.update(zip(new, embed(new), strict=True))
         return np.stack([known[text] for text in texts])
 
-    return remembered
+    return cached
 
 
-def judge(evals, items, train, embed):
-    views = neighbours.views_of([row["text"] for row in evals], items)
-    found, size = neighbours.Neighbours(views, embed), neighbours.window_size(views)
+def find_pairs(evals, items, train, embed):
+    queries = neighbours.queries_for([row["text"] for row in evals], items)
+    found, size = neighbours.NearestPassages(queries, embed), neighbours.window_size(queries)
     found.read(
         neighbours.Passage(text, (row["id"], 0))
         for row in train
         for text in neighbours.windows(row["text"], size)
     )
-    return list(pairs(views, found.vectors, found.nearest))
+    return list(candidate_pairs(queries, found.vectors, found.nearest))
 
 
 def in_parts(evals, train, truth, count, embed):
-    """Each part has its share of the items and of the unrelated rows, and its items' rewordings."""
+    """Yield the pairs found when the data is split into `count` parts.
+
+    Each part has its share of the items and of the unrelated rows, and its items' rewordings.
+    """
     order = random.Random(count).sample(range(len(evals)), len(evals))
     by_id = {row["id"]: row for row in train}
     unrelated = [row for row in train if row["id"] not in set(truth.values())]
     for part in range(count):
         items = order[part::count]
         own = [by_id[truth[evals[item]["id"]]] for item in items if evals[item]["id"] in truth]
-        yield from judge(evals, items, own + unrelated[part::count], embed)
+        yield from find_pairs(evals, items, own + unrelated[part::count], embed)
 
 
-def fit(judged, is_true):
-    table = np.array([list(pair.features.values())[1:] for pair in judged])
-    model = LogisticRegression(C=30, max_iter=5000).fit(table, list(map(is_true, judged)))
+def fit(pairs, is_true):
+    """Fit the regression, and return its weights by the name of their feature."""
+    table = np.array([list(pair.features.values())[1:] for pair in pairs])
+    model = LogisticRegression(C=30, max_iter=5000).fit(table, list(map(is_true, pairs)))
     values = [*model.intercept_, *model.coef_[0]]
-    return {name: round(float(v), 2) for name, v in zip(judged[0].features, values, strict=True)}
+    return {name: round(float(v), 2) for name, v in zip(pairs[0].features, values, strict=True)}
 
 
 def run():
@@ -70,16 +74,16 @@ def run():
     evals, train = read("eval.jsonl"), read("train.jsonl")
     truth = json.loads((DATA / "truth.json").read_text())["leaked"]
     leaked = {item for item, row in enumerate(evals) if row["id"] in truth}
-    embed = remembering(neighbours.load_model(os.environ.get("MODEL", DEFAULT_MODEL)))
-    whole = judge(evals, range(len(evals)), train, embed)
+    embed = with_cache(neighbours.load_model(os.environ.get("MODEL", DEFAULT_MODEL)))
+    whole = find_pairs(evals, range(len(evals)), train, embed)
     small = [list(in_parts(evals, train, truth, count, embed)) for count in PARTS]
     everything = whole + [pair for part in small for pair in part]
 
     def is_true(pair):
         return truth.get(evals[pair.item]["id"]) == pair.passage.place[0]
 
-    def row(name, judged, weights_for):
-        flagged = {p.item for p in judged if p.likelihood(weights_for(p.item)) > THRESHOLD}
+    def row(name, pairs, weights_for):
+        flagged = {p.item for p in pairs if p.likelihood(weights_for(p.item)) > THRESHOLD}
         precision, recall = (len(flagged & leaked) / len(each) for each in (flagged, leaked))
         score = 2 * precision * recall / (precision + recall)
         result = f"F1 {score:.3f}: precision {precision:.3f}, recall {recall:.3f}"
@@ -98,7 +102,7 @@ def run():
     by_item = held_out(lambda item: item % FOLDS)
     yield row("held-out items", whole, by_item)
     yield row("held-out subject", whole, held_out(lambda item: evals[item]["domain"]))
-    for count, judged in zip(PARTS, small, strict=True):
-        yield row(f"held-out items, sets of 1/{count} the size", judged, by_item)
+    for count, pairs in zip(PARTS, small, strict=True):
+        yield row(f"held-out items, sets of 1/{count} the size", pairs, by_item)
     print(f"Fitted on all: {fit(everything, is_true)}", file=sys.stderr)
     yield row("the shipped weights on their own data", whole, lambda item: WEIGHTS)

@@ -10,7 +10,7 @@ import boto3
 import datasets
 import pytest
 
-from evalcache.leaks import workers
+from evalcache.leaks import parallel
 from evalcache.leaks.inputs import blocks, storage
 from evalcache.leaks.inputs.storage import zstd
 from tests.leaks.test_inputs import EXPECTED, FORMS, ITEMS, TRAIN, jsonl, write
@@ -137,7 +137,7 @@ def test_a_cut_arrow_file_is_refused():
 
 def test_s3_is_read_like_a_folder(s3_server, s3_store, scratch, monkeypatch):
     monkeypatch.setattr(storage, "_REQUEST_BYTES", 10_000)
-    monkeypatch.setattr(workers, "_BYTES_IN_PROCESS", 0)
+    monkeypatch.setattr(parallel, "_BYTES_IN_PROCESS", 0)
 
     # With the usual patience, as a new server takes seconds to make room.
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy-secret"}

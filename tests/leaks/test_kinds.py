@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalcache.leaks.matching.copies import Copies
+from evalcache.leaks.matching.exact_search import ExactSearch
 from evalcache.leaks.report.families import families_of
-from evalcache.leaks.words import to_symbols, words_of
+from evalcache.leaks.text.hashing import hash_words
+from evalcache.leaks.text.words import split_words
 from tests.support.corpora import found, leaks, sentences, token_documents, write_rows, write_shards
 from tests.support.stores import as_json, command
 
@@ -25,8 +26,8 @@ def edited(text):
 
 @given(st.lists(st.text("aB é_-9’\nßﬁ語\0\ud800" + "x" * 5, max_size=40), max_size=6))  # noqa: RUF001
 def test_two_texts_have_the_same_symbols_exactly_if_they_have_the_same_words(texts):
-    symbols = to_symbols(texts)
-    pairs = {(tuple(words_of(text)), symbols.text(n)) for n, text in enumerate(texts)}
+    symbols = hash_words(texts)
+    pairs = {(tuple(split_words(text)), symbols.text(n)) for n, text in enumerate(texts)}
     assert len(pairs) == len(dict(pairs)) == len({code for _, code in pairs})
     assert all(len(code) == 8 * len(words) for words, code in pairs)
 
@@ -34,8 +35,8 @@ def test_two_texts_have_the_same_symbols_exactly_if_they_have_the_same_words(tex
 @given(st.lists(st.text("ab", min_size=8, max_size=14), min_size=1, max_size=4), st.data())
 def test_the_prefilter_loses_no_copy(items, data):
     corpus = "".join(data.draw(st.lists(st.sampled_from([*items, "a", "b"]), max_size=12)))
-    copies = Copies(to_symbols([" ".join(item) for item in items]), 8)
-    spans = copies.within(to_symbols([" ".join(corpus)]).values)
+    copies = ExactSearch(hash_words([" ".join(item) for item in items]), 8)
+    spans = copies.within(hash_words([" ".join(corpus)]).values)
     assert {(start, item) for start, _, numbers in spans for item in numbers} == {
         (start, number)
         for number, item in enumerate(items)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from evalcache.leaks.excerpts import marked
+from evalcache.leaks.text.excerpts import highlight_shared
 from tests.support.corpora import leaks, sentences, write_rows
 from tests.support.stores import command
 
@@ -44,7 +44,7 @@ def test_every_finding_is_on_the_page_with_its_match_marked():
     ],
 )  # fmt: skip
 def test_the_marks_lose_no_text(item, copy, expected):
-    ours, theirs = marked(item, copy)
+    ours, theirs = highlight_shared(item, copy)
     assert ("".join(ours), "".join(theirs), "|".join(theirs[1::2])) == (item, copy, expected)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from evalcache.leaks.gate import check
-from evalcache.leaks.inputs.records import asked_in
+from evalcache.leaks.inputs.harness_logs import items_in_records
 from evalcache.leaks.options import Options
 from tests.leaks.layouts import exam, made_up
 from tests.support.corpora import leaks, sentences, write_rows
@@ -21,7 +21,7 @@ def record(query, **fields):
 
 
 def questions(records):
-    return [text for _, item in asked_in(records) for text in item.question]
+    return [text for _, item in items_in_records(records) for text in item.question]
 
 
 def shots(number):
@@ -63,7 +63,7 @@ def test_a_question_counts_once_for_all_its_options_draws_and_models():
         for s in STUFF
         for letter in "ABCD"
     ]
-    asked = [(list(item.question), list(item.options)) for _, item in asked_in(records)]
+    asked = [(list(item.question), list(item.options)) for _, item in items_in_records(records)]
     assert asked == [([s.short], s.words) for s in STUFF]
 
 

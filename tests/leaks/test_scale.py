@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from evalcache.leaks.matching import training
+from evalcache.leaks.matching import corpus
 from tests.support import ray_cluster
 from tests.support.commands import evalcache, execute, tree
 from tests.support.corpora import leaks, sentences, write_rows
@@ -59,7 +59,7 @@ def without_reading(*options):
     """The command, in a process that fails if it reads a training file itself."""
     script = (
         "import os; from evalcache.cli.app import main\n"
-        "from evalcache.leaks.inputs.parts import Reader\n"
+        "from evalcache.leaks.inputs.training_texts import TrainingReader as Reader\n"
         "read, first = Reader.blocks, os.getpid()\n"
         "Reader.blocks = lambda *given: read(*given) if os.getpid() != first else os._exit(9)\n"
         "main()"
@@ -83,14 +83,14 @@ def test_each_worker_reads_and_writes_its_own_files(packed):
 
 def test_a_file_that_workers_do_not_see_is_read_for_them(packed, monkeypatch):
     expected = leaks("parts", "eval.jsonl", "--jobs", 1)
-    list_files = training.list_files
+    list_files = corpus.list_files
 
     def list_then_touch(*given, **named):
         listing = list_files(*given, **named)
         os.utime("parts/2.jsonl.gz", (0, os.path.getmtime("parts/2.jsonl.gz") + 1))  # noqa: PTH204
         return listing
 
-    monkeypatch.setattr(training, "list_files", list_then_touch)
+    monkeypatch.setattr(corpus, "list_files", list_then_touch)
     assert leaks("parts", "eval.jsonl", "--jobs", 2) == expected
     status, output = command(
         "leaks", "--train", "parts", "--eval", "eval.jsonl", "--write-clean", "out"

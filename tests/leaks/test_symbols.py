@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evalcache.leaks.gate import check
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Located, words_of
+from evalcache.leaks.text.words import WordOffsets, split_words
 from tests.support.corpora import found, leaks, sentences, write_rows
 
 CLOSE = "Close the open brackets in the following sequence: "
@@ -146,7 +146,7 @@ SCRAPS = [
 
 @given(st.lists(st.sampled_from(SCRAPS), max_size=12).map("".join))
 def test_each_word_is_located_in_order(text):
-    located = Located(text)
-    assert len(located.starts) == len(located.gaps()) - 1 == len(words_of(text))
+    located = WordOffsets(text)
+    assert len(located.starts) == len(located.gaps()) - 1 == len(split_words(text))
     assert located.starts == sorted(located.starts)
     assert all(a < b <= len(text) for a, b in zip(located.starts, located.ends, strict=True))

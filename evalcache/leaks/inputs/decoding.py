@@ -1,4 +1,7 @@
-"""Turns tokens back into text. The same words are other tokens in another place."""
+"""`--tokenizer`: decodes token ids to text, so that shards can be checked like any other data.
+
+Comparing the ids would miss copies, as the same words get other tokens in another context.
+"""
 
 import itertools
 from pathlib import Path
@@ -10,12 +13,14 @@ from evalcache.leaks.inputs.shards import Documents
 
 _PAIRS_TRIED = 10_000
 _FEWEST_TO_JUDGE = 500
-# The right tokenizer encodes its own text as before, but where that was joined or cut. Another
-# gives nonsense, in which more neighbouring tokens merge.
+# With the right tokenizer, decoded text encodes to the same pairs of tokens again, except where it
+# was joined or cut. The wrong one gives nonsense, in which more neighbouring tokens merge.
 _LEAST_AGREEMENT = 0.98
 
 
 class Decoder:
+    """A Hugging Face tokenizer, by its Hub name or path. `special` has its special tokens' ids."""
+
     def __init__(self, name: str, *, is_trusted: bool) -> None:
         try:
             from tokenizers import Tokenizer
@@ -39,27 +44,32 @@ class Decoder:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._name, self._tokenizer, self._is_trusted = name, tokenizer, is_trusted
-        self._size = max(tokenizer.get_vocab().values()) + 1
+        self._vocabulary_size = max(tokenizer.get_vocab().values()) + 1
         added = tokenizer.get_added_tokens_decoder()
         self.special = [number for number, token in added.items() if token.special]
 
     def texts(self, documents: Documents, path: str) -> list[list[str]]:
-        """For each document, the texts between its special tokens, such as a chat's turns."""
+        """Return each document's texts between special tokens, such as a chat's turns."""
         texts: list[list[str]] = [[] for _ in documents.bounds[1:]]
-        for document, tokens in self._stretches(documents, path):
+        for document, tokens in self._runs(documents, path):
             texts[document].append(self._tokenizer.decode(tokens))
         return texts
 
     def check(self, documents: Documents, path: str) -> None:
-        """Another tokenizer would give nonsense, in which no item is ever found."""
+        """Refuse documents that this tokenizer did not write, unless the user trusts it.
+
+        They would decode to nonsense, in which no item is ever found.
+        """
+        if self._is_trusted:
+            return
         tried = same = 0
-        for _, tokens in () if self._is_trusted else self._stretches(documents, path):
+        for _, tokens in self._runs(documents, path):
             tokens = tokens[:_PAIRS_TRIED]
             again = self._tokenizer.encode(self._tokenizer.decode(tokens), add_special_tokens=False)
-            same += sum(
-                map(set(itertools.pairwise(again.ids)).__contains__, itertools.pairwise(tokens))
-            )
-            if (tried := tried + len(tokens) - 1) >= _PAIRS_TRIED:
+            pairs_again = set(itertools.pairwise(again.ids))
+            same += sum(pair in pairs_again for pair in itertools.pairwise(tokens))
+            tried += len(tokens) - 1
+            if tried >= _PAIRS_TRIED:
                 break
         if tried >= _FEWEST_TO_JUDGE and same < _LEAST_AGREEMENT * tried:
             raise InputError(
@@ -67,14 +77,16 @@ class Decoder:
                 "encodes to other tokens. Name the right one, or add: --trust-tokenizer"
             )
 
-    def _stretches(self, documents: Documents, path: str) -> list[tuple[int, list[int]]]:
-        tokens, bounds, marker = documents
+    def _runs(self, documents: Documents, path: str) -> list[tuple[int, list[int]]]:
+        """Return each run of ordinary tokens, with the number of its document."""
+        tokens, bounds, separator = documents
         # Negative numbers pad a row, or mask it from the loss.
-        is_gap = np.isin(tokens, self.special) | (tokens < 0) | (tokens == marker)
-        if (highest := int(tokens[~is_gap].max(initial=0))) >= self._size:
+        is_gap = np.isin(tokens, self.special) | (tokens < 0) | (tokens == separator)
+        if (highest := int(tokens[~is_gap].max(initial=0))) >= self._vocabulary_size:
             raise InputError(
                 f"{path} was not written with the tokenizer {self._name}: it has token "
-                f"{highest:,}, of {self._size:,}. Name the right one with: --tokenizer NAME"
+                f"{highest:,}, of {self._vocabulary_size:,}. Name the right one with: "
+                "--tokenizer NAME"
             )
         cuts = np.union1d(bounds, np.flatnonzero(is_gap[1:] != is_gap[:-1]) + 1)
         owners = (bounds.searchsorted(cuts[:-1], "right") - 1).tolist()

@@ -1,68 +1,64 @@
-"""What each field of an eval file is to its item: question, context, option or answer.
+"""Decides the role of each field of an eval file: question, context, option or answer.
 
-The values decide wherever they can. A name only settles what they leave open, and a layout with
-no sign of which text is the question has every long text checked as one.
+The values decide wherever they can, and a field's name only settles what they leave open. If
+nothing shows which field is the question, every long text is checked as one.
 """
 
-import dataclasses
+import enum
 import functools
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from evalcache.errors import InputError
 from evalcache.leaks.inputs import fields
 from evalcache.leaks.inputs.columns import (
-    EARLIER,
+    EARLIER_TURNS,
     PROSE_WORDS,
     REPLIES,
+    Cells,
     Column,
     cells_of,
-    describe,
+    measure_column,
     prose_length,
 )
-from evalcache.leaks.inputs.fields import Row
-from evalcache.leaks.inputs.nesting import ASKING, last_name
-from evalcache.leaks.words import SHORTEST_WORDS
+from evalcache.leaks.inputs.fields import Row, no_text
+from evalcache.leaks.inputs.item import Item
+from evalcache.leaks.inputs.nesting import QUESTION_TERMS, leaf_name
+from evalcache.leaks.text.words import SHORTEST_WORDS
 
-_CHOOSING = {"choice", "choices", "option", "options"}
-_SETTING = {"context", "passage", "input"}
-_PROGRAMS = {"code", "program", "function"}
+_OPTION_TERMS = {"choice", "choices", "option", "options"}
+_CONTEXT_NAMES = {"context", "passage", "input"}
+_PROGRAM_TERMS = {"code", "program", "function"}
 _CONTEXT_WORDS = 6
+# A question of under so many words that recurs in more rows than this is a template.
 _MOST_REPEATS, _STEM_WORDS = 3, 16
-_ROLES = ("question", "context", "option", "answer", "other")
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Item:
-    """An item's texts. A group holds those of one field."""
+class _Role(enum.Enum):
+    """What a field is to its item."""
 
-    question: Sequence[str] = ()
-    contexts: Sequence[Sequence[str]] = ()
-    options: Sequence[str] = ()
-    answers: Sequence[str] = ()
-    # Its other texts, and whether any of them may be the real question.
-    others: Sequence[Sequence[str]] = ()
-    is_unsure: bool = False
-    # The question with the instructions that the whole set has around it.
-    framed: str = ""
-    # What the user says in a conversation, in order.
-    turns: Sequence[str] = ()
-    # The passages that it shares with other items of its set.
-    passages: Sequence[Sequence[str]] = ()
+    QUESTION = enum.auto()
+    CONTEXT = enum.auto()
+    OPTION = enum.auto()
+    ANSWER = enum.auto()
+    OTHER = enum.auto()
 
-    @property
-    def posed(self) -> list[str]:
-        return [*itertools.chain(*self.contexts), *self.question, *self.options]
+
+class _QuestionColumns(NamedTuple):
+    """The fields that may hold the question. A row's question is the first that it fills."""
+
+    columns: list[Column]
+    is_guess: bool
 
 
 class Layout:
+    """The roles of the fields of one eval file, and the items that its rows make."""
+
     def __init__(
         self, rows: list[Row], labels: Sequence[str], answer: str | None, path: str
     ) -> None:
-        """`labels` and `answer` are fields that the user has named as such."""
+        """Analyse the rows. `labels` and `answer` are the fields that the user named as such."""
         self._cells = list(map(cells_of, rows))
         values = defaultdict(list)
         for cells in self._cells:
@@ -70,12 +66,14 @@ class Layout:
                 if texts:
                     values[name].append(texts)
         skipped = {"id", *map(fields.plain_name, labels)}
-        columns = [describe(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped]
+        columns = [
+            measure_column(n, v) for n, v in values.items() if fields.plain_name(n) not in skipped
+        ]
         columns = [column for column in columns if not column.is_id]
         answers = [
-            c for c in columns if c.is_answer or last_name(c.name) == fields.plain_name(answer)
+            c for c in columns if c.is_answer or leaf_name(c.name) == fields.plain_name(answer)
         ]
-        questions, self._is_unsure = _questions(
+        questions, self._question_is_guessed = _find_questions(
             [c for c in columns if c not in answers],
             has_output=any("output" in c.terms for c in answers),
         )
@@ -83,163 +81,163 @@ class Layout:
             questions = [column for column in answers if column.words >= PROSE_WORDS]
         if not questions:
             raise no_text(path, fields.names_in(rows))
-        self._questions = [column.name for column in questions]
+        self._question_fields = [column.name for column in questions]
         chats = {n.removesuffix(REPLIES) for n in fields.names_in(self._cells) if REPLIES in n}
-        self._roles = dict(_roles(columns, questions[0], answers, questions[0].name in chats))
-        self._spoken = {
+        self._role_of = dict(
+            _assign_roles(columns, questions[0], answers, questions[0].name in chats)
+        )
+        self._turn_fields = {
             column.name
             for column in columns
             if not column.name.endswith(REPLIES) and _holds_turns(column, questions[0], chats)
         }
-        self.posing: dict[str, None] = {}
+        # An ordered set of the fields that the items were read from. `items` fills it.
+        self.fields_read: dict[str, None] = {}
 
     def items(self) -> Iterator[Item]:
-        """Afterwards, `posing` has the fields that posed a question."""
-        firsts = [next(filter(cells.get, self._questions), "") for cells in self._cells]
-        stems = [tuple(cells.get(n, ())) for cells, n in zip(self._cells, firsts, strict=True)]
-        counts, known = Counter(stems), functools.cache(self._fields_by_role)
-        for cells, first, stem in zip(self._cells, firsts, stems, strict=True):
-            is_template = not stem or _is_template(stem, counts[stem], len(stems))
-            question, contexts, options, answers, others, turns = (
-                names and tuple([cells[name] for name in names])
-                for names in known(tuple(filter(cells.get, cells)), first, is_template)
-            )
+        """Yield the item of each row."""
+        names = [next(filter(cells.get, self._question_fields), "") for cells in self._cells]
+        questions = [tuple(cells.get(n, ())) for cells, n in zip(self._cells, names, strict=True)]
+        counts = Counter(questions)
+        # Most rows fill the same fields.
+        fields_by_role = functools.cache(self._fields_by_role)
+        for cells, name, question in zip(self._cells, names, questions, strict=True):
+            is_template = not question or _is_template(question, counts[question], len(questions))
+            filled = tuple(filter(cells.get, cells))
+            by_role = fields_by_role(filled, name, is_template)
             yield Item(
-                _joined(question),
-                contexts,
-                _joined(options),
-                _joined(answers),
-                others,
-                self._is_unsure,
-                turns=_joined(turns),
+                question=_texts_of(cells, by_role[_Role.QUESTION]),
+                contexts=tuple(cells[field] for field in by_role[_Role.CONTEXT]),
+                options=_texts_of(cells, by_role[_Role.OPTION]),
+                answers=_texts_of(cells, by_role[_Role.ANSWER]),
+                others=tuple(cells[field] for field in by_role[_Role.OTHER]),
+                question_is_guessed=self._question_is_guessed,
+                turns=_texts_of(cells, [field for field in filled if field in self._turn_fields]),
             )
 
-    def _fields_by_role(self, filled: tuple[str, ...], first: str, is_template: bool) -> list[Any]:
-        own = dict.fromkeys(filter(None, [first]), "question") | {
-            n: self._roles[n] for n in filled if n in self._roles and n != first
-        }
-        if last_name(first) == "instruction":  # It is incomplete without its input.
-            own |= {name: "question" for name in own if last_name(name) in _SETTING}
-        if is_template:
-            own |= {name: "context" for name, role in own.items() if role == "other"}
-        for name, role in own.items():
-            if role != "answer" and (role != "other" or self._is_unsure):
-                self.posing[name.partition("\0")[0]] = None
-        by_role = [tuple(name for name in own if own[name] == role) for role in _ROLES]
-        return [*by_role, tuple(name for name in filled if name in self._spoken)]
+    def _fields_by_role(
+        self, filled: tuple[str, ...], question: str, is_template: bool
+    ) -> dict[_Role, list[str]]:
+        """Sort the fields that a row fills by their role, given the one with its question."""
+        roles = {question: _Role.QUESTION} if question else {}
+        roles |= {n: self._role_of[n] for n in filled if n in self._role_of and n != question}
+        by_role: dict[_Role, list[str]] = {role: [] for role in _Role}
+        for name, role in roles.items():
+            if leaf_name(question) == "instruction" and leaf_name(name) in _CONTEXT_NAMES:
+                role = _Role.QUESTION  # An instruction is incomplete without its input.
+            elif is_template and role is _Role.OTHER:
+                role = _Role.CONTEXT
+            by_role[role].append(name)
+            if role is not _Role.ANSWER and (role is not _Role.OTHER or self._question_is_guessed):
+                self.fields_read[name.partition("\0")[0]] = None
+        return by_role
 
 
-def _is_template(stem: Sequence[str], count: int, total: int) -> bool:
-    """A long question that recurs in some rows is one item with several samples."""
+def _is_template(question: Sequence[str], count: int, total: int) -> bool:
+    """Return whether a question that `count` of `total` rows have is their template.
+
+    A long question that recurs in a few rows is not: that is one item with several samples.
+    """
     return count > max(total / 2, 1) or (
-        count > _MOST_REPEATS and prose_length(" ".join(stem)) < _STEM_WORDS
+        count > _MOST_REPEATS and prose_length(" ".join(question)) < _STEM_WORDS
     )
 
 
-def _joined(groups: Sequence[list[str]]) -> tuple[str, ...]:
-    return tuple(itertools.chain(*groups)) if groups else ()
+def _texts_of(cells: Cells, names: list[str]) -> tuple[str, ...]:
+    return tuple([text for name in names for text in cells[name]])
 
 
 def _holds_turns(column: Column, question: Column, chats: set[str]) -> bool:
-    if column.name.removesuffix(EARLIER) in chats or (chats and column is question):
+    """Return whether a field holds what the user says in a conversation."""
+    if column.name.removesuffix(EARLIER_TURNS) in chats or (chats and column is question):
         return True
-    is_named = {"turn", "turns"} & set(column.terms) or last_name(column.name) in fields.USER_ROLES
-    is_listed = column is question and column.lists >= 0.5 and _CHOOSING.isdisjoint(column.terms)
+    is_named = {"turn", "turns"} & set(column.terms) or leaf_name(column.name) in fields.USER_ROLES
+    is_listed = (
+        column is question and column.lists >= 0.5 and _OPTION_TERMS.isdisjoint(column.terms)
+    )
     return column.words >= PROSE_WORDS and not column.is_answer and bool(is_named or is_listed)
 
 
 def _is_argument(column: Column, columns: list[Column], has_output: bool) -> bool:
-    """Whether `input` only holds what the text of another field is applied to."""
-    if last_name(column.name) not in ("input", "inputs"):
+    """Return whether this is an `input` to which another field, such as a program, is applied."""
+    if leaf_name(column.name) not in ("input", "inputs"):
         return False
     others = [other for other in columns if other is not column and other.words >= PROSE_WORDS]
-    if has_output and any(_PROGRAMS & set(other.terms) for other in others):
+    if has_output and any(_PROGRAM_TERMS & set(other.terms) for other in others):
         return True
-    return column.literals > 0.5 and any(
-        other.is_telling and other.words >= SHORTEST_WORDS for other in others
+    return column.literal_share > 0.5 and any(
+        other.is_varied_prose and other.words >= SHORTEST_WORDS for other in others
     )
 
 
-def _questions(columns: list[Column], *, has_output: bool) -> tuple[list[Column], bool]:
-    """A row's question is the first of these that it has. Also, whether that is a guess."""
-    columns = [column for column in columns if not column.name.endswith(EARLIER)]
+def _find_questions(columns: list[Column], *, has_output: bool) -> _QuestionColumns:
+    """Choose the question fields: by a usual name, a hint in the name, a "?", or length."""
+    columns = [column for column in columns if not column.name.endswith(EARLIER_TURNS)]
     columns = [c for c in columns if not _is_argument(c, columns, has_output)]
     single = [c for c in columns if c.lists < 0.5 or "." not in c.name]
-    named = [c for name in fields.QUESTIONS for c in single if last_name(c.name) == name]
+    named = [c for name in fields.QUESTIONS for c in single if leaf_name(c.name) == name]
     named.sort(key=lambda column: ("." in column.name, column.words < 1.5))
-    telling = [c for c in columns if c.is_telling and _CHOOSING.isdisjoint(c.terms)]
-    hinted = sorted((c for c in telling if ASKING & set(c.terms)), key=lambda c: -c.words)
-    asking = [column for column in telling if column.asks > 0.5]
+    varied = [c for c in columns if c.is_varied_prose and _OPTION_TERMS.isdisjoint(c.terms)]
+    hinted = sorted((c for c in varied if QUESTION_TERMS & set(c.terms)), key=lambda c: -c.words)
+    asking = [column for column in varied if column.question_share > 0.5]
     # A field such as `text` may as well be the passage that the questions are about.
-    is_plain = named and last_name(named[0].name) in (*ASKING, "messages", "turns")
-    if named and (is_plain or not (hinted or (asking and not named[0].is_telling))):
-        return named, named[0].words < PROSE_WORDS or "." in named[0].name
+    is_plain = named and leaf_name(named[0].name) in (*QUESTION_TERMS, "messages", "turns")
+    if named and (is_plain or not (hinted or (asking and not named[0].is_varied_prose))):
+        return _QuestionColumns(named, named[0].words < PROSE_WORDS or "." in named[0].name)
     if hinted:
-        return hinted + named, hinted[0].words < _CONTEXT_WORDS
+        return _QuestionColumns(hinted + named, hinted[0].words < _CONTEXT_WORDS)
     if asking:
-        return asking, False
-    prose = telling or [column for column in columns if column.words >= PROSE_WORDS]
-    alike = _alike(columns)
-    apart = [c for c in prose if c not in alike and c.lists < 0.5]
-    long = [column for column in apart if column.words >= SHORTEST_WORDS]
-    return list(dict.fromkeys(long + apart + prose)), True
+        return _QuestionColumns(asking, is_guess=False)
+    prose = varied or [column for column in columns if column.words >= PROSE_WORDS]
+    numbered = _numbered_columns(columns)
+    unnumbered = [c for c in prose if c not in numbered and c.lists < 0.5]
+    long = [column for column in unnumbered if column.words >= SHORTEST_WORDS]
+    return _QuestionColumns(list(dict.fromkeys(long + unnumbered + prose)), is_guess=True)
 
 
-def _alike(columns: list[Column]) -> list[Column]:
-    """Those whose names differ only in a last letter or number, as `sol1` and `sol2` do."""
+def _numbered_columns(columns: list[Column]) -> list[Column]:
+    """Return the fields whose names differ only in a last letter or number, like `sol1`, `sol2`."""
     stems = defaultdict(list)
     for column in columns:
         stems[re.sub(r"\d+$|.$", "", column.name.strip())].append(column)
-    return [column for group in stems.values() if group[1:] for column in group]
+    return [column for group in stems.values() if len(group) > 1 for column in group]
 
 
-def _roles(
+def _assign_roles(
     columns: list[Column], question: Column, answers: list[Column], is_chat: bool
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[str, _Role]]:
+    """Yield each field's name and role. Labels and boilerplate get none."""
     rest = [column for column in columns if column is not question]
-    alike = _alike([column for column in rest if not _is_label(column)])
+    numbered = _numbered_columns([column for column in rest if not _is_label(column)])
     for column in rest:
         is_before = columns.index(column) < columns.index(question)
         is_listed = column.lists >= 0.5 and not (is_before or column.is_answer)
-        if _is_label(column) and last_name(column.name) not in _CHOOSING:
+        if _is_label(column) and leaf_name(column.name) not in _OPTION_TERMS:
             continue
         # A chat is the whole prompt, so the lists beside it are not taken for its options.
-        is_option = _CHOOSING & set(column.terms) or (
-            not is_chat and (column in alike or is_listed)
+        is_option = _OPTION_TERMS & set(column.terms) or (
+            not is_chat and (column in numbered or is_listed)
         )
-        if column.is_frame and not (is_option or column in answers):
+        if column.is_boilerplate and not (is_option or column in answers):
             continue
-        if last_name(column.name) in _SETTING or column.name.endswith(EARLIER):
-            yield column.name, "context"
+        if leaf_name(column.name) in _CONTEXT_NAMES or column.name.endswith(EARLIER_TURNS):
+            yield column.name, _Role.CONTEXT
         elif is_option:
-            yield column.name, "option"
+            yield column.name, _Role.OPTION
         elif column in answers:
-            yield column.name, "answer"
+            yield column.name, _Role.ANSWER
         elif is_before and column.words >= max(_CONTEXT_WORDS, question.words / 2):
-            yield column.name, "context"
+            yield column.name, _Role.CONTEXT
         elif column.words >= PROSE_WORDS or column.distinct > 0.5 >= question.distinct:
-            yield column.name, "other"
-    yield question.name, "other"
+            yield column.name, _Role.OTHER
+    # This applies to a row whose question is in another field.
+    yield question.name, _Role.OTHER
 
 
 def _is_label(column: Column) -> bool:
-    """A few short values that recur, such as a subject or the letter of the right option."""
+    """Return whether a field has a few short values that recur, such as a subject or a letter."""
     return (
         column.words < PROSE_WORDS
         and column.distinct < 0.05
-        and last_name(column.name) not in _SETTING
+        and leaf_name(column.name) not in _CONTEXT_NAMES
     )
-
-
-def no_such_field(path: str, name: str, present: set[str]) -> InputError:
-    return InputError(f"No row of {path} has a value in {name!r}. {_listing(present)}")
-
-
-def no_text(path: str, present: set[str]) -> InputError:
-    return InputError(
-        f"No field of {path} looks like its text. {_listing(present)} Name one with: --field NAME"
-    )
-
-
-def _listing(present: set[str]) -> str:
-    return f"Its fields are: {', '.join(sorted(filter(None, present))[:20]) or 'none'}."

@@ -1,4 +1,4 @@
-"""Per-sample scores: lighteval's details, lm-eval's samples, Inspect's logs, or a table."""
+"""Reads per-sample scores: lighteval's details, lm-eval's samples, Inspect's logs or a table."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from evalcache.errors import InputError
 from evalcache.leaks.inputs import fields
-from evalcache.leaks.inputs.blocks import is_one_value, read_rows, read_value
+from evalcache.leaks.inputs.blocks import is_one_json_value, read_json_value, read_rows
 from evalcache.leaks.inputs.fields import Row
 from evalcache.leaks.inputs.sources import Source, list_files
 from evalcache.terminal import plural
@@ -32,13 +32,15 @@ _NOT_METRICS = {
     *_ID_FIELDS,
     *fields.ANSWERS,
 }
-_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _INSPECT_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _NUMERIC = re.compile(r"[-+]?\d[\d.,' \u00a0\u202f]*%?")
 
 
 class Result(NamedTuple):
+    """One scored sample: which row of the data set it was, and its value for each metric."""
+
     # A harness gives the row's id and texts. A table gives its id, its text or both.
     id: str
     texts: list[str]
@@ -49,7 +51,7 @@ class Result(NamedTuple):
     prompts: Sequence[str] = ()
 
 
-class Columns(NamedTuple):
+class NamedColumns(NamedTuple):
     """The fields of a table that the user has named."""
 
     ids: Sequence[str] = ()
@@ -58,15 +60,15 @@ class Columns(NamedTuple):
 
 
 def read_results(
-    path: str, warnings: list[str], named: Columns | None = None, exclude: Sequence[str] = ()
+    path: str, warnings: list[str], named: NamedColumns | None = None, exclude: Sequence[str] = ()
 ) -> dict[str, list[Result]]:
-    """The scored samples in each file behind a path, once for each repeat.
+    """Return the scored samples in each file behind a path. A repeated sample is listed each time.
 
-    A harness's summary of a run, which lies beside its samples, is passed over.
+    A harness's summary of a run, which lies beside its samples, is skipped.
     """
     found = {}
     for source in list_files(path, warnings, exclude, formats={".eval": "inspect"}).sources:
-        if (results := _read(source, named or Columns(), warnings)) is None:
+        if (results := _read(source, named or NamedColumns(), warnings)) is None:
             continue
         if not (scored := [result for result in results if result.metrics]):
             raise InputError(
@@ -82,25 +84,27 @@ def read_results(
     return found
 
 
-def _read(source: Source, named: Columns, warnings: list[str]) -> list[Result] | None:
+def _read(source: Source, named: NamedColumns, warnings: list[str]) -> list[Result] | None:
+    """Detect a file's format and read its samples. Return None for a harness's summary."""
     if source.format == "inspect":
-        return list(map(_of_inspect, _zipped_samples(source)))
-    value = read_value(source)[0] if is_one_value(source) else None
+        return list(map(_from_inspect, _zipped_samples(source)))
+    value = read_json_value(source)[0] if is_one_json_value(source) else None
     if isinstance(value, dict) and value.keys() >= {"eval", "status"}:
-        return list(map(_of_inspect, value.get("samples") or ()))
+        return list(map(_from_inspect, value.get("samples") or ()))
     if isinstance(value, dict) and value.keys() >= {"results", "versions"}:
         return None
     rows = read_rows(source, [*named.ids, *_ID_FIELDS, "score"])
     present = fields.names_in(rows)
     if present >= {"doc", "doc_id", "metrics"}:
-        several = len({row.get("filter") for row in rows}) > 1
-        return [_of_lm_eval(row, f",{row.get('filter')}" * several) for row in rows]
+        has_filters = len({row.get("filter") for row in rows}) > 1
+        return [_from_lm_eval(row, has_filters) for row in rows]
     if present >= {"doc", "metric"}:
-        return list(map(_of_lighteval, rows))
-    return list(_of_table(source.path, rows, named, warnings))
+        return list(map(_from_lighteval, rows))
+    return list(_from_table(source.path, rows, named, warnings))
 
 
-def _of_lm_eval(row: Row, suffix: str) -> Result:
+def _from_lm_eval(row: Row, has_filters: bool) -> Result:
+    suffix = f",{row.get('filter')}" if has_filters else ""
     values = {f"{name}{suffix}": row.get(name) for name in row["metrics"]}
     doc = json.dumps(row["doc"], ensure_ascii=False, sort_keys=True, default=str)
     prompts = list(dict.fromkeys(_lm_eval_prompts(row.get("arguments"))))
@@ -108,11 +112,11 @@ def _of_lm_eval(row: Row, suffix: str) -> Result:
 
 
 def _lm_eval_prompts(arguments: Any) -> Iterator[str]:
-    """lm-eval's command logs each request's arguments as a dict, and its API as a list."""
+    """Yield each request's prompt. lm-eval's command logs them in dicts, and its API in lists."""
     for request in filter(None, map(_members, _members(arguments))):
         context, *rest = request
         if isinstance(context, list):  # A chat is logged as a list that holds its JSON.
-            turns = fields.messages_in(list(map(fields.parsed, context)))
+            turns = fields.messages_in(list(map(fields.parse_nested, context)))
             context = turns[-1].get("content") if turns else None
         # A text that is scored with no context is known by that text.
         if isinstance(prompt := context or next(iter(rest), None), str):
@@ -125,7 +129,7 @@ def _members(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _of_lighteval(row: Row) -> Result:
+def _from_lighteval(row: Row) -> Result:
     asked = {name: row["doc"].get(name) for name in ("query", "original_query")}
     prompts = [asked["query"]] if isinstance(asked["query"], str) else []
     return Result(
@@ -144,12 +148,14 @@ def _zipped_samples(source: Source) -> Iterator[Row]:
             raise InputError(f"{source.path} is not a whole Inspect log: {error}.") from error
 
 
-def _of_inspect(sample: Row) -> Result:
+def _from_inspect(sample: Row) -> Result:
     values: dict[str, Any] = {}
     for scorer, score in (sample.get("scores") or {}).items():
         value = score.get("value")
-        several = {f"{scorer}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {}
-        values |= several or {scorer: value}
+        if isinstance(value, dict) and value:
+            values |= {f"{scorer}.{name}": each for name, each in value.items()}
+        else:
+            values[scorer] = value
     grades = {name: _INSPECT_GRADES.get(str(value), value) for name, value in values.items()}
     asked = {name: sample.get(name) for name in ("input", "choices")}
     prompts = _inspect_prompts(sample.get("messages") or [])
@@ -171,7 +177,9 @@ def _inspect_prompts(messages: list[Row]) -> list[str]:
     ]
 
 
-def _of_table(path: str, rows: list[Row], named: Columns, warnings: list[str]) -> Iterator[Result]:
+def _from_table(
+    path: str, rows: list[Row], named: NamedColumns, warnings: list[str]
+) -> Iterator[Result]:
     present = fields.names_in(rows)
 
     def first_of(names: Sequence[str]) -> list[Any] | None:
@@ -191,18 +199,18 @@ def _of_table(path: str, rows: list[Row], named: Columns, warnings: list[str]) -
 
 
 def _is_metric(path: str, name: str, rows: list[Row], warnings: list[str]) -> bool:
-    """A column with any number in it is never passed over in silence."""
+    """Return whether a column is all numbers. One with only some gives an error or a warning."""
     cells = list(filter(None, (fields.label(row.get(name)) for row in rows)))
-    odd = [cell for cell in cells if _number(cell) is None]
-    words = [cell for cell in odd if not _NUMERIC.fullmatch(cell)]
-    if odd and 2 * len(words) < len(cells):
+    unparsed = [cell for cell in cells if _parse_number(cell) is None]
+    words = [cell for cell in unparsed if not _NUMERIC.fullmatch(cell)]
+    if unparsed and 2 * len(words) < len(cells):
         raise InputError(
-            f"{path} has {odd[0]!r} in {name!r}. Make it a plain number such as 1200 or 1.2, or "
-            "leave it empty."
+            f"{path} has {unparsed[0]!r} in {name!r}. Make it a plain number such as 1200 or 1.2, "
+            "or leave it empty."
         )
     if 0 < len(words) < len(cells):
         warnings.append(f"Not taken for a score, as it has {words[0][:40]!r}: {name!r} in {path}.")
-    return not odd
+    return not unparsed
 
 
 def _texts(doc: Any) -> list[str]:
@@ -211,16 +219,17 @@ def _texts(doc: Any) -> list[str]:
 
 
 def _numbers(values: Any) -> dict[str, float]:
-    numbers = {name: _number(value) for name, value in dict(values or {}).items()}
+    numbers = {name: _parse_number(value) for name, value in dict(values or {}).items()}
     return {name: number for name, number in numbers.items() if number is not None}
 
 
-def _number(value: Any) -> float | None:
+def _parse_number(value: Any) -> float | None:
+    """Parse a score. Return None if it is no number, or if it is ambiguous like `1,200`."""
     text = str(value).strip().lower()
     if _THOUSANDS_OR_DECIMALS.fullmatch(text):
         return None
     try:
         number = float(text.removesuffix("%").replace(",", ".")) / (100 if "%" in text else 1)
     except ValueError:
-        return _TRUTHS.get(text)
+        return _BOOLEANS.get(text)
     return number if math.isfinite(number) else None

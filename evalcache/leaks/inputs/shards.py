@@ -1,4 +1,8 @@
-"""The documents in token shards. In a stream, a token parts them, and they run across files."""
+"""Splits token shards into documents.
+
+An index or a second dimension may give the documents' bounds. Otherwise the shards are one stream,
+in which a separator token divides the documents, and a document may run across files.
+"""
 
 import dataclasses
 import itertools
@@ -11,98 +15,111 @@ from evalcache.errors import InputError
 from evalcache.leaks.inputs import token_files
 from evalcache.leaks.inputs.sources import Source, natural_order
 from evalcache.leaks.inputs.token_files import TokenFile
-from evalcache.leaks.words import Places
+from evalcache.leaks.text.hashing import Indices
 
 DEFAULT_BOS = 1
+# A document of more tokens, or over more shards, means that the separator is the wrong token.
 _LONGEST_DOCUMENT = 32 << 20
-_SHARDS_FOR_A_DOCUMENT = 16
+_MAX_SHARDS_PER_DOCUMENT = 16
 
 
 class Documents(NamedTuple):
-    tokens: Any
-    # Document n is tokens[bounds[n] : bounds[n + 1]], with the token that parts it from others.
-    bounds: Places
-    marker: int | None
+    """Some consecutive documents of a shard."""
 
-    def own(self) -> tuple[Places, Places]:
-        """Where each document starts and how long it is, without that token."""
+    tokens: Any
+    # Document n is tokens[bounds[n] : bounds[n + 1]], including its separator.
+    bounds: Indices
+    separator: int | None
+
+    def without_separators(self) -> tuple[Indices, Indices]:
+        """Return each document's start and length, leaving out a separator at either end."""
         starts, ends = self.bounds[:-1], self.bounds[1:]
-        if self.marker is not None and len(self.tokens):
-            starts = starts + (
-                (self.tokens.take(starts, mode="clip") == self.marker) & (ends > starts)
-            )
-            ends = ends - ((self.tokens.take(ends - 1) == self.marker) & (ends > starts))
+        if self.separator is not None and len(self.tokens):
+            opens = (self.tokens.take(starts, mode="clip") == self.separator) & (ends > starts)
+            starts = np.where(opens, starts + 1, starts)
+            closes = (self.tokens.take(ends - 1) == self.separator) & (ends > starts)
+            ends = np.where(closes, ends - 1, ends)
         return starts, ends - starts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shard(Source):
-    """Holds the documents that begin in it, and knows enough to read them by itself."""
+    """A token file, which owns the documents that begin in it.
+
+    It knows the files before and after it, so that a worker can read those documents by itself.
+    """
 
     file: TokenFile = dataclasses.field(compare=False)
-    marker: int | None = None
-    # Whether the marker ends a document, rather than begins one.
-    is_closed: bool = False
+    separator: int | None = None
+    # Whether the separator ends a document, and does not begin one.
+    separator_ends: bool = False
     before: TokenFile | None = dataclasses.field(default=None, compare=False)
     after: Sequence[TokenFile] = dataclasses.field(default=(), compare=False)
 
     def documents(self, size: int) -> Iterator[Documents]:
-        """In runs of about that many tokens."""
+        """Yield its documents, in groups of about `size` tokens."""
         file = self.file
         if file.index:
             bounds = token_files.read_index(file.index).bounds
             cuts = np.union1d(
                 bounds.searchsorted(np.arange(0, file.count, size)), [0, len(bounds) - 1]
             )
-            runs = file.stretches(np.diff(bounds[cuts]).tolist())
+            runs = file.read_arrays(np.diff(bounds[cuts]).tolist())
             for tokens, (first, last) in zip(runs, itertools.pairwise(cuts), strict=False):
-                yield Documents(tokens, bounds[first : last + 1] - bounds[first], self.marker)
+                yield Documents(tokens, bounds[first : last + 1] - bounds[first], self.separator)
         elif file.width:
-            for tokens in file.pieces(max(size // file.width, 1) * file.width):
-                yield Documents(tokens, np.arange(0, len(tokens) + 1, file.width), self.marker)
+            for tokens in file.chunks(max(size // file.width, 1) * file.width):
+                yield Documents(tokens, np.arange(0, len(tokens) + 1, file.width), self.separator)
         elif file.count:
             yield from self._stream(size)
 
-    def _cuts(self, tokens: Any) -> Places:
-        return np.flatnonzero(tokens == self.marker) + self.is_closed
+    def _cuts(self, tokens: Any) -> Indices:
+        """Return the positions in `tokens` at which a new document starts."""
+        separators = np.flatnonzero(tokens == self.separator)
+        return separators + 1 if self.separator_ends else separators
 
     def _stream(self, size: int) -> Iterator[Documents]:
-        is_begun = not self.before or (self.is_closed and self.before.token(-1) == self.marker)
-        open_one: list[Any] = []
-        for tokens in self.file.pieces(size):
+        # Until the first cut, the tokens may belong to the last document of the shard before.
+        owns_document = not self.before or (
+            self.separator_ends and self.before.token(-1) == self.separator
+        )
+        unfinished: list[Any] = []
+        for tokens in self.file.chunks(size):
             cuts = self._cuts(tokens)
             if not len(cuts):
-                self._extend(open_one, tokens)
+                self._extend(unfinished, tokens)
                 continue
-            start = 0 if is_begun else cuts[0]
-            joined = np.concatenate([*open_one * is_begun, tokens[start : cuts[-1]]])
+            if owns_document:
+                joined = np.concatenate([*unfinished, tokens[: cuts[-1]]])
+            else:
+                joined = tokens[cuts[0] : cuts[-1]]
             if len(joined):
                 bounds = np.union1d([0], cuts - cuts[-1] + len(joined))
-                yield Documents(joined, bounds, self.marker)
-            is_begun, open_one = True, [tokens[cuts[-1] :]]
-        if is_begun and any(tokens.size for tokens in open_one):
-            joined = np.concatenate([*open_one, *self._rest(size)])
-            yield Documents(joined, np.array([0, len(joined)]), self.marker)
+                yield Documents(joined, bounds, self.separator)
+            owns_document, unfinished = True, [tokens[cuts[-1] :]]
+        if owns_document and any(tokens.size for tokens in unfinished):
+            joined = np.concatenate([*unfinished, *self._read_on(size)])
+            yield Documents(joined, np.array([0, len(joined)]), self.separator)
 
-    def _rest(self, size: int) -> list[Any]:
-        """The end of its last document, in the shards that follow."""
+    def _read_on(self, size: int) -> list[Any]:
+        """Read the end of its last document from the shards that follow."""
         rest: list[Any] = []
-        for tokens in (tokens for file in self.after for tokens in file.pieces(size)):
+        for tokens in (tokens for file in self.after for tokens in file.chunks(size)):
             if len(cuts := self._cuts(tokens)):
                 return [*rest, tokens[: cuts[0]]]
             self._extend(rest, tokens)
-        if len(self.after) == _SHARDS_FOR_A_DOCUMENT:
-            raise _no_marker(self, self.marker)
+        if len(self.after) == _MAX_SHARDS_PER_DOCUMENT:
+            raise _no_separator(self, self.separator)
         return rest
 
     def _extend(self, document: list[Any], tokens: Any) -> None:
         document.append(tokens)
         if sum(map(len, document)) > _LONGEST_DOCUMENT:
-            raise _no_marker(self, self.marker)
+            raise _no_separator(self, self.separator)
 
 
-def _no_marker(source: Source, marker: int | None) -> InputError:
-    which = "a special token" if marker is None else f"token {marker}"
+def _no_separator(source: Source, separator: int | None) -> InputError:
+    which = "a special token" if separator is None else f"token {separator}"
     return InputError(
         f"The documents in {source.path} are not parted by {which}. Name the token that begins "
         "or ends each with: --bos N"
@@ -112,42 +129,65 @@ def _no_marker(source: Source, marker: int | None) -> InputError:
 def with_shards(
     sources: Iterable[Source], bos: int | None, special: Collection[int] | None
 ) -> list[Source]:
-    """Turns each token file into a `Shard`. `special` are the special tokens of a tokenizer."""
+    """Return the sources, with each token file turned into a `Shard`.
+
+    `bos` is the separator that the user gave. `special` has the tokenizer's special tokens, if
+    there is a tokenizer.
+    """
     found = {source: source for source in sources}
-    files = [token_files.inspect(source) for source in found if source.format == "tokens"]
+    files = [token_files.read_header(source) for source in found if source.format == "tokens"]
 
     def series(file: TokenFile) -> tuple[str, str, bool]:
         return file.source.series, file.dtype.str, bool(file.index or file.width or not file.count)
 
     files.sort(key=lambda file: (series(file), natural_order(file.source.path)))
-    for (*_, is_apart), members in itertools.groupby(files, series):
-        run = list(members)
-        marker = DEFAULT_BOS if bos is None and special is None else bos
-        marker = None if is_apart and bos is None else marker
-        marker = marker if is_apart else _marker(run, marker, special)
-        is_closed = not is_apart and run[0].token(0) != marker == run[-1].token(-1)
-        for n, file in enumerate(run):
-            is_linked = not is_apart and marker is not None
-            found[file.source] = Shard(
-                **vars(file.source),
-                file=file,
-                marker=marker,
-                is_closed=is_closed,
-                before=run[n - 1] if n and is_linked else None,
-                after=run[n + 1 :][: _SHARDS_FOR_A_DOCUMENT * is_linked],
-            )
+    for (_, _, is_self_contained), members in itertools.groupby(files, series):
+        if is_self_contained:
+            shards = [Shard(**vars(file.source), file=file, separator=bos) for file in members]
+        else:
+            shards = _link_stream(list(members), bos, special)
+        found |= {shard.file.source: shard for shard in shards}
     return list(found.values())
 
 
-def _marker(run: list[TokenFile], given: int | None, special: Collection[int] | None) -> int | None:
-    """The one that was given, or the first special token. Decoded text can do without."""
+def _link_stream(
+    files: list[TokenFile], bos: int | None, special: Collection[int] | None
+) -> list[Shard]:
+    """Return the shards of one stream, each with the separator and with its neighbours."""
+    if bos is None and special is None:
+        bos = DEFAULT_BOS
+    separator = _find_separator(files, bos, special)
+    if separator is None:
+        return [Shard(**vars(file.source), file=file) for file in files]
+    separator_ends = files[0].token(0) != separator and files[-1].token(-1) == separator
+    return [
+        Shard(
+            **vars(file.source),
+            file=file,
+            separator=separator,
+            separator_ends=separator_ends,
+            before=files[n - 1] if n else None,
+            after=files[n + 1 : n + 1 + _MAX_SHARDS_PER_DOCUMENT],
+        )
+        for n, file in enumerate(files)
+    ]
+
+
+def _find_separator(
+    files: list[TokenFile], given: int | None, special: Collection[int] | None
+) -> int | None:
+    """Return the given separator, or else the first special token in the stream.
+
+    If a short stream has no special token, return None: decoded text needs no separator.
+    """
     wanted = list(special or ()) if given is None else [given]
     seen = 0
-    for tokens in (tokens for file in run for tokens in file.pieces()):
+    for tokens in (tokens for file in files for tokens in file.chunks()):
         if len(places := np.flatnonzero(np.isin(tokens, wanted))):
             return int(tokens[places[0]])
-        if (seen := seen + len(tokens)) > 2 * token_files.PIECE:
-            raise _no_marker(run[0].source, given)
+        seen += len(tokens)
+        if seen > 2 * token_files.CHUNK_TOKENS:
+            raise _no_separator(files[0].source, given)
     if given is not None:
-        raise _no_marker(run[0].source, given)
+        raise _no_separator(files[0].source, given)
     return None

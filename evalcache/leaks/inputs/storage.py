@@ -1,4 +1,4 @@
-"""Files on this machine and objects in S3, plain or compressed."""
+"""Lists and opens files on this machine and objects in S3, plain or compressed."""
 
 import bz2
 import contextlib
@@ -28,12 +28,15 @@ else:
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 _LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
-_DAMAGE = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError)
+_DECOMPRESSION_ERRORS = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 _REQUEST_BYTES = 4 << 20
 
 
 class Stamp(NamedTuple):
-    """Tells whether another machine, or a later pass, sees the same file."""
+    """A file's size and version, which tell whether another machine or pass sees the same file.
+
+    The version is the modification time, or in S3 the ETag.
+    """
 
     size: int = 0
     version: str = ""
@@ -43,30 +46,38 @@ def is_remote(path: str) -> bool:
     return path.startswith("s3://")
 
 
-def located(path: str) -> str:
-    """The name that it has for any process, wherever that was started."""
+def absolute_location(path: str) -> str:
+    """Return a path that names the same file in any process, whatever its working folder."""
     return path if is_remote(path) else os.path.realpath(path)
 
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Turn any failure to read or decode `path` into an `InputError` that names it."""
     try:
         yield
     except UnicodeDecodeError as error:
         raise not_utf8(path) from error
-    except (OSError, pa.ArrowException, *_DAMAGE) as error:
+    except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise InputError(f"Cannot read {path}: {cause}.") from error
 
 
 def not_utf8(path: str) -> InputError:
+    """Return the error for a file in another encoding."""
     return InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
+def check_not_utf16(path: str, data: bytes) -> None:
+    """Refuse text that starts with NULs. UTF-16 without a BOM would decode, and match nothing."""
+    if b"\0" in data[:8]:
+        raise not_utf8(path)
+
+
 def stamp_of(path: str) -> Stamp | None:
-    """None if there is no such file."""
+    """Return a file's stamp, or None if the path is a folder or does not exist."""
     if is_remote(path):
-        return _objects(path, most=1).get(path)
+        return _list_objects(path, most=1).get(path)
     with reading(path):
         try:
             status = Path(path).stat()
@@ -79,7 +90,8 @@ def stamp_of(path: str) -> Stamp | None:
     return Stamp(status.st_size, str(status.st_mtime_ns))
 
 
-def is_seen(location: str, stamp: Stamp) -> bool:
+def is_visible(location: str, stamp: Stamp) -> bool:
+    """Return whether this machine has the file, in the version that was listed."""
     try:
         return stamp_of(location) == stamp
     except InputError:
@@ -87,19 +99,25 @@ def is_seen(location: str, stamp: Stamp) -> bool:
 
 
 def folder_before_wildcards(path: str) -> str:
+    """Return the deepest folder that holds all that a folder's path or a glob matches."""
     fixed = re.split(r"[*?[]", path)[0]
-    return path if fixed == path or Path(path).is_dir() else fixed.rpartition("/")[0] or "."
+    if fixed == path or Path(path).is_dir():
+        return path
+    return fixed.rpartition("/")[0] or "."
 
 
 def files_in(path: str) -> dict[str, Stamp | None]:
-    """All below a folder, or below what a glob matches, but not in hidden folders."""
+    """Return the files below a folder or a glob's matches, but not those in hidden folders.
+
+    A broken link has no stamp.
+    """
     if is_remote(path):
         prefix = re.split(r"[*?[]", path)[0]
         patterns = {path, path.replace("**/", "")}
         patterns |= {f"{pattern.rstrip('/')}/*" for pattern in patterns}
         return {
             name: stamp
-            for name, stamp in _objects(prefix).items()
+            for name, stamp in _list_objects(prefix).items()
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
             and "/." not in "/" + name[len(prefix) :].rpartition("/")[0]
         }
@@ -116,20 +134,24 @@ def _walk(path: str) -> Iterator[str]:
         return
     seen = set()
     for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
-        is_new = (real := Path(folder).resolve()) not in seen
+        real = Path(folder).resolve()
+        if real in seen:  # A link may lead back to a folder above it.
+            subfolders.clear()
+            continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
-        yield from (str(Path(folder, name)) for name in names if is_new)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (str(Path(folder, name)) for name in names)
 
 
 def open_file(location: str, stamp: Stamp) -> io.BufferedReader:
+    """Open a file or an S3 object for reading, as raw bytes."""
     if is_remote(location):
-        return io.BufferedReader(_Object(location, stamp), _REQUEST_BYTES)
+        return io.BufferedReader(_S3File(location, stamp), _REQUEST_BYTES)
     return Path(location).open("rb")
 
 
-def through(codec: str | None, file: Any, mode: str) -> Any:
-    """Unpacks what is read from the file, or packs what is written to it."""
+def with_codec(codec: str | None, file: Any, mode: str) -> Any:
+    """Wrap a file, to decompress what is read from it or compress what is written to it."""
     if codec == "zstd":
         options = _LONGEST_WINDOW if mode == "rb" else None
         return zstd.open(file, mode, options=options)  # type: ignore[call-overload]
@@ -142,7 +164,11 @@ def through(codec: str | None, file: Any, mode: str) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
-    """A forked worker must not share its parent's connections."""
+    """Return an S3 client. The arguments only key the cache.
+
+    A forked worker must not share its parent's connections, and new AWS variables need a new
+    client.
+    """
     import boto3
 
     return boto3.session.Session().client("s3")
@@ -150,6 +176,7 @@ def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
 
 @contextlib.contextmanager
 def _s3(path: str) -> Iterator[tuple[Any, str, str]]:
+    """Yield a client, the bucket and the key, and turn boto's errors into an `InputError`."""
     bucket, _, key = path.removeprefix("s3://").partition("/")
     if "@" in bucket or ":" in bucket:
         raise InputError("An s3:// path takes no credentials. Set them as for the AWS CLI.")
@@ -168,7 +195,7 @@ def _s3(path: str) -> Iterator[tuple[Any, str, str]]:
         ) from error
 
 
-def _objects(prefix: str, most: int | None = None) -> dict[str, Stamp]:
+def _list_objects(prefix: str, most: int | None = None) -> dict[str, Stamp]:
     with _s3(prefix) as (client, bucket, key):
         pages = client.get_paginator("list_objects_v2").paginate(
             Bucket=bucket, Prefix=key, PaginationConfig={"MaxItems": most}
@@ -181,8 +208,8 @@ def _objects(prefix: str, most: int | None = None) -> dict[str, Stamp]:
         }
 
 
-class _Object(io.RawIOBase):
-    """An object as a seekable file. A read fails if it has been replaced since it was listed."""
+class _S3File(io.RawIOBase):
+    """An S3 object as a seekable file. A read fails if it was replaced after it was listed."""
 
     def __init__(self, path: str, stamp: Stamp) -> None:
         self._path, self._stamp, self._position = path, stamp, 0

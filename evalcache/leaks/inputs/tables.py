@@ -1,4 +1,7 @@
-"""CSV and TSV as people and spreadsheets save them."""
+"""Reads CSV and TSV as people and spreadsheets save them.
+
+The separator is detected. A title may stand above the table, and the header may be missing.
+"""
 
 import codecs
 import csv
@@ -13,7 +16,7 @@ from evalcache.errors import InputError
 from evalcache.leaks.inputs.fields import CONTENT, Row, plain_name
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.storage import not_utf8
-from evalcache.leaks.words import length_in_words
+from evalcache.leaks.text.words import length_in_words
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_CHARACTERS = 1 << 18
@@ -25,15 +28,17 @@ UNNAMED = "column_"
 
 
 class Record(NamedTuple):
-    # None for a title, a header or an empty line.
+    """One record of a table's file, which may span several lines."""
+
+    # This is None for a title, a header or an empty line.
     row: Row | None
-    # As it stands in the file.
+    # The record as it stands in the file.
     text: str
     bytes_read: int
 
 
-class Start(NamedTuple):
-    """Where a table begins. Of two guesses, the one with the higher rank is taken."""
+class TableStart(NamedTuple):
+    """A guess at where a table begins. Of two guesses, the one with the higher rank is taken."""
 
     rank: tuple[int, ...] = ()
     # How many filled rows are above the table, its first row, and whether that heads it.
@@ -43,9 +48,9 @@ class Start(NamedTuple):
 
 
 class RowMaker:
-    """Gives names to the cells of each row of a table, from its top."""
+    """Turns the lines of a table into rows with named cells. Give it every line, in order."""
 
-    def __init__(self, path: str, start: Start) -> None:
+    def __init__(self, path: str, start: TableStart) -> None:
         self._above = start.above
         unnamed = [f"{UNNAMED}{number + 1}" for number in range(len(start.first))]
         self._names = list(start.first) if start.is_header else unnamed
@@ -54,7 +59,7 @@ class RowMaker:
             raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
     def make(self, cells: list[str]) -> Row | None:
-        """None for a title, a header or an empty row."""
+        """Return the next line's row, or None for a title, a header or an empty line."""
         if not is_filled(cells):
             return None
         self._above -= 1
@@ -67,7 +72,7 @@ class RowMaker:
 
 
 def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
-    """`expected` are names that give the header away."""
+    """Yield every record of a CSV or TSV file. `expected` has names that mark its header."""
     csv.field_size_limit(2**31 - 1)
     with source.open() as (stream, _), _as_text(stream) as opening:
         sample = opening.read(_SAMPLE_CHARACTERS)
@@ -75,14 +80,14 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
         raise not_utf8(source.path)
     separator, start = _find_separator(source, sample, expected)
     first, rows = start.first, RowMaker(source.path, start)
-    # Only where the first row is typed that way: elsewhere a leading space is part of its value.
+    # Spaces after a separator are skipped only if the first row has them. Otherwise they are data.
     spaced = rf"{re.escape(separator)} +\"?".join(map(re.escape, first[:2]))
     is_spaced = bool(first[1:] and re.search(spaced, sample.replace('"' + separator, separator)))
     options: dict[str, Any] = {"delimiter": separator, "strict": True}
     if separator == "\t" and not _quotes_balance(source, options):
         options["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting at all.
     with source.open() as (stream, file):
-        if stream.peek(3).startswith(codecs.BOM_UTF8):  # Excel needs it in a copy.
+        if stream.peek(3).startswith(codecs.BOM_UTF8):  # Excel needs the BOM in a clean copy too.
             yield Record(None, "\ufeff", 0)
         lines, copies = itertools.tee(_as_text(stream))
         reader, done = csv.reader(lines, skipinitialspace=is_spaced, **options), 0
@@ -103,7 +108,8 @@ def _as_text(stream: Any) -> io.TextIOWrapper:
 
 
 def is_filled(cells: list[str]) -> bool:
-    is_fence = len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])  # Pasted from a chat.
+    """Return whether a line has any content. A Markdown fence, pasted from a chat, is none."""
+    is_fence = len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])
     return any(map(str.strip, cells)) and not is_fence
 
 
@@ -118,7 +124,7 @@ def _quotes_balance(source: Source, options: dict[str, Any]) -> bool:
 
 
 def _recurs(row: list[str], rows: list[list[str]]) -> bool:
-    """A label does so in its column, and the column's name does not."""
+    """Return whether a cell recurs in its column, as a label does and a column's name does not."""
     others = [other for other in rows if other != row]
     return any(
         other[column : column + 1] == [cell]
@@ -129,14 +135,16 @@ def _recurs(row: list[str], rows: list[list[str]]) -> bool:
 
 
 def _has_values(row: list[str]) -> bool:
-    """Sentences or numbers, other than those with which pandas heads unnamed columns."""
+    """Return whether a row has sentences or numbers, other than pandas' headers 0, 1, 2."""
     cells = [cell for cell in map(str.strip, row) if cell]
     return cells != list(map(str, range(len(cells)))) and any(
         length_in_words(cell) > _WORDS_IN_A_NAME or _VALUE.search(cell) for cell in cells
     )
 
 
-def _find_separator(source: Source, sample: str, expected: Collection[str]) -> tuple[str, Start]:
+def _find_separator(
+    source: Source, sample: str, expected: Collection[str]
+) -> tuple[str, TableStart]:
     starts = {}
     for separator in sorted(_SEPARATORS, key=lambda s: (s == "\t") != (source.format == "tsv")):
         lines = io.StringIO(sample, newline="")
@@ -145,26 +153,26 @@ def _find_separator(source: Source, sample: str, expected: Collection[str]) -> t
     return max(starts.items(), key=lambda pair: pair[1].rank)
 
 
-def find_start(table: Iterable[list[str]], expected: Collection[str]) -> Start:
-    """`expected` are names that give the header away."""
+def find_start(table: Iterable[list[str]], expected: Collection[str]) -> TableStart:
+    """Guess where a table begins, and whether it has a header. `expected` has likely names."""
     names = {*map(plain_name, expected), *CONTENT, "id"}
     rows = list(itertools.islice(filter(is_filled, table), _SAMPLE_ROWS))
     widths = [sum(map(bool, map(str.strip, row))) for row in rows]
     usual, agreeing = Counter(widths).most_common(1)[0] if rows else (0, 0)
-    starts = [Start()]
+    starts = [TableStart()]
     for above, row in enumerate(rows):
         known = len(names.intersection(map(plain_name, row)))
         is_full, is_below_full = widths[above] >= usual, max(widths[:above], default=0) >= usual
         if not (known or (is_full and not is_below_full)):
             continue
         # A label such as "question" is no header, nor is an option such as "input".
-        signs = sum([_has_values(row), _recurs(row, rows), is_below_full])
-        if signs > 1:
+        signs_of_data = sum([_has_values(row), _recurs(row, rows), is_below_full])
+        if signs_of_data > 1:
             known = 0
         # A title may be a field's name too, but it is narrower than the rows below.
         rank = (bool(known), is_full, known, usual > 1, agreeing, -above)
-        is_header = bool(known) or not signs
+        is_header = bool(known) or not signs_of_data
         if not is_header:  # A row with an empty cell is no title.
             above = next(n for n, width in enumerate(widths) if width >= min(usual, 2))
-        starts.append(Start(rank, above, [cell.strip() for cell in row], is_header))
+        starts.append(TableStart(rank, above, [cell.strip() for cell in row], is_header))
     return max(starts, key=lambda start: start.rank)

@@ -1,4 +1,4 @@
-"""The three kinds of token file: llm.c's `.bin`, Megatron's `.bin` with `.idx`, and `.npy`."""
+"""Reads and writes token files: llm.c's `.bin`, Megatron's `.bin` with `.idx`, and `.npy`."""
 
 import dataclasses
 import math
@@ -12,9 +12,10 @@ import numpy as np
 from evalcache.errors import EvalcacheError, InputError
 from evalcache.leaks.inputs import storage
 from evalcache.leaks.inputs.sources import Source
-from evalcache.leaks.words import Places
+from evalcache.leaks.text.hashing import Indices
 
-PIECE = 4 << 20
+# The number of tokens that are read at a time.
+CHUNK_TOKENS = 4 << 20
 _LLMC_BYTES = 1024
 _LLMC_TYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 # Its magic and version, then the type of a token, and the numbers of sequences and of bounds.
@@ -25,42 +26,55 @@ _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u
 
 @dataclasses.dataclass(frozen=True)
 class TokenFile:
+    """Where the tokens are in a file, and their type. A Megatron file has an `index`."""
+
     source: Source
     dtype: np.dtype[Any]
-    # Where its tokens start, and how many they are.
+    # The byte at which its tokens start, and how many there are.
     offset: int
     count: int
     # The length of a row, in an array of two dimensions.
     width: int = 0
     index: Source | None = None
 
-    def pieces(self, size: int = PIECE) -> Iterator[Any]:
-        yield from self.stretches(min(size, self.count - at) for at in range(0, self.count, size))
+    def chunks(self, size: int = CHUNK_TOKENS) -> Iterator[Any]:
+        """Yield all its tokens, in arrays of `size`."""
+        yield from self.read_arrays(min(size, self.count - at) for at in range(0, self.count, size))
 
-    def stretches(self, sizes: Iterable[int], start: int = 0) -> Iterator[Any]:
+    def read_arrays(self, sizes: Iterable[int], start: int = 0) -> Iterator[Any]:
+        """Yield consecutive arrays of these sizes, beginning at token number `start`."""
         with self.source.open() as (file, _):
             file.seek(self.offset + start * self.dtype.itemsize)
             for size in sizes:
                 yield np.frombuffer(file.read(size * self.dtype.itemsize), self.dtype)
 
-    def token(self, place: int) -> int:
-        return int(next(self.stretches([1], place % self.count))[0])
+    def token(self, position: int) -> int:
+        """Return one token. A negative position counts from the end."""
+        return int(next(self.read_arrays([1], position % self.count))[0])
 
 
 class Index(NamedTuple):
+    """The content of a Megatron `.idx` file."""
+
     dtype: np.dtype[Any]
     # The length of each sequence. Document n has the sequences from firsts[n] to firsts[n + 1].
     sizes: Any
     firsts: Any
 
     @property
-    def bounds(self) -> Places:
+    def bounds(self) -> Indices:
+        """The token at which each document starts, and the end of the last."""
         ends = np.concatenate([[0], np.cumsum(self.sizes, dtype=np.intp)])
         return ends.take(np.asarray(self.firsts, np.intp))
 
 
-def inspect(source: Source) -> TokenFile:
-    found = _npy(source) if source.path.lower().endswith(".npy") else _bin(source)
+def read_header(source: Source) -> TokenFile:
+    """Read a token file's header or index, and check it against the file's size."""
+    found = (
+        _read_npy_header(source)
+        if source.path.lower().endswith(".npy")
+        else _read_bin_header(source)
+    )
     size = source.stamp.size - found.offset
     if size != found.count * found.dtype.itemsize:
         raise InputError(
@@ -70,29 +84,32 @@ def inspect(source: Source) -> TokenFile:
     return found
 
 
-def _npy(source: Source) -> TokenFile:
+def _read_npy_header(source: Source) -> TokenFile:
     with source.open() as (file, _):
         try:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
-            shape, by_column, dtype = read(file)
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, by_column, dtype = np.lib.format.read_array_header_2_0(file)
         except ValueError as error:
             raise InputError(
                 f"{source.path} has no NumPy header, which would tell the size of a token. "
                 "Save it with numpy.save."
             ) from error
         if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
+            order = ", by column" if by_column else ""
             raise InputError(
                 f"{source.path} is not a token shard: it holds {dtype} in the shape {shape}"
-                f"{', by column' * by_column}. To leave it unchecked, add: --exclude GLOB"
+                f"{order}. To leave it unchecked, add: --exclude GLOB"
             )
-        return TokenFile(source, dtype, file.tell(), math.prod(shape), sum(shape[1:]))
+        width = shape[1] if len(shape) == 2 else 0
+        return TokenFile(source, dtype, file.tell(), math.prod(shape), width)
 
 
-def _bin(source: Source) -> TokenFile:
+def _read_bin_header(source: Source) -> TokenFile:
     path = source.path[: -len(".bin")] + ".idx"
     if stamp := storage.stamp_of(path):
-        index = Source(path, "index").found(stamp)
+        index = Source(path, "index").with_stamp(stamp)
         dtype, sizes, _ = read_index(index)
         return TokenFile(source, dtype, 0, int(sizes.sum(dtype=np.int64)), index=index)
     with source.open() as (file, _):
@@ -107,6 +124,7 @@ def _bin(source: Source) -> TokenFile:
 
 
 def read_index(source: Source) -> Index:
+    """Read and check a Megatron `.idx` file."""
     with source.open() as (file, _):
         data = file.read()
     magic, code, count, bounds = _INDEX.unpack_from(data.ljust(_INDEX.size))
@@ -126,6 +144,7 @@ def _byte_starts(sizes: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def write_tokens(file: Any, like: TokenFile, runs: Iterable[Any]) -> None:
+    """Write arrays of tokens to a seekable file, in the format of `like`."""
     file.write(_header(like, 0))
     count = 0
     for tokens in runs:
@@ -141,7 +160,7 @@ def _header(like: TokenFile, count: int) -> bytes:
     if like.source.path.lower().endswith(".npy"):
         shape = (count // like.width, like.width) if like.width else (count,)
         about = {"descr": like.dtype.str, "fortran_order": False, "shape": shape}
-        # Of one length whatever the count, which is known last.
+        # The header is written again once the count is known, so its length must not change.
         text = repr(about).ljust(117).encode() + b"\n"
         return np.lib.format.magic(1, 0) + struct.pack("<H", len(text)) + text
     if count >= 2**31:
@@ -151,6 +170,7 @@ def _header(like: TokenFile, count: int) -> bytes:
 
 
 def write_index(path: Path, source: Source, removed: Iterable[int]) -> None:
+    """Write a copy of the Megatron index `source`, without the `removed` documents."""
     dtype, sizes, firsts = read_index(source)
     lengths = np.diff(firsts)
     kept = np.ones(len(lengths), bool)

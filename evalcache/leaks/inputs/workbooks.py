@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook."""
+"""Reads an eval set from an Excel workbook."""
 
 import zipfile
 from collections.abc import Collection
@@ -14,7 +14,10 @@ LARGEST_WORKBOOK = 512 << 20
 
 
 def read_workbook(source: Source, expected: Collection[str], warnings: list[str]) -> list[Row]:
-    """The rows of the sheet that has the most, and of all sheets with the same kind of table."""
+    """Return the rows of the longest sheet, and of each sheet with a similar table.
+
+    A sheet is similar if it shares a column with the longest, or has a usual question column.
+    """
     sheets = {}
     for title, table in _read_sheets(source).items():
         if table:
@@ -52,7 +55,7 @@ def _read_sheets(source: Source) -> dict[str, list[list[str]]]:
 
 
 def _cells_of(sheet: Any) -> list[list[str]]:
-    """The cells of each filled row, without the columns that are empty throughout."""
+    """Return the cells of each filled row, without the columns that are empty throughout."""
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.

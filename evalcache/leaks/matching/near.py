@@ -1,7 +1,8 @@
-"""Finds training rows that hold most of what sets an eval item apart.
+"""Finds edited copies: training rows that hold most of what sets an eval item apart.
 
-A row is judged against the eval set alone. What other training rows hold plays no part, so more
-copies can never mean fewer findings.
+The search goes by *distinctive* n-grams, which few other items of the set have. A row is judged
+against the eval set alone. What other training rows hold plays no part, so more copies can never
+mean fewer findings.
 """
 
 import difflib
@@ -10,199 +11,252 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalcache.leaks.matching.asks import Asks
-from evalcache.leaks.matching.lookup import Lookup
-from evalcache.leaks.matching.targets import MOST_HOLDERS, Targets, View
-from evalcache.leaks.matching.texts import Texts
-from evalcache.leaks.words import (
-    GRAM,
-    LONG_WORDS,
-    SHORTEST_WORDS,
-    Hashes,
-    Places,
-    distinct,
-    grams_of,
-    ranges,
-)
+from evalcache.leaks.matching.block_words import BlockWords
+from evalcache.leaks.matching.hash_index import HashIndex
+from evalcache.leaks.matching.question_check import QuestionCheck
+from evalcache.leaks.matching.rules import MAX_SHARING_ITEMS, NearTarget
+from evalcache.leaks.matching.targets import Targets
+from evalcache.leaks.text.hashing import Hashes, Indices, concat_ranges, ngram_hashes, sorted_unique
+from evalcache.leaks.text.words import LONG_WORDS, NGRAM_WORDS, SHORTEST_WORDS
 
 _FEWEST_GRAMS = 4
+# An n-gram is not distinctive if more than this share of a set's items have it.
 _MOST_SHARE = 0.1
-# Scattered edits break most n-grams. A row with this share of the words in whole ones is aligned.
+# Scattered edits break most n-grams. So a row whose matching n-grams cover this share of the words
+# is aligned with the item, word by word.
 _ALIGNED_SHARE = 0.25
+# Beyond this many words, difflib may skip the commonest ones, or it would be too slow.
 _LONGEST_ALIGNED = 1000
 # With a smaller share of distinctive n-grams, a text or its set fills in a template, and its
 # siblings look like edits of it.
-_OWN_SHARE = 2 / 3
-# In running text, n-grams further apart than this are of two copies.
+_DISTINCTIVE_SHARE = 2 / 3
+# In running text, n-grams further apart than this belong to separate copies.
 _WIDEST_GAP = 40
 _SLACK = 32
 
 
 class Candidate(NamedTuple):
-    number: int
-    view: View
-    # Where the row has its n-grams, their share of all, and how many words they cover.
-    places: Places
+    """A row, or a stretch of running text, that shares some n-grams with a near target."""
+
+    target_number: int
+    target: NearTarget
+    # Where the row has the target's distinctive n-grams, their share of all, and how many words
+    # they cover.
+    places: Indices
     share: float
     words: int
+    # The row has over half of those n-grams.
     has_most: bool
+    # It has the start or the end of a question, so it may be a copy without a long block.
     has_an_end: bool
+    # It has enough of a question to be worth aligning word by word.
     has_some: bool
 
 
-class Near:
-    """A posting is one distinctive n-gram of one view. A view's postings lie side by side."""
+class _EditBudget(NamedTuple):
+    """A target's words, the indices of the distinctive ones, and how many of those may change."""
+
+    words: list[int]
+    distinctive: set[int]
+    allowed: int
+
+
+class NearMatcher:
+    """An index of the near targets' n-grams. Call `candidates`, and then `is_near` on each.
+
+    A *posting* is one distinctive n-gram of one target. A target's postings lie side by side.
+    """
 
     def __init__(self, targets: Targets, sets: Sequence[range]) -> None:
-        self._targets, self._asks = targets, Asks(targets)
-        views, (values, bounds) = targets.views, targets.symbols
-        pieces = np.array([piece for view in views for piece in view.pieces], np.intp)
+        self._targets, self._questions = targets, QuestionCheck(targets)
+        near_targets, (values, bounds) = targets.near_targets, targets.pieces.hashes
+        # These arrays have an entry for each piece, and from `owners` on for each n-gram.
+        pieces = np.array([piece for target in near_targets for piece in target.pieces], np.intp)
         sizes = np.diff(bounds)[pieces]
-        counts = np.maximum(sizes - GRAM + 1, 0)
-        lengths = np.array([len(view.pieces) for view in views], np.intp)
-        owners = np.repeat(np.repeat(np.arange(len(views)), lengths), counts)
-        grams = grams_of(values, GRAM)[ranges(bounds[pieces], counts)]
-        items = np.array([view.item for view in views], np.intp)[owners]
+        counts = np.maximum(sizes - NGRAM_WORDS + 1, 0)
+        lengths = np.array([len(target.pieces) for target in near_targets], np.intp)
+        owners = np.repeat(np.repeat(np.arange(len(near_targets)), lengths), counts)
+        grams = ngram_hashes(values, NGRAM_WORDS)[concat_ranges(bounds[pieces], counts)]
+        items = np.array([target.item for target in near_targets], np.intp)[owners]
         originals = np.array(targets.originals)[items]
         # A shared passage is compared with other passages, and not with the items that have it.
         # Its hashes are therefore set apart while the items that hold each hash are counted.
-        is_shared = np.array([bool(view.sharers) for view in views], bool)[owners]
+        is_shared = np.array([bool(target.sharers) for target in near_targets], bool)[owners]
         grams += is_shared
-        keep, is_own = np.zeros((2, len(grams)), bool)
+        keep, set_is_distinctive = np.zeros((2, len(grams)), bool)
         for members in sets:
             own = slice(*items.searchsorted([members.start, members.stop]))
             count = len(set(targets.originals[members.start : members.stop]))
-            most = max(1, min(MOST_HOLDERS, _MOST_SHARE * count))
-            keep[own] = _distinctive(grams[own], owners[own], originals[own], most)
+            most = max(1, min(MAX_SHARING_ITEMS, _MOST_SHARE * count))
+            keep[own] = _distinctive_mask(grams[own], owners[own], originals[own], most)
             kept = keep[own][~is_shared[own]]
-            is_own[own] = kept.sum() >= _OWN_SHARE * len(kept)
+            set_is_distinctive[own] = kept.sum() >= _DISTINCTIVE_SHARE * len(kept)
         grams -= is_shared
-        self._owners, self._places = owners[keep], ranges(np.cumsum(sizes) - sizes, counts)[keep]
-        self._bounds = self._owners.searchsorted(np.arange(len(views) + 1))
-        covered = np.cumsum(np.append(0, _covered(self._places, self._owners)))
-        self._words = np.diff(covered[self._bounds])
-        totals = np.bincount(owners, minlength=len(views))
-        self._is_own = np.bincount(owners, keep & is_own, len(views)) >= _OWN_SHARE * totals
-        self._is_question = np.array([view.is_question for view in views], bool)
-        self._starts = (np.cumsum(sizes) - sizes)[np.cumsum(lengths) - lengths]
-        self._aligned: dict[int, tuple[list[int], set[int], int]] = {}
-        self._lookup = Lookup(grams[keep])
 
-    def candidates(self, texts: Texts) -> Iterator[Candidate]:
-        at, postings = self._lookup.find(grams_of(texts.values, GRAM))
+        # For each posting: its target, and its position among the words of all targets.
+        self._owners, self._places = (
+            owners[keep],
+            concat_ranges(np.cumsum(sizes) - sizes, counts)[keep],
+        )
+        # For each target: where its postings start, how many words they cover, whether most of its
+        # n-grams are distinctive, whether it is a question, and where its words start.
+        self._bounds = self._owners.searchsorted(np.arange(len(near_targets) + 1))
+        covered = np.cumsum(np.append(0, _words_added(self._places, self._owners)))
+        self._covered_words = np.diff(covered[self._bounds])
+        totals = np.bincount(owners, minlength=len(near_targets))
+        self._is_distinctive = (
+            np.bincount(owners, keep & set_is_distinctive, len(near_targets))
+            >= _DISTINCTIVE_SHARE * totals
+        )
+        self._is_question = np.array([target.is_question for target in near_targets], bool)
+        self._starts = (np.cumsum(sizes) - sizes)[np.cumsum(lengths) - lengths]
+        self._budgets: dict[int, _EditBudget] = {}
+        self._index = HashIndex(grams[keep])
+
+    def candidates(self, texts: BlockWords) -> Iterator[Candidate]:
+        """Yield each row of a block, with each target of which it has enough n-grams to check."""
+        at, postings = self._index.find(ngram_hashes(texts.values, NGRAM_WORDS))
         order = np.argsort(self._owners[postings] * len(texts.values) + at)
         at, postings = at[order], postings[order]
-        if texts.flows:
+        if texts.is_running_text:
             is_apart = np.diff(at, prepend=0) > _WIDEST_GAP
         else:
-            row = texts.rows.searchsorted(at, "right")
-            inside = at + GRAM <= texts.rows[row]
-            at, postings, is_apart = (
-                at[inside],
-                postings[inside],
-                np.diff(row[inside], prepend=0) != 0,
-            )
+            row = texts.row_starts.searchsorted(at, "right")
+            inside = at + NGRAM_WORDS <= texts.row_starts[row]
+            at, postings = at[inside], postings[inside]
+            is_apart = np.diff(row[inside], prepend=0) != 0
         if not len(at):
             return
+
+        # The hits of one target in one row form a group. From here on, each group is scored.
         is_first = is_apart | (np.diff(self._owners[postings], prepend=-1) != 0)
         starts = np.append(np.flatnonzero(is_first), len(at))
-        views = self._owners[postings[is_first]]
-        pairs = distinct((np.cumsum(is_first) - 1) * len(self._owners) + postings)
-        copy, postings = np.divmod(pairs, len(self._owners))
-        held = np.bincount(copy)
-        words = np.bincount(copy, _covered(self._places[postings], copy))
-        low, high = self._bounds[views], self._bounds[views + 1]
-        has_most = (held >= _FEWEST_GRAMS) & (2 * held > high - low)
-        from_an_end = np.minimum(postings - low[copy], high[copy] - 1 - postings)
-        has_an_end = (np.bincount(copy, from_an_end <= GRAM) > 0) & self._is_question[views]
-        has_an_end &= held >= _FEWEST_GRAMS
-        has_some = self._is_question[views] & (words >= _ALIGNED_SHARE * self._words[views])
+        near_targets = self._owners[postings[is_first]]
+        pairs = sorted_unique((np.cumsum(is_first) - 1) * len(self._owners) + postings)
+        group, postings = np.divmod(pairs, len(self._owners))
+        hits = np.bincount(group)
+        words = np.bincount(group, _words_added(self._places[postings], group))
+        low, high = self._bounds[near_targets], self._bounds[near_targets + 1]
+        has_most = (hits >= _FEWEST_GRAMS) & (2 * hits > high - low)
+        from_an_end = np.minimum(postings - low[group], high[group] - 1 - postings)
+        has_an_end = (np.bincount(group, from_an_end <= NGRAM_WORDS) > 0) & self._is_question[
+            near_targets
+        ]
+        has_an_end &= hits >= _FEWEST_GRAMS
+        has_some = self._is_question[near_targets] & (
+            words >= _ALIGNED_SHARE * self._covered_words[near_targets]
+        )
         for n in np.flatnonzero(has_most | has_an_end | has_some).tolist():
             yield Candidate(
-                int(views[n]),
-                self._targets.views[views[n]],
-                at[starts[n] : starts[n + 1]],
-                float(held[n] / (high[n] - low[n])),
-                int(words[n]),
-                bool(has_most[n]),
-                bool(has_an_end[n]),
-                bool(has_some[n]),
+                target_number=int(near_targets[n]),
+                target=self._targets.near_targets[near_targets[n]],
+                places=at[starts[n] : starts[n + 1]],
+                share=float(hits[n] / (high[n] - low[n])),
+                words=int(words[n]),
+                has_most=bool(has_most[n]),
+                has_an_end=bool(has_an_end[n]),
+                has_some=bool(has_some[n]),
             )
 
-    def is_near(self, found: Candidate, texts: Texts) -> bool:
-        if found.view.kind == "answer":
-            return found.has_most and found.words >= LONG_WORDS
-        if found.has_most or self._is_edited(found, texts):
+    def is_near(self, candidate: Candidate, texts: BlockWords) -> bool:
+        """Return whether a candidate is close enough to be reported."""
+        if candidate.target.kind == "answer":
+            return candidate.has_most and candidate.words >= LONG_WORDS
+        if candidate.has_most or self._is_edited(candidate, texts):
             return True
-        return found.has_an_end and self._asks.lacks_a_block(
-            found.view.asking, self._around(found, texts), is_own=self._is_own[found.number]
+        return candidate.has_an_end and self._questions.is_copy_without_block(
+            candidate.target.question,
+            self._words_around(candidate, texts),
+            is_distinctive=self._is_distinctive[candidate.target_number],
         )
 
-    def is_a_copy(self, found: Candidate, texts: Texts) -> bool:
-        """Else the row may have only what the item quotes, or a short question like it."""
-        if found.view.kind == "answer" or found.view.sharers or found.words < SHORTEST_WORDS:
-            return False
-        return self._asks.asks_the_same(found.view.asking, self._around(found, texts))
+    def is_copy(self, candidate: Candidate, texts: BlockWords) -> bool:
+        """Return whether a reported row asks the item's question, and so should be removed.
 
-    def _around(self, found: Candidate, texts: Texts) -> list[int]:
-        reach = self._targets.sizes[found.view.item] + _SLACK
-        low, high = texts.around(int(found.places[0]), int(found.places[-1]), reach)
+        Otherwise the row may have only what the item quotes, or a short question like it.
+        """
+        if (
+            candidate.target.kind == "answer"
+            or candidate.target.sharers
+            or candidate.words < SHORTEST_WORDS
+        ):
+            return False
+        return self._questions.asks_the_same(
+            candidate.target.question, self._words_around(candidate, texts)
+        )
+
+    def _words_around(self, candidate: Candidate, texts: BlockWords) -> list[int]:
+        reach = self._targets.sizes[candidate.target.item] + _SLACK
+        low, high = texts.around(int(candidate.places[0]), int(candidate.places[-1]), reach)
         return list(texts.values[low:high].tolist())
 
-    def _is_edited(self, found: Candidate, texts: Texts) -> bool:
-        """Whether the row has the words in order and together, all but a few."""
-        if not found.has_some:
+    def _is_edited(self, candidate: Candidate, texts: BlockWords) -> bool:
+        """Return whether the row has the target's words in order and together, all but a few."""
+        if not candidate.has_some:
             return False
-        ours, telling, allowed = self._words_of(found.number)
-        span = texts.around(int(found.places[0]), int(found.places[-1]), len(ours) + allowed)
-        theirs = texts.values[slice(*span)].tolist()
-        if not allowed or len({ours[place] for place in telling}.difference(theirs)) > allowed:
+        item_words, distinctive, allowed = self._edit_budget(candidate.target_number)
+        span = texts.around(
+            int(candidate.places[0]), int(candidate.places[-1]), len(item_words) + allowed
+        )
+        row_words = texts.values[slice(*span)].tolist()
+        if (
+            not allowed
+            or len({item_words[place] for place in distinctive}.difference(row_words)) > allowed
+        ):
             return False
-        matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=len(ours) > _LONGEST_ALIGNED)
+        matcher = difflib.SequenceMatcher(
+            None, item_words, row_words, autojunk=len(item_words) > _LONGEST_ALIGNED
+        )
         same = matcher.get_matching_blocks()[:-1]
         kept = {a + step for a, _, size in same for step in range(size)}
         added = same[-1].b + same[-1].size - same[0].b - len(kept) if same else 0
-        lost = len(ours) - len(kept)
-        return len(telling - kept) <= allowed and max(lost, added) <= max(
-            allowed, _edits(len(ours))
-        )
+        lost = len(item_words) - len(kept)
+        most_changes = max(allowed, _allowed_edits(len(item_words)))
+        return len(distinctive - kept) <= allowed and max(lost, added) <= most_changes
 
-    def _words_of(self, number: int) -> tuple[list[int], set[int], int]:
-        """A view's words, the places of the distinctive ones, and how many may be changed."""
-        if number not in self._aligned:
-            pieces = self._targets.views[number].pieces
-            ours = np.frombuffer(b"".join(self._targets.words[p] for p in pieces), np.uint64)
+    def _edit_budget(self, number: int) -> _EditBudget:
+        if number not in self._budgets:
+            pieces = self._targets.near_targets[number].pieces
+            item_words = np.frombuffer(
+                b"".join(self._targets.pieces.words[p] for p in pieces), np.uint64
+            )
             starts = (
                 self._places[self._bounds[number] : self._bounds[number + 1]] - self._starts[number]
             )
-            telling = set((starts[:, None] + np.arange(GRAM)).ravel().tolist())
-            allowed = _edits(len(telling)) if self._is_own[number] else 1
-            is_long = self._targets.length(pieces) >= SHORTEST_WORDS
-            self._aligned[number] = ours.tolist(), telling, allowed * is_long
-        return self._aligned[number]
+            distinctive = set((starts[:, None] + np.arange(NGRAM_WORDS)).ravel().tolist())
+            if self._targets.pieces.length(pieces) < SHORTEST_WORDS:
+                allowed = 0
+            elif self._is_distinctive[number]:
+                allowed = _allowed_edits(len(distinctive))
+            else:
+                allowed = 1
+            self._budgets[number] = _EditBudget(item_words.tolist(), distinctive, allowed)
+        return self._budgets[number]
 
 
-def _edits(words: int) -> int:
-    return max(1, (words - GRAM) // 3)
+def _allowed_edits(words: int) -> int:
+    return max(1, (words - NGRAM_WORDS) // 3)
 
 
-def _covered(places: Places, owners: Places) -> Places:
-    """How many words each n-gram adds to those before it."""
-    added: Places = np.minimum(np.diff(places, prepend=0), GRAM)
-    added[np.diff(owners, prepend=-1) != 0] = GRAM
+def _words_added(places: Indices, owners: Indices) -> Indices:
+    """Return how many words each n-gram adds to those that its owner's earlier n-grams cover."""
+    added: Indices = np.minimum(np.diff(places, prepend=0), NGRAM_WORDS)
+    added[np.diff(owners, prepend=-1) != 0] = NGRAM_WORDS
     return added
 
 
-def _distinctive(grams: Hashes, views: Places, originals: Places, most: float) -> Places:
-    """Marks the first place in each view of the n-grams that few items have."""
+def _distinctive_mask(
+    grams: Hashes, near_targets: Indices, originals: Indices, most: float
+) -> Indices:
+    """Return a mask of the n-grams that at most `most` items have, each once per target."""
     order = np.argsort(grams)
     is_same = np.diff(grams[order], append=~grams[order[-1:]]) == 0
     repeats = np.sort(order[is_same | np.roll(is_same, 1)])
     _, group = np.unique(grams[repeats], return_inverse=True)
     size = len(repeats) + 1
-    holders = np.bincount(distinct(originals[repeats] * size + group) % size)
-    _, firsts = np.unique(views[repeats] * size + group, return_index=True)
+    item_counts = np.bincount(sorted_unique(originals[repeats] * size + group) % size)
+    _, firsts = np.unique(near_targets[repeats] * size + group, return_index=True)
     keep = np.ones(len(grams), bool)
     keep[repeats] = False
-    keep[repeats[firsts]] = holders[group[firsts]] <= most
+    keep[repeats[firsts]] = item_counts[group[firsts]] <= most
     return keep

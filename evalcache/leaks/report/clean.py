@@ -1,4 +1,7 @@
-"""Writes the training rows that leak nothing, each as it was."""
+"""`--write-clean FILE`: writes the training rows that leak nothing to one file, unchanged.
+
+`clean_folder` uses the same writers for each of its files.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +10,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,36 +19,35 @@ import pyarrow.parquet as pq
 from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs import storage, token_files
 from evalcache.leaks.inputs.blocks import Block, is_arrow_file, read_blocks
-from evalcache.leaks.inputs.parts import Reader
 from evalcache.leaks.inputs.shards import Shard
 from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.tables import UNNAMED
-from evalcache.leaks.matching.found import Found
+from evalcache.leaks.inputs.training_texts import TrainingReader
+from evalcache.leaks.matching.scan_result import ScanResult
 from evalcache.store.export import whole_or_nothing
 from evalcache.terminal import tracked
 
+
 # Each block, with a flag for each row that stays.
-Kept = Iterable[tuple[Block, list[bool]]]
+class FilteredBlock(NamedTuple):
+    """A block of training data, and for each of its rows whether it stays."""
+
+    block: Block
+    kept: list[bool]
 
 
 def is_folder(path: str) -> bool:
+    """Return whether the path after `--write-clean` means a folder, and not a file."""
     if storage.is_remote(path):
         raise EvalcacheError("--write-clean writes to this machine. Name a local file or folder.")
     return path.endswith(("/", os.sep)) or Path(path).is_dir() or not Path(path).suffix
 
 
 def check_target(path: str, train: Sequence[Source], inputs: Collection[str]) -> Source:
+    """Return the file to write. Refuse an input, or a format that cannot hold the rows."""
     target = Source.of(path)
-    kinds = set(map(_kind, train))
     shards = [source for source in train if isinstance(source, Shard)]
-    allowed = (set() if kinds - {min(kinds)} else kinds) | (set() if shards else {"jsonl", "json"})
-    shapes = {(shard.file.dtype, shard.file.width, shard.file.index) for shard in shards}
-    if (
-        not target
-        or _kind(target) not in allowed
-        or len(shapes) > 1
-        or any(s.file.index for s in shards)
-    ):
+    if not target or _kind(target) not in _writable_kinds(train, shards):
         ending = (
             "like all the training files" if shards else "in .jsonl, or like all the training files"
         )
@@ -58,6 +60,16 @@ def check_target(path: str, train: Sequence[Source], inputs: Collection[str]) ->
     return target
 
 
+def _writable_kinds(train: Sequence[Source], shards: Sequence[Shard]) -> set[str]:
+    """Return the formats in which one file can hold the rows of all the training files."""
+    shapes = {(shard.file.dtype, shard.file.width) for shard in shards}
+    if len(shapes) > 1 or any(shard.file.index for shard in shards):
+        return set()
+    kinds = set(map(_kind, train))
+    writable = kinds if len(kinds) == 1 else set()
+    return writable if shards else writable | {"jsonl", "json"}
+
+
 def _kind(source: Source) -> str:
     if source.format == "tokens":
         return Path(source.path).suffix.lower()
@@ -65,29 +77,34 @@ def _kind(source: Source) -> str:
 
 
 def check_unchanged(source: Source) -> None:
+    """Refuse a file that has changed since it was listed, as its rows may have moved."""
     if storage.stamp_of(source.location) != source.stamp:
         raise EvalcacheError(
             f"{source.path} has changed since it was checked. Run the command again."
         )
 
 
-def kept_rows(reader: Reader, files: Mapping[Source, Found]) -> Kept:
-    for source, found in files.items():
-        done = 0
-        for block in read_blocks(source, reader.names):
-            if not block.is_rest:
-                rows = range(done, done := done + block.count())
-                yield block, [row not in found.removed for row in rows]
-        check_unchanged(source)
+def filtered_blocks(
+    reader: TrainingReader, source: Source, found: ScanResult
+) -> Iterator[FilteredBlock]:
+    """Read a training file again, and mark the rows that the scan did not remove."""
+    start = 0
+    for block in read_blocks(source, reader.names):
+        if not block.is_json_wrapper:
+            end = start + block.count()
+            yield FilteredBlock(block, [row not in found.removed for row in range(start, end)])
+            start = end
+    check_unchanged(source)
 
 
-def write_file(target: Source, reader: Reader, files: Mapping[Source, Found]) -> None:
+def write_file(target: Source, reader: TrainingReader, files: Mapping[Source, ScanResult]) -> None:
+    """Write the remaining rows of all training files to `target`, whole or not at all."""
     each = tracked(files.items(), len(files))
-    blocks = (block for source, found in each for block in kept_rows(reader, {source: found}))
+    blocks = (block for source, found in each for block in filtered_blocks(reader, source, found))
     with (
         whole_or_nothing(Path(target.path)) as temporary,
         temporary.open("wb") as packed,
-        storage.through(target.codec, packed, "wb") as file,
+        storage.with_codec(target.codec, packed, "wb") as file,
     ):
         if isinstance(first := next(iter(files)), Shard):
             write_tokens(file, first, blocks)
@@ -107,15 +124,18 @@ def write_file(target: Source, reader: Reader, files: Mapping[Source, Found]) ->
             write_lines(file, blocks)
 
 
-def write_lines(file: Any, blocks: Kept) -> None:
+def write_lines(file: Any, blocks: Iterable[FilteredBlock]) -> None:
+    """Write the remaining lines of a text or JSONL file, byte for byte."""
     for block, kept in blocks:
         flags = iter(kept)
-        # Blank lines are no rows, but they part paragraphs and documents.
+        # Blank lines are not rows, but they stay, as they separate paragraphs and documents.
         lines = [line for line in block.data.splitlines(True) if not line.strip() or next(flags)]
-        file.write(b"".join(lines) + b"\n" * bool(lines and not lines[-1].endswith((b"\n", b"\r"))))
+        file.write(b"".join(lines))
+        if lines and not lines[-1].endswith((b"\n", b"\r")):
+            file.write(b"\n")
 
 
-def _json_lines(blocks: Kept) -> Iterator[bytes]:
+def _json_lines(blocks: Iterable[FilteredBlock]) -> Iterator[bytes]:
     for block, kept in blocks:
         if isinstance(block.data, bytes) and block.source.format != "text":
             yield from itertools.compress(filter(bytes.strip, block.data.splitlines()), kept)
@@ -124,6 +144,7 @@ def _json_lines(blocks: Kept) -> Iterator[bytes]:
 
 
 def as_json(value: Any) -> bytes:
+    """Encode a row as JSON. Dates and the like become strings, and binary data is an error."""
     return json.dumps(value, ensure_ascii=False, default=_as_text).encode(errors="backslashreplace")
 
 
@@ -133,7 +154,7 @@ def _as_text(value: Any) -> str:
     return str(value)
 
 
-def _write_table(file: Any, blocks: Kept, separator: str) -> None:
+def _write_table(file: Any, blocks: Iterable[FilteredBlock], separator: str) -> None:
     # Readers of TSV often know no quoting, so there a quote inside a cell stays bare.
     needs_quotes = re.compile(r'[",\r\n]' if separator == "," else r'^"|[\t\r\n]').search
 
@@ -153,7 +174,8 @@ def _write_table(file: Any, blocks: Kept, separator: str) -> None:
             write((columns | row).values())
 
 
-def write_columns(file: Any, kind: str, blocks: Kept) -> None:
+def write_columns(file: Any, kind: str, blocks: Iterable[FilteredBlock]) -> None:
+    """Write the remaining rows as "parquet" or "arrow". All blocks must have one schema."""
     with contextlib.ExitStack() as stack:
         writer = schema = None
         for block, kept in blocks:
@@ -178,6 +200,7 @@ def _other_columns(block: Block) -> EvalcacheError:
     )
 
 
-def write_tokens(file: Any, like: Shard, blocks: Kept) -> None:
+def write_tokens(file: Any, like: Shard, blocks: Iterable[FilteredBlock]) -> None:
+    """Write the remaining documents as a token shard in the format of `like`."""
     runs = (b.data.tokens[np.repeat(kept, np.diff(b.data.bounds))] for b, kept in blocks)
     token_files.write_tokens(file, like.file, runs)

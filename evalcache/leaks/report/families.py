@@ -1,4 +1,7 @@
-"""Model families. A judge favours the style of its relatives, and so of what they taught."""
+"""Guesses a model's family from its name.
+
+A judge model favours the style of its relatives, and so that of a student which they taught.
+"""
 
 import re
 
@@ -30,7 +33,10 @@ _NAMES = {
 
 
 def families_of(model: str) -> list[str]:
-    """A distilled model has two. What stands before a slash is a provider, and says nothing."""
+    """Return the families that a model's name mentions. A distilled model may have two.
+
+    The provider before a slash is ignored.
+    """
     name = model.lower().rstrip("/").rpartition("/")[2]
     return [
         family for family, names in _NAMES.items() if re.search(rf"(?<![a-z0-9])({names})", name)

@@ -1,4 +1,4 @@
-"""Turns what the scan found into findings, rates and tables."""
+"""Builds the findings, rates and tables of the JSON report from the results of the scan."""
 
 import itertools
 import math
@@ -7,40 +7,45 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalcache.leaks.inputs import fields
-from evalcache.leaks.inputs.items import EvalSet, Items
-from evalcache.leaks.matching.found import Leak
-from evalcache.leaks.matching.training import Tally
+from evalcache.leaks.inputs.eval_sets import EvalItems, EvalSet
+from evalcache.leaks.matching.corpus import CorpusResult
+from evalcache.leaks.matching.scan_result import Leak
 from evalcache.leaks.options import LEAK_KINDS, TEXT_KINDS, Options
 from evalcache.leaks.report.families import families_of
 
+# An entry of the JSON report. `docs/reference/leaks.md` lists its fields.
 Finding = dict[str, Any]
 _SHORTEST_RANGE = 3
 
 
-def leaks_by_item(tally: Tally) -> dict[int, dict[str, Leak]]:
+def leaks_by_item(corpus_result: CorpusResult) -> dict[int, dict[str, Leak]]:
+    """Return each leaked item's leaks by kind. Of the text kinds, only the strongest is kept."""
     found: dict[int, dict[str, Leak]] = defaultdict(dict)
-    for (kind, item), leak in sorted(tally.leaks.items(), key=lambda e: LEAK_KINDS.index(e[0][0])):
+    for (kind, item), leak in sorted(
+        corpus_result.leaks.items(), key=lambda e: LEAK_KINDS.index(e[0].kind)
+    ):
         if kind not in TEXT_KINDS or found[item].keys().isdisjoint(TEXT_KINDS):
             found[item][kind] = leak
     return dict(found)
 
 
-def _about(kind: str, items: Items, pool: EvalSet, item: int) -> Finding:
+def _item_fields(kind: str, items: EvalItems, eval_set: EvalSet, item: int) -> Finding:
     return {
         "kind": kind,
-        "eval": pool.name,
+        "eval": eval_set.name,
         "eval_id": items.ids[item],
-        "eval_row": item - pool.items.start,
-        "eval_text": items.shown(item).brief,
+        "eval_row": item - eval_set.items.start,
+        "eval_text": items.excerpt(item).brief,
     }
 
 
 def leak_findings(
-    items: Items, pool: EvalSet, leaks: dict[int, dict[str, Leak]]
+    items: EvalItems, eval_set: EvalSet, leaks: dict[int, dict[str, Leak]]
 ) -> Iterator[Finding]:
-    for item in pool.items:
+    """Yield a finding for each leak of each item of an eval set."""
+    for item in eval_set.items:
         for kind, leak in leaks.get(item, {}).items():
-            yield _about(kind, items, pool, item) | {
+            yield _item_fields(kind, items, eval_set, item) | {
                 "train_file": leak.file,
                 "train_row": leak.row,
                 "train_rows": leak.rows,
@@ -49,17 +54,20 @@ def leak_findings(
             }
 
 
-def duplicates(items: Items, pool: EvalSet, originals: Sequence[int]) -> Iterator[Finding]:
-    """`originals` has, for each item, the first with the same words and signs."""
-    for item in pool.items:
+def duplicates(items: EvalItems, eval_set: EvalSet, originals: Sequence[int]) -> Iterator[Finding]:
+    """Yield a finding for each item that repeats an earlier one of its set.
+
+    `originals` has, for each item, the first one with the same words and symbols.
+    """
+    for item in eval_set.items:
         if (first := originals[item]) == item:
             continue
-        answers = [
-            fields.label(items.answers[n]) for n in (first, item) if item < len(items.answers)
-        ]
+        answers = []
+        if item < len(items.answers):  # The documents of a token shard have no answers.
+            answers = [fields.label(items.answers[n]) for n in (first, item)]
         differ = all(answers) and len({answer.casefold() for answer in answers}) > 1
         how = f", with the answer {answers[1]!r} for {answers[0]!r}" if differ else ""
-        yield _about("duplicate", items, pool, item) | {
+        yield _item_fields("duplicate", items, eval_set, item) | {
             "train_file": None,
             "train_row": None,
             "duplicate_of": items.ids[first],
@@ -71,6 +79,7 @@ def duplicates(items: Items, pool: EvalSet, originals: Sequence[int]) -> Iterato
 def rates(
     members: Sequence[int], leaks: dict[int, dict[str, Leak]], blocking: Sequence[str]
 ) -> dict[str, Any]:
+    """Count how many of these items leak, in all and by kind, and how many of them block."""
     leaked = [leaks[item] for item in members if item in leaks]
     counts = Counter(kind for kinds in leaked for kind in kinds)
     blocked = sum(not kinds.keys().isdisjoint(blocking) for kinds in leaked)
@@ -83,31 +92,38 @@ def rates(
     }
 
 
-def leaked_ranges(pool: EvalSet, leaks: dict[int, dict[str, Leak]]) -> list[list[int]]:
-    """The first and last row of each run of leaked rows. A long one points to a bad split."""
+def leaked_ranges(eval_set: EvalSet, leaks: dict[int, dict[str, Leak]]) -> list[list[int]]:
+    """Return the first and last row of each run of leaked rows. A long one suggests a bad split."""
     runs = (
-        [item - pool.items.start for item in run]
-        for is_leaked, run in itertools.groupby(pool.items, leaks.__contains__)
+        [item - eval_set.items.start for item in run]
+        for is_leaked, run in itertools.groupby(eval_set.items, leaks.__contains__)
         if is_leaked
     )
     return [[run[0], run[-1]] for run in runs if len(run) >= _SHORTEST_RANGE]
 
 
-def tag_table(items: Items, members: Sequence[int], tally: Tally, limit: float) -> list[Finding]:
-    """Shares are of the rows that have any tag. The most skewed come first."""
+def tag_table(
+    items: EvalItems, members: Sequence[int], corpus_result: CorpusResult, limit: float
+) -> list[Finding]:
+    """Compare each tag's share of these items with its share of the training rows.
+
+    Shares are of the rows that have any tag. The most skewed tags come first.
+    """
     tagged = [items.tags[item] for item in members if items.tags and items.tags[item]]
     counts = Counter(itertools.chain(*tagged))
     table = []
-    for tag in sorted(counts.keys() | tally.tags.keys()):
-        # In whole numbers, so that a ratio of exactly the limit is not over it.
-        low, high = sorted([counts[tag] * tally.tagged_rows, tally.tags[tag] * len(tagged)])
+    for tag in sorted(counts.keys() | corpus_result.tags.keys()):
+        # Cross-multiply the shares, so that rounding cannot push a ratio over the limit.
+        low, high = sorted(
+            [counts[tag] * corpus_result.tagged_rows, corpus_result.tags[tag] * len(tagged)]
+        )
         table.append(
             {
                 "tag": tag,
                 "eval_rows": counts[tag],
                 "eval_share": counts[tag] / max(len(tagged), 1),
-                "train_rows": tally.tags[tag],
-                "train_share": tally.tags[tag] / tally.tagged_rows,
+                "train_rows": corpus_result.tags[tag],
+                "train_share": corpus_result.tags[tag] / corpus_result.tagged_rows,
                 "ratio": high / low if low else None,
                 "skewed": not low or high / low > limit,
             }
@@ -116,6 +132,7 @@ def tag_table(items: Items, members: Sequence[int], tally: Tally, limit: float) 
 
 
 def tag_findings(table: list[Finding], where: Finding) -> Iterator[Finding]:
+    """Yield a finding for each skewed tag. `where` names the eval set and the draw."""
     for row in table:
         if row["skewed"]:
             shares = f"{row['eval_share']:.1%} of eval rows, {row['train_share']:.1%} of training"
@@ -124,6 +141,7 @@ def tag_findings(table: list[Finding], where: Finding) -> Iterator[Finding]:
 
 
 def model_families(options: Options) -> list[Finding]:
+    """Return the family of each `--teacher` and `--judge`."""
     roles = {"teacher": options.teachers, "judge": options.judges}
     return [
         {"model": model, "role": role, "family": "+".join(families_of(model)) or "unknown"}
@@ -133,6 +151,7 @@ def model_families(options: Options) -> list[Finding]:
 
 
 def family_findings(options: Options) -> Iterator[Finding]:
+    """Yield a finding for each teacher and judge that are one model, or of one family."""
     for teacher, judge in itertools.product(options.teachers, options.judges):
         shared = [family for family in families_of(teacher) if family in families_of(judge)]
         if shared or teacher.lower() == judge.lower():

@@ -1,11 +1,15 @@
-"""Tells whether some words make up a whole line, or a whole turn of a chat that is written out."""
+"""Tells whether a match fills a whole line, or a whole turn of a chat that is written as text.
+
+A short question may be a stock phrase, so it counts as a copy only where it stands by itself.
+"""
 
 import re
 
-from evalcache.leaks.markup import INLINE, TAG, unescaped
+from evalcache.leaks.text.markup import INLINE_TAGS, TAG, decode_escapes
 
-_REACH = 160
-# A chat template's marks, such as <|user|> and [INST], part turns as a line break does.
+# This many characters are examined on each side of a match.
+_CONTEXT_CHARACTERS = 160
+# A chat template's marks, such as <|user|> and [INST], separate turns as a line break does.
 _BREAK = re.compile(
     r"[\r\t]| \| |<[|\uff5c][^<>]{1,32}>|\[/?[A-Za-z_ ]{1,20}\]|\u3010\w{1,8}\u3011|###"
 )
@@ -27,8 +31,8 @@ _SECOND_OPTION = re.compile(r"^\W*B[.):\u3001\uff0e]", re.MULTILINE)
 
 
 def opens_a_line(text: str, start: int, item: str) -> bool:
-    """Whether the copy of `item` that starts here has no more than a label before it."""
-    before = _broken(text[max(start - _REACH, 0) : start])
+    """Return whether only a label precedes, on its line, the copy of `item` at offset `start`."""
+    before = _with_line_breaks(text[max(start - _CONTEXT_CHARACTERS, 0) : start])
     # A colon or a line break may fall inside a sentence, and the copy then lacks its capital.
     if item[0].isupper() and text[start].islower() and _SENTENCE_GOES_ON.search(before):
         return False
@@ -36,8 +40,8 @@ def opens_a_line(text: str, start: int, item: str) -> bool:
 
 
 def closes_a_line(text: str, end: int, item: str) -> bool:
-    """Whether the copy of `item` that ends here has no more than the next turn after it."""
-    after = _broken(text[end : end + _REACH])
+    """Return whether the line or turn ends with the copy of `item` that ends at offset `end`."""
+    after = _with_line_breaks(text[end : end + _CONTEXT_CHARACTERS])
     # Where a longer sentence is wrapped, the copy lacks its full stop.
     if item.rstrip()[-1] in ".?!" and _LINE_WRAPS.match(after):
         return False
@@ -45,10 +49,11 @@ def closes_a_line(text: str, end: int, item: str) -> bool:
 
 
 def lists_options(text: str) -> bool:
+    """Return whether the text has a line such as "B. Paris", as a multiple-choice question does."""
     return bool(_SECOND_OPTION.search(text))
 
 
-def _broken(text: str) -> str:
-    """The text with a line break wherever a line, a block or a turn ends."""
-    text = TAG.sub(lambda tag: "" if tag[1].lower() in INLINE else "\n", unescaped(text))
+def _with_line_breaks(text: str) -> str:
+    """Return the text with a line break wherever a line, an HTML block or a turn ends."""
+    text = TAG.sub(lambda tag: "" if tag[1].lower() in INLINE_TAGS else "\n", decode_escapes(text))
     return _BREAK.sub("\n", text)

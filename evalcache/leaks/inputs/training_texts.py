@@ -1,4 +1,4 @@
-"""The texts of training rows: every field, and of a chat every message."""
+"""Reads the texts of training rows: every field, and of a chat every message."""
 
 import dataclasses
 import itertools
@@ -14,85 +14,101 @@ from evalcache.leaks.inputs.decoding import Decoder
 from evalcache.leaks.inputs.fields import Row
 from evalcache.leaks.inputs.shards import Documents, Shard
 from evalcache.leaks.inputs.sources import Source
-from evalcache.leaks.words import Places
+from evalcache.leaks.text.hashing import Indices
 
 _TOKEN_FIELD = "input_ids"
 
 
-class Parts(NamedTuple):
+class RowTexts(NamedTuple):
+    """The texts of one block of training rows, in one flat list."""
+
     texts: list[str]
     # Row n has texts[bounds[n] : bounds[n + 1]].
-    bounds: Places
-    # The rows as they were read, if they have fields, and the fields that had text.
+    bounds: Indices
+    # The parsed rows, if the format has fields. Then the names of all their fields, and of those
+    # that had text.
     rows: Sequence[Row] = ()
-    present: Collection[str] = ()
-    used: Collection[str] = ()
-    # Whether the rows are cut from running text, and how many belong to the block before.
-    flows: bool = False
-    earlier: int = 0
+    present_fields: Collection[str] = ()
+    used_fields: Collection[str] = ()
+    # Whether the rows are cut from running text, so that a copy may run across them.
+    is_running_text: bool = False
+    # This many rows at the start repeat the end of the block before.
+    overlap_rows: int = 0
 
     def is_label(self, row: int, text: str) -> bool:
-        """Whether the row has it only in fields without text, such as its category."""
-        own = self.rows[row : row + 1]
-        columns = (fields.column(own, name, fields.names_in(own)) for name in self.used)
-        is_decoded = not own or _TOKEN_FIELD in self.used
-        return not (is_decoded or any(text in fields.texts_in(values) for values in columns))
+        """Return whether a row has this text only in a field of labels, such as its category."""
+        if row >= len(self.rows) or _TOKEN_FIELD in self.used_fields:
+            return False
+        own = [self.rows[row]]
+        columns = (fields.column(own, name, fields.names_in(own)) for name in self.used_fields)
+        return not any(text in fields.texts_in(values) for values in columns)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
-    """Reads the training files. Any process can use it."""
+class TrainingReader:
+    """Knows how to read the training files. It can be sent to a worker process."""
 
-    # Only these fields, if there are any.
+    # The fields that the user named. If there are any, no others are read.
     named: Sequence[str]
+    # The fields of ids, sources and tags.
     labels: Sequence[str]
     # Fields in which even a word or two are text, as the eval side has its items there.
     expected: Sequence[str]
-    # The bytes that an item may take in running text.
+    # The number of bytes by which blocks of running text overlap.
     overlap: int
     decoder: Decoder | None
 
     @property
     def names(self) -> list[str]:
+        """The field names that help to find a table's header."""
         return [*self.named, *self.labels, *self.expected]
 
     def blocks(self, source: Source) -> Iterator[Block]:
+        """Yield a file's blocks. The first block of a shard is checked against the tokenizer."""
         for number, block in enumerate(read_blocks(source, self.names, self.overlap)):
             if self.decoder and isinstance(source, Shard) and not number:
                 self.decoder.check(block.data, source.path)
             yield block
 
-    def parts(self, block: Block) -> Parts:
+    def row_texts(self, block: Block) -> RowTexts:
+        """Parse a block, and return its texts."""
         source = block.source
         if isinstance(source, Shard) and self.decoder:
             texts = self.decoder.texts(block.data, source.path)
-            return Parts(*_joined(texts), flows=bool(source.file.width))
+            return RowTexts(*_flatten(texts), is_running_text=bool(source.file.width))
         if source.format == "text":
             earlier = block.lines(block.overlap)
             lines = earlier + block.lines()
-            return Parts(
-                lines, np.arange(len(lines) + 1), (), ["text"], ["text"], True, len(earlier)
+            return RowTexts(
+                lines,
+                np.arange(len(lines) + 1),
+                present_fields=["text"],
+                used_fields=["text"],
+                is_running_text=True,
+                overlap_rows=len(earlier),
             )
         if source.format == "code":
-            return Parts(block.data, np.arange(len(block.data) + 1), (), ["text"], ["text"])
+            bounds = np.arange(len(block.data) + 1)
+            return RowTexts(block.data, bounds, present_fields=["text"], used_fields=["text"])
         rows = block.rows()
         present = fields.names_in(rows)
         columns, used = self._columns(rows, present)
         if _TOKEN_FIELD in present and not self.named and used.isdisjoint(fields.CONTENT):
-            columns[_TOKEN_FIELD] = self._decoded(rows, source.path)
+            columns[_TOKEN_FIELD] = self._decode_tokens(rows, source.path)
             used.add(_TOKEN_FIELD)
-        return Parts(*_texts_of(list(columns.values()), len(rows)), rows, present, used)
+        return RowTexts(*_texts_of(list(columns.values()), len(rows)), rows, present, used)
 
     def _columns(self, rows: list[Row], present: set[str]) -> tuple[dict[str, list[Any]], set[str]]:
-        """Each field with text. One of labels is read too, as it may hold an item's options."""
+        """Return the values of each field to search, and the names of those that hold real text.
+
+        A field of short labels is searched too, as it may hold an item's options.
+        """
         usual = self.named or [*fields.CONTENT, *map(fields.plain_name, self.expected)]
         names = {fields.plain_name(name) for name in present}
         others = sorted(names - {*usual, *map(fields.plain_name, self.labels), "id", _TOKEN_FIELD})
+        in_order = self.named or [*(n for n in dict.fromkeys(usual) if n in names), *others]
         columns, used = {}, set()
-        for name in self.named or [
-            *(name for name in dict.fromkeys(usual) if name in names),
-            *others,
-        ]:
+        for name in in_order:
             values = fields.column(rows, name, present) or []
             if not set(map(type, values)) <= {int, float, bool, type(None)}:
                 columns[name] = values
@@ -101,13 +117,14 @@ class Reader:
                     used.add(name)
         return columns, used
 
-    def _decoded(self, rows: list[Row], path: str) -> list[list[str]]:
+    def _decode_tokens(self, rows: list[Row], path: str) -> list[list[str]]:
+        """Decode each row's `input_ids`."""
         if not self.decoder:
             raise InputError(
                 f"The rows of {path} hold tokens and no text. Its fields are: "
                 f"{', '.join(sorted(fields.names_in(rows)))}. Add: --tokenizer NAME"
             )
-        lists = [fields.decoded(row.get(_TOKEN_FIELD)) or [] for row in rows]
+        lists = [fields.parse_json(row.get(_TOKEN_FIELD)) or [] for row in rows]
         try:
             tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int64)
         except (TypeError, ValueError, OverflowError) as error:
@@ -117,14 +134,15 @@ class Reader:
         return self.decoder.texts(documents, path)
 
 
-def _texts_of(columns: list[list[Any]], count: int) -> tuple[list[str], Places]:
+def _texts_of(columns: list[list[Any]], count: int) -> tuple[list[str], Indices]:
+    """Return the texts of `count` rows, and each row's bounds. Usual shapes have a fast path."""
     cells = list(itertools.chain.from_iterable(zip(*columns, strict=True)))
     if fields.are_plain_texts(cells):
         return cells, np.arange(count + 1) * len(columns)
-    if len(columns) == 1 and (said := fields.plain_chats(cells)):
-        return said, np.cumsum([0, *map(len, cells)])
-    return _joined([fields.texts_in(row) for row in zip(*columns, strict=True)])
+    if len(columns) == 1 and (messages := fields.plain_chats(cells)):
+        return messages, np.cumsum([0, *map(len, cells)])
+    return _flatten([fields.texts_in(row) for row in zip(*columns, strict=True)])
 
 
-def _joined(rows: list[list[str]]) -> tuple[list[str], Places]:
+def _flatten(rows: list[list[str]]) -> tuple[list[str], Indices]:
     return list(itertools.chain.from_iterable(rows)), np.cumsum([0, *map(len, rows)])
