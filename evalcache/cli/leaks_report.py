@@ -53,28 +53,22 @@ def _rate(part: int, whole: int) -> str:
 
 
 def _print_eval_set(eval_set: dict[str, Any], report: dict[str, Any]) -> None:
+    name, items, unchecked = eval_set["name"], eval_set["items"], eval_set["unchecked"]
     line()
-    wrapped(
-        f"{eval_set['name']}: {plural(eval_set['items'], 'item')}{_read_from(eval_set)}", "eval: "
-    )
-    not_at_all = (
-        f", and {eval_set['unchecked']:,} of them not at all" if eval_set["unchecked"] else ""
-    )
+    wrapped(f"{name}: {plural(items, 'item')}{_read_from(eval_set)}", "eval: ")
+    not_at_all = f", and {unchecked:,} of them not at all" if unchecked else ""
     line(f"  too short to check inside a longer text: {eval_set['too_short']:,}{not_at_all}")
-    line(f"  leaked: {_rate(eval_set['leaked'], eval_set['items'])}")
+    line(f"  leaked: {_rate(eval_set['leaked'], items)}")
     for kind, count in eval_set["kinds"].items():
-        line(f"    {kind}: {_rate(count, eval_set['items'])}")
+        line(f"    {kind}: {_rate(count, items)}")
     if ranges := sorted(eval_set["ranges"], key=lambda ends: ends[0] - ends[1]):
         longest = ", ".join(f"{first:,}-{last:,}" for first, last in ranges[:_MAX_RANGES])
         more = f" and {len(ranges) - _MAX_RANGES:,} shorter" if len(ranges) > _MAX_RANGES else ""
         wrapped(longest + more, "  leaked rows in a run: ")
-    findings = [
-        finding for finding in report["findings"] if finding.get("eval") == eval_set["name"]
-    ]
+    findings = [finding for finding in report["findings"] if finding.get("eval") == name]
     for kind in LEAK_KINDS:
-        for finding in itertools.islice(
-            (f for f in findings if f["kind"] == kind), _MAX_FINDINGS_PER_KIND
-        ):
+        of_kind = [finding for finding in findings if finding["kind"] == kind]
+        for finding in of_kind[:_MAX_FINDINGS_PER_KIND]:
             _print_side_by_side(finding)
     if repeats := [finding for finding in findings if finding["kind"] == "duplicate"]:
         differing = sum(finding["answers_differ"] for finding in repeats)
@@ -83,7 +77,7 @@ def _print_eval_set(eval_set: dict[str, Any], report: dict[str, Any]) -> None:
             wrapped(f"{finding['eval_id']} {finding['evidence']}", "    ")
     _print_tags(eval_set["tags"])
     for draw in report["draws"]:
-        if draw["eval"] != eval_set["name"]:
+        if draw["eval"] != name:
             continue
         blocking = f", {draw['blocking']:,} blocking" if draw["blocking"] != draw["leaked"] else ""
         wrapped(

@@ -51,9 +51,9 @@ def check(options: Options) -> dict[str, Any]:
     items = load_items(sets, options, decoder, warnings)
     draws = read_draws(items, options, warnings)
     scores = read_scores(items, options, warnings)
-    paraphrases = (
-        ParaphraseSearch(items, options.paraphrase_model) if options.paraphrase_model else None
-    )
+    paraphrases = None
+    if options.paraphrase_model:
+        paraphrases = ParaphraseSearch(items, options.paraphrase_model)
     reader = _training_reader(items, options, decoder)
     scanner = Scanner(items, options, reader)
     _report_unchecked_items(items, scanner, options, warnings)
@@ -73,24 +73,23 @@ def check(options: Options) -> dict[str, Any]:
         entry["unchecked"] = len(scanner.unchecked.intersection(eval_set.items))
         evals.append(entry)
     verdict.add(findings.family_findings(options))
-    used = set().union(*(file.used_fields for file in corpus_result.files.values())) - set(
-        options.train_labels
-    )
+    written = None
+    if target:
+        written = _write_clean(target, reader, corpus_result, items, options, warnings)
+    used = set().union(*(file.used_fields for file in corpus_result.files.values()))
     report = {
         "passed": not any(finding["blocking"] for finding in verdict.findings),
         "fail_on": options.blocking,
         "train": {
             "files": len(training.sources),
             "rows": sum(file.rows for file in corpus_result.files.values()),
-            "fields": sorted(used),
+            "fields": sorted(used - set(options.train_labels)),
         },
         "evals": evals,
         "draws": verdict.draws,
         "families": findings.model_families(options),
         "scores": [each.split(items, leaks.keys()) for each in scores],
-        "clean": _write_clean(target, reader, corpus_result, items, options, warnings)
-        if target
-        else None,
+        "clean": written,
         "warnings": list(dict.fromkeys(warnings)),
         "findings": verdict.findings,
     }
@@ -188,6 +187,7 @@ def _write_clean(
 ) -> dict[str, Any]:
     """Write the rows without leaks, and return the report's `clean` entry."""
     files = corpus_result.files.values()
+    # A leak in a JSON object's other members has the number after the last row, and is no row.
     removed = sum(row < file.rows for file in files for row in file.removed)
     written = {
         "file": target.path,

@@ -19,7 +19,7 @@ from evalcache.terminal import byte_progress
 from evalcache.workers import Workers, cores, processes
 
 # Starting processes would take longer than reading this much.
-_BYTES_IN_PROCESS = 2 << 20
+BYTES_IN_PROCESS = 2 << 20
 _BLOCKS_PER_WORKER = 2
 # One reader keeps about this many workers busy.
 _WORKERS_PER_READER = 8
@@ -73,7 +73,7 @@ def local_workers(
     shared: Any, sources: Sequence[Source], jobs: int | None
 ) -> contextlib.AbstractContextManager[Workers]:
     """Start `jobs` processes, or one per core. Small inputs are handled in this process."""
-    is_small = sum(source.stamp.size for source in sources) < _BYTES_IN_PROCESS
+    is_small = sum(source.stamp.size for source in sources) < BYTES_IN_PROCESS
     return processes(shared, 1 if is_small else jobs or cores(), "Use fewer with: --jobs N")
 
 

@@ -136,8 +136,8 @@ def test_a_cut_arrow_file_is_refused():
 
 
 def test_s3_is_read_like_a_folder(s3_server, s3_store, scratch, monkeypatch):
-    monkeypatch.setattr(storage, "_REQUEST_BYTES", 10_000)
-    monkeypatch.setattr(parallel, "_BYTES_IN_PROCESS", 0)
+    monkeypatch.setattr(storage, "REQUEST_BYTES", 10_000)
+    monkeypatch.setattr(parallel, "BYTES_IN_PROCESS", 0)
 
     # With the usual patience, as a new server takes seconds to make room.
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy-secret"}

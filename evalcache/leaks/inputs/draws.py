@@ -1,6 +1,7 @@
 """`--draw`: reads lists of ids, each of which names a subset of an eval set."""
 
 import dataclasses
+import itertools
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -89,7 +90,7 @@ def _ids_in(source: Source, known: set[str], options: Options) -> list[str]:
         names += present
     for name in names:
         if values := fields.column(rows, name, present):
-            flat = [v for value in values for v in (value if isinstance(value, list) else [value])]
+            flat = itertools.chain.from_iterable(map(fields.as_list, values))
             return list(filter(None, map(fields.label, flat)))
     if rows:
         raise InputError(f"{source.path} has no column of ids. Name it `id`.")

@@ -42,7 +42,7 @@ class EvalSet:
 
 @dataclasses.dataclass
 class EvalItems:
-    """The items of all eval sets. They are numbered through, and each list is indexed by that.
+    """The items of all eval sets. An item's number is its index in each of these lists.
 
     The items are `text_items`, or else `tokens` if they come from shards that are not decoded.
     """
@@ -128,12 +128,8 @@ def load_items(
         start = len(items.ids)
         for source in eval_set.sources:
             if source.format != "tokens":
-                rows = _read_eval_file(
-                    source, [*options.eval_fields, *options.eval_labels], warnings
-                )
-                _add_items(
-                    items, eval_set, source.path, start, options, _items_in(source, rows, options)
-                )
+                found = _items_in(source, _read_eval_file(source, options, warnings), options)
+                _add_items(items, eval_set, source.path, start, options, found)
                 continue
             for number, block in enumerate(read_blocks(source)):
                 if decoder:
@@ -169,7 +165,8 @@ def _join_documents(blocks: list[Documents]) -> Sequences:
     return Sequences(values.astype(dtype), np.cumsum(np.concatenate([[0], *sizes])))
 
 
-def _read_eval_file(source: Source, expected: list[str], warnings: list[str]) -> list[Row]:
+def _read_eval_file(source: Source, options: Options, warnings: list[str]) -> list[Row]:
+    expected = [*options.eval_fields, *options.eval_labels]
     if source.format == "xlsx":
         return read_workbook(source, expected, warnings)
     return read_rows(source, expected)
@@ -225,20 +222,17 @@ def _add_items(
         return
     present = fields.names_in(rows)
 
-    def first_column(*names: str) -> list[Any]:
-        columns = (fields.column(rows, name, present) for name in names)
-        return next(filter(None, columns), [None] * len(rows))
-
+    missing = [None] * len(rows)
     into.fields = list(dict.fromkeys(into.fields + found.fields))
     items.text_items += (item for _, item in found.items)
-    numbered = enumerate(first_column("id"), len(items.ids) - start)
+    numbered = enumerate(fields.column(rows, "id", present) or missing, len(items.ids) - start)
     # The documents of any token shards before this file have ids and no answers.
     items.answers += [None] * (len(items.ids) - len(items.answers))
     items.ids += [_as_id(given) if fields.label(given) else number for number, given in numbered]
     if options.answer_field:
         items.answers += _required_column(rows, options.answer_field, path)
     else:
-        items.answers += first_column(*fields.ANSWERS)
+        items.answers += fields.first_column(rows, fields.ANSWERS, present) or missing
     if options.tag_field:
         items.tags += map(fields.tags_in, _required_column(rows, options.tag_field, path))
     for kind, sides in options.shared_fields.items():

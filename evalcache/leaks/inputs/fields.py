@@ -68,6 +68,18 @@ def column(rows: Sequence[Row], name: str, present: Collection[str]) -> list[Any
     return None
 
 
+def first_column(
+    rows: Sequence[Row], names: Iterable[str], present: Collection[str]
+) -> list[Any] | None:
+    """Return the `column` of the first of these fields that any row has, or None."""
+    return next(filter(None, (column(rows, name, present) for name in names)), None)
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def texts_in(value: Any) -> list[str]:
     """Return every text in a value, however nested. Of a chat message, return what it says."""
     if type(value) is str and not may_be_nested(value):
@@ -96,7 +108,13 @@ def messages_in(value: Any) -> list[Any]:
     """Return a chat's messages as one list. Some sets group them in a list for each round."""
     if not isinstance(value, list):
         return []
-    return [m for each in value for m in ([each] if role(each) else messages_in(each))]
+    messages = []
+    for each in value:
+        if role(each):
+            messages.append(each)
+        else:
+            messages += messages_in(each)
+    return messages
 
 
 def user_turns(value: Any) -> list[Any]:
@@ -158,8 +176,7 @@ def parse_nested(value: Any) -> Any:
         for parse in (json.loads, _parse_printed):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 found = parse(value)
-                members = found if isinstance(found, list) else [found]
-                if all(isinstance(m, str) or role(m) or messages_in(m) for m in members):
+                if all(isinstance(m, str) or role(m) or messages_in(m) for m in as_list(found)):
                     return found
     return value
 
@@ -189,7 +206,7 @@ def label(value: Any) -> str:
 def labels_in(value: Any) -> list[str]:
     """Return the labels in a field that holds one, or a list of them."""
     value = [] if value == "[]" else parse_nested(value)
-    return list(filter(None, map(label, value if isinstance(value, list) else [value])))
+    return list(filter(None, map(label, as_list(value))))
 
 
 def tags_in(value: Any) -> list[str]:

@@ -31,7 +31,7 @@ _OPTION_TERMS = {"choice", "choices", "option", "options"}
 _CONTEXT_NAMES = {"context", "passage", "input"}
 _PROGRAM_TERMS = {"code", "program", "function"}
 _CONTEXT_WORDS = 6
-# A question of under so many words that recurs in more rows than this is a template.
+# A question is a template if it recurs in more rows than this, and has fewer words than this.
 _MOST_REPEATS, _STEM_WORDS = 3, 16
 
 
@@ -180,12 +180,15 @@ def _find_questions(columns: list[Column], *, has_output: bool) -> _QuestionColu
     varied = [c for c in columns if c.is_varied_prose and _OPTION_TERMS.isdisjoint(c.terms)]
     hinted = sorted((c for c in varied if QUESTION_TERMS & set(c.terms)), key=lambda c: -c.words)
     asking = [column for column in varied if column.question_share > 0.5]
-    # A field such as `text` may as well be the passage that the questions are about.
-    is_plain = named and leaf_name(named[0].name) in (*QUESTION_TERMS, "messages", "turns")
-    if named and (is_plain or not (hinted or (asking and not named[0].is_varied_prose))):
-        return _QuestionColumns(named, named[0].words < PROSE_WORDS or "." in named[0].name)
+    if named:
+        best = named[0]
+        # A field such as `text` may as well be the passage that the questions are about.
+        is_clear = leaf_name(best.name) in (*QUESTION_TERMS, "messages", "turns")
+        has_rival = hinted or (asking and not best.is_varied_prose)
+        if is_clear or not has_rival:
+            return _QuestionColumns(named, is_guess=best.words < PROSE_WORDS or "." in best.name)
     if hinted:
-        return _QuestionColumns(hinted + named, hinted[0].words < _CONTEXT_WORDS)
+        return _QuestionColumns(hinted + named, is_guess=hinted[0].words < _CONTEXT_WORDS)
     if asking:
         return _QuestionColumns(asking, is_guess=False)
     prose = varied or [column for column in columns if column.words >= PROSE_WORDS]

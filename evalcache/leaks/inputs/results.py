@@ -182,10 +182,8 @@ def _from_table(
 ) -> Iterator[Result]:
     present = fields.names_in(rows)
 
-    def first_of(names: Sequence[str]) -> list[Any] | None:
-        return next(filter(None, (fields.column(rows, name, present) for name in names)), None)
-
-    ids, texts = first_of([*named.ids, *_ID_FIELDS]), first_of(named.texts or fields.QUESTIONS)
+    ids = fields.first_column(rows, [*named.ids, *_ID_FIELDS], present)
+    texts = fields.first_column(rows, named.texts or fields.QUESTIONS, present)
     if rows and not (ids or texts):
         raise InputError(f"{path} does not say which item each row scores. Add an `id`.")
     skipped = _NOT_METRICS | set(map(fields.plain_name, [*named.labels, *fields.QUESTIONS]))

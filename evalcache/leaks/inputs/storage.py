@@ -29,7 +29,7 @@ else:
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 _LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
 _DECOMPRESSION_ERRORS = (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError)
-_REQUEST_BYTES = 4 << 20
+REQUEST_BYTES = 4 << 20
 
 
 class Stamp(NamedTuple):
@@ -146,7 +146,7 @@ def _walk(path: str) -> Iterator[str]:
 def open_file(location: str, stamp: Stamp) -> io.BufferedReader:
     """Open a file or an S3 object for reading, as raw bytes."""
     if is_remote(location):
-        return io.BufferedReader(_S3File(location, stamp), _REQUEST_BYTES)
+        return io.BufferedReader(_S3File(location, stamp), REQUEST_BYTES)
     return Path(location).open("rb")
 
 

@@ -82,7 +82,9 @@ def read_table(source: Source, expected: Collection[str]) -> Iterator[Record]:
     first, rows = start.first, RowMaker(source.path, start)
     # Spaces after a separator are skipped only if the first row has them. Otherwise they are data.
     spaced = rf"{re.escape(separator)} +\"?".join(map(re.escape, first[:2]))
-    is_spaced = bool(first[1:] and re.search(spaced, sample.replace('"' + separator, separator)))
+    is_spaced = len(first) > 1 and bool(
+        re.search(spaced, sample.replace(f'"{separator}', separator))
+    )
     options: dict[str, Any] = {"delimiter": separator, "strict": True}
     if separator == "\t" and not _quotes_balance(source, options):
         options["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting at all.

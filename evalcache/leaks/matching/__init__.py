@@ -11,7 +11,7 @@ First the eval sets are analysed, once:
 Then `scan.Scanner` checks each block of training data, which it holds as `block_words`:
 
 - `verbatim` finds word-for-word copies, with `exact_search` and `short_anchors`.
-- `near` finds edited copies by their n-grams, with `question_check`.
+- `near` finds edited copies among the candidates of `ngram_index`, with `question_check`.
 
 All of these searches look hashes up in a `hash_index`. A block or a file gives a `scan_result`, and
 `corpus` adds those up.

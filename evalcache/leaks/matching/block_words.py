@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -32,6 +33,7 @@ class BlockWords:
 
     @functools.cached_property
     def _data(self) -> bytes:
+        """The word hashes at 8 bytes each, in which `bytes.find` can search."""
         return self.values.tobytes()
 
     # For one position at a time, `bisect` on a list is much quicker than NumPy.
@@ -57,9 +59,9 @@ class BlockWords:
     def around(self, start: int, end: int, reach: int) -> tuple[int, int]:
         """Widen a span by `reach` words each way, but not past its row unless the text runs on."""
         row = self.row_of(start)
-        low, high = (
-            (0, len(self.values)) if self.is_running_text else self._row_start_list[row : row + 2]
-        )
+        low, high = 0, len(self.values)
+        if not self.is_running_text:
+            low, high = self._row_start_list[row : row + 2]
         return max(low, start - reach), min(high, end + reach)
 
     def is_whole(self, start: int, end: int) -> bool:
@@ -94,17 +96,12 @@ class BlockWords:
 
     def whole_texts_equal_to(self, words: bytes, beside: int) -> list[int]:
         """Return the starts of the texts that are just these words, in the row of `beside`."""
-        if (row := self.row_of(beside)) not in self._texts_by_words:
+        row, starts = self.row_of(beside), self._text_start_list
+        if row not in self._texts_by_words:
             self._texts_by_words[row] = defaultdict(list)
-            first, last = (
-                bisect.bisect_left(self._text_start_list, at)
-                for at in self._row_start_list[row : row + 2]
-            )
-            for start, end in zip(
-                self._text_start_list[first:last],
-                self._text_start_list[first + 1 : last + 1],
-                strict=True,
-            ):
+            first = bisect.bisect_left(starts, self._row_start_list[row])
+            last = bisect.bisect_left(starts, self._row_start_list[row + 1])
+            for start, end in itertools.pairwise(starts[first : last + 1]):
                 self._texts_by_words[row][self._data[8 * start : 8 * end]].append(start)
         return self._texts_by_words[row].get(words, [])
 
@@ -116,17 +113,16 @@ class BlockWords:
         # Items that differ only in their symbols all ask for the same span.
         if known := self._gaps.get((start, end)):
             return known
-        row = self.row_of(start)
-        low, high = (
-            (0, len(self._texts)) if self.is_running_text else self._row_texts.bounds[row : row + 2]
-        )
-        first = max(
-            min(bisect.bisect_left(self._text_start_list, start), self._text_of(start)), low
-        )
+        row, starts = self.row_of(start), self._text_start_list
+        low, high = 0, len(self._texts)
+        if not self.is_running_text:
+            low, high = self._row_texts.bounds[row : row + 2]
+        # Texts without words start at the same position as the next text.
+        first = min(bisect.bisect_left(starts, start), self._text_of(start))
         gaps = [""]
-        for number in range(first, min(bisect.bisect(self._text_start_list, end), high)):
-            at = self._text_start_list[number]
-            if at == end and self._text_start_list[number + 1] > end:
+        for number in range(max(first, low), min(bisect.bisect(starts, end), high)):
+            at = starts[number]
+            if at == end and starts[number + 1] > end:
                 break
             own = self._offsets(number).gaps(max(start - at, 0), end - at)
             gaps[-1] += own[0]

@@ -49,19 +49,16 @@ class ExactSearch:
     ) -> Iterator[tuple[int, list[int]]]:
         """Yield the number of each given stretch that equals a pattern, and those patterns."""
         filled = np.flatnonzero(sizes)
-        found = filled[
-            self._by_fingerprint.find(_fingerprints(values, starts[filled], sizes[filled]))[0]
-        ]
-        for number in found.tolist():
+        likely, _ = self._by_fingerprint.find(_fingerprints(values, starts[filled], sizes[filled]))
+        for number in filled[likely].tolist():
             start, size = starts[number], sizes[number]
             if patterns := self._patterns.get(values[start : start + size].tobytes()):
                 yield number, patterns
 
     def within(self, values: Any) -> Iterator[tuple[int, int, list[int]]]:
         """Yield the start and end of each occurrence of a long pattern, and those patterns."""
-        blocks = values[: len(values) - len(values) % self._block_size].reshape(
-            -1, self._block_size
-        )
+        end_of_blocks = len(values) - len(values) % self._block_size
+        blocks = values[:end_of_blocks].reshape(-1, self._block_size)
         at, anchor = self._anchors.find(_hash_blocks(blocks))
         starts, sizes = at * self._block_size - self._offsets[anchor], self._sizes[anchor]
         fits = (starts >= 0) & (starts + sizes <= len(values))

@@ -1,56 +1,23 @@
 """Finds edited copies: training rows that hold most of what sets an eval item apart.
 
-The search goes by *distinctive* n-grams, which few other items of the set have. A row is judged
-against the eval set alone. What other training rows hold plays no part, so more copies can never
-mean fewer findings.
+A row is judged against the eval set alone. What other training rows hold plays no part, so more
+copies can never mean fewer findings.
 """
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from evalcache.leaks.matching.block_words import BlockWords
-from evalcache.leaks.matching.hash_index import HashIndex
+from evalcache.leaks.matching.ngram_index import Candidate, NgramIndex
 from evalcache.leaks.matching.question_check import QuestionCheck
-from evalcache.leaks.matching.rules import MAX_SHARING_ITEMS, NearTarget
 from evalcache.leaks.matching.targets import Targets
-from evalcache.leaks.text.hashing import Hashes, Indices, concat_ranges, ngram_hashes, sorted_unique
 from evalcache.leaks.text.words import LONG_WORDS, NGRAM_WORDS, SHORTEST_WORDS
 
-_FEWEST_GRAMS = 4
-# An n-gram is not distinctive if more than this share of a set's items have it.
-_MOST_SHARE = 0.1
-# Scattered edits break most n-grams. So a row whose matching n-grams cover this share of the words
-# is aligned with the item, word by word.
-_ALIGNED_SHARE = 0.25
 # Beyond this many words, difflib may skip the commonest ones, or it would be too slow.
 _LONGEST_ALIGNED = 1000
-# With a smaller share of distinctive n-grams, a text or its set fills in a template, and its
-# siblings look like edits of it.
-_DISTINCTIVE_SHARE = 2 / 3
-# In running text, n-grams further apart than this belong to separate copies.
-_WIDEST_GAP = 40
+# A copy may be this many words longer than its item.
 _SLACK = 32
-
-
-class Candidate(NamedTuple):
-    """A row, or a stretch of running text, that shares some n-grams with a near target."""
-
-    target_number: int
-    target: NearTarget
-    # Where the row has the target's distinctive n-grams, their share of all, and how many words
-    # they cover.
-    places: Indices
-    share: float
-    words: int
-    # The row has over half of those n-grams.
-    has_most: bool
-    # It has the start or the end of a question, so it may be a copy without a long block.
-    has_an_end: bool
-    # It has enough of a question to be worth aligning word by word.
-    has_some: bool
 
 
 class _EditBudget(NamedTuple):
@@ -62,101 +29,13 @@ class _EditBudget(NamedTuple):
 
 
 class NearMatcher:
-    """An index of the near targets' n-grams. Call `candidates`, and then `is_near` on each.
-
-    A *posting* is one distinctive n-gram of one target. A target's postings lie side by side.
-    """
+    """Judges the rows that `index.candidates` finds. `sets` has each eval set's item numbers."""
 
     def __init__(self, targets: Targets, sets: Sequence[range]) -> None:
-        self._targets, self._questions = targets, QuestionCheck(targets)
-        near_targets, (values, bounds) = targets.near_targets, targets.pieces.hashes
-        # These arrays have an entry for each piece, and from `owners` on for each n-gram.
-        pieces = np.array([piece for target in near_targets for piece in target.pieces], np.intp)
-        sizes = np.diff(bounds)[pieces]
-        counts = np.maximum(sizes - NGRAM_WORDS + 1, 0)
-        lengths = np.array([len(target.pieces) for target in near_targets], np.intp)
-        owners = np.repeat(np.repeat(np.arange(len(near_targets)), lengths), counts)
-        grams = ngram_hashes(values, NGRAM_WORDS)[concat_ranges(bounds[pieces], counts)]
-        items = np.array([target.item for target in near_targets], np.intp)[owners]
-        originals = np.array(targets.originals)[items]
-        # A shared passage is compared with other passages, and not with the items that have it.
-        # Its hashes are therefore set apart while the items that hold each hash are counted.
-        is_shared = np.array([bool(target.sharers) for target in near_targets], bool)[owners]
-        grams += is_shared
-        keep, set_is_distinctive = np.zeros((2, len(grams)), bool)
-        for members in sets:
-            own = slice(*items.searchsorted([members.start, members.stop]))
-            count = len(set(targets.originals[members.start : members.stop]))
-            most = max(1, min(MAX_SHARING_ITEMS, _MOST_SHARE * count))
-            keep[own] = _distinctive_mask(grams[own], owners[own], originals[own], most)
-            kept = keep[own][~is_shared[own]]
-            set_is_distinctive[own] = kept.sum() >= _DISTINCTIVE_SHARE * len(kept)
-        grams -= is_shared
-
-        # For each posting: its target, and its position among the words of all targets.
-        self._owners, self._places = (
-            owners[keep],
-            concat_ranges(np.cumsum(sizes) - sizes, counts)[keep],
-        )
-        # For each target: where its postings start, how many words they cover, whether most of its
-        # n-grams are distinctive, whether it is a question, and where its words start.
-        self._bounds = self._owners.searchsorted(np.arange(len(near_targets) + 1))
-        covered = np.cumsum(np.append(0, _words_added(self._places, self._owners)))
-        self._covered_words = np.diff(covered[self._bounds])
-        totals = np.bincount(owners, minlength=len(near_targets))
-        self._is_distinctive = (
-            np.bincount(owners, keep & set_is_distinctive, len(near_targets))
-            >= _DISTINCTIVE_SHARE * totals
-        )
-        self._is_question = np.array([target.is_question for target in near_targets], bool)
-        self._starts = (np.cumsum(sizes) - sizes)[np.cumsum(lengths) - lengths]
+        self.index = NgramIndex(targets, sets)
+        self._targets = targets
+        self._questions = QuestionCheck(targets)
         self._budgets: dict[int, _EditBudget] = {}
-        self._index = HashIndex(grams[keep])
-
-    def candidates(self, texts: BlockWords) -> Iterator[Candidate]:
-        """Yield each row of a block, with each target of which it has enough n-grams to check."""
-        at, postings = self._index.find(ngram_hashes(texts.values, NGRAM_WORDS))
-        order = np.argsort(self._owners[postings] * len(texts.values) + at)
-        at, postings = at[order], postings[order]
-        if texts.is_running_text:
-            is_apart = np.diff(at, prepend=0) > _WIDEST_GAP
-        else:
-            row = texts.row_starts.searchsorted(at, "right")
-            inside = at + NGRAM_WORDS <= texts.row_starts[row]
-            at, postings = at[inside], postings[inside]
-            is_apart = np.diff(row[inside], prepend=0) != 0
-        if not len(at):
-            return
-
-        # The hits of one target in one row form a group. From here on, each group is scored.
-        is_first = is_apart | (np.diff(self._owners[postings], prepend=-1) != 0)
-        starts = np.append(np.flatnonzero(is_first), len(at))
-        near_targets = self._owners[postings[is_first]]
-        pairs = sorted_unique((np.cumsum(is_first) - 1) * len(self._owners) + postings)
-        group, postings = np.divmod(pairs, len(self._owners))
-        hits = np.bincount(group)
-        words = np.bincount(group, _words_added(self._places[postings], group))
-        low, high = self._bounds[near_targets], self._bounds[near_targets + 1]
-        has_most = (hits >= _FEWEST_GRAMS) & (2 * hits > high - low)
-        from_an_end = np.minimum(postings - low[group], high[group] - 1 - postings)
-        has_an_end = (np.bincount(group, from_an_end <= NGRAM_WORDS) > 0) & self._is_question[
-            near_targets
-        ]
-        has_an_end &= hits >= _FEWEST_GRAMS
-        has_some = self._is_question[near_targets] & (
-            words >= _ALIGNED_SHARE * self._covered_words[near_targets]
-        )
-        for n in np.flatnonzero(has_most | has_an_end | has_some).tolist():
-            yield Candidate(
-                target_number=int(near_targets[n]),
-                target=self._targets.near_targets[near_targets[n]],
-                places=at[starts[n] : starts[n + 1]],
-                share=float(hits[n] / (high[n] - low[n])),
-                words=int(words[n]),
-                has_most=bool(has_most[n]),
-                has_an_end=bool(has_an_end[n]),
-                has_some=bool(has_some[n]),
-            )
 
     def is_near(self, candidate: Candidate, texts: BlockWords) -> bool:
         """Return whether a candidate is close enough to be reported."""
@@ -167,7 +46,7 @@ class NearMatcher:
         return candidate.has_an_end and self._questions.is_copy_without_block(
             candidate.target.question,
             self._words_around(candidate, texts),
-            is_distinctive=self._is_distinctive[candidate.target_number],
+            is_distinctive=self.index.is_distinctive(candidate.target_number),
         )
 
     def is_copy(self, candidate: Candidate, texts: BlockWords) -> bool:
@@ -175,18 +54,17 @@ class NearMatcher:
 
         Otherwise the row may have only what the item quotes, or a short question like it.
         """
-        if (
-            candidate.target.kind == "answer"
-            or candidate.target.sharers
-            or candidate.words < SHORTEST_WORDS
-        ):
+        target = candidate.target
+        if target.kind == "answer" or target.sharers or candidate.words < SHORTEST_WORDS:
             return False
-        return self._questions.asks_the_same(
-            candidate.target.question, self._words_around(candidate, texts)
-        )
+        return self._questions.asks_the_same(target.question, self._words_around(candidate, texts))
 
-    def _words_around(self, candidate: Candidate, texts: BlockWords) -> list[int]:
-        reach = self._targets.sizes[candidate.target.item] + _SLACK
+    def _words_around(
+        self, candidate: Candidate, texts: BlockWords, reach: int | None = None
+    ) -> list[int]:
+        """Return the row's words near the shared n-grams. By default, the whole item would fit."""
+        if reach is None:
+            reach = self._targets.sizes[candidate.target.item] + _SLACK
         low, high = texts.around(int(candidate.places[0]), int(candidate.places[-1]), reach)
         return list(texts.values[low:high].tolist())
 
@@ -195,14 +73,11 @@ class NearMatcher:
         if not candidate.has_some:
             return False
         item_words, distinctive, allowed = self._edit_budget(candidate.target_number)
-        span = texts.around(
-            int(candidate.places[0]), int(candidate.places[-1]), len(item_words) + allowed
-        )
-        row_words = texts.values[slice(*span)].tolist()
-        if (
-            not allowed
-            or len({item_words[place] for place in distinctive}.difference(row_words)) > allowed
-        ):
+        if not allowed:
+            return False
+        row_words = self._words_around(candidate, texts, len(item_words) + allowed)
+        # Aligning is slow, so first count the distinctive words that the row lacks altogether.
+        if len({item_words[n] for n in distinctive}.difference(row_words)) > allowed:
             return False
         matcher = difflib.SequenceMatcher(
             None, item_words, row_words, autojunk=len(item_words) > _LONGEST_ALIGNED
@@ -216,47 +91,17 @@ class NearMatcher:
 
     def _edit_budget(self, number: int) -> _EditBudget:
         if number not in self._budgets:
-            pieces = self._targets.near_targets[number].pieces
-            item_words = np.frombuffer(
-                b"".join(self._targets.pieces.words[p] for p in pieces), np.uint64
-            )
-            starts = (
-                self._places[self._bounds[number] : self._bounds[number + 1]] - self._starts[number]
-            )
-            distinctive = set((starts[:, None] + np.arange(NGRAM_WORDS)).ravel().tolist())
-            if self._targets.pieces.length(pieces) < SHORTEST_WORDS:
+            table, pieces = self._targets.pieces, self._targets.near_targets[number].pieces
+            distinctive = self.index.distinctive_words(number)
+            if table.length(pieces) < SHORTEST_WORDS:
                 allowed = 0
-            elif self._is_distinctive[number]:
+            elif self.index.is_distinctive(number):
                 allowed = _allowed_edits(len(distinctive))
-            else:
+            else:  # Items that fill in one template would pass for edits of each other.
                 allowed = 1
-            self._budgets[number] = _EditBudget(item_words.tolist(), distinctive, allowed)
+            self._budgets[number] = _EditBudget(table.word_hashes(pieces), distinctive, allowed)
         return self._budgets[number]
 
 
 def _allowed_edits(words: int) -> int:
     return max(1, (words - NGRAM_WORDS) // 3)
-
-
-def _words_added(places: Indices, owners: Indices) -> Indices:
-    """Return how many words each n-gram adds to those that its owner's earlier n-grams cover."""
-    added: Indices = np.minimum(np.diff(places, prepend=0), NGRAM_WORDS)
-    added[np.diff(owners, prepend=-1) != 0] = NGRAM_WORDS
-    return added
-
-
-def _distinctive_mask(
-    grams: Hashes, near_targets: Indices, originals: Indices, most: float
-) -> Indices:
-    """Return a mask of the n-grams that at most `most` items have, each once per target."""
-    order = np.argsort(grams)
-    is_same = np.diff(grams[order], append=~grams[order[-1:]]) == 0
-    repeats = np.sort(order[is_same | np.roll(is_same, 1)])
-    _, group = np.unique(grams[repeats], return_inverse=True)
-    size = len(repeats) + 1
-    item_counts = np.bincount(sorted_unique(originals[repeats] * size + group) % size)
-    _, firsts = np.unique(near_targets[repeats] * size + group, return_index=True)
-    keep = np.ones(len(grams), bool)
-    keep[repeats] = False
-    keep[repeats[firsts]] = item_counts[group[firsts]] <= most
-    return keep

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from evalcache.leaks.inputs.eval_sets import EvalItems
 from evalcache.leaks.inputs.item import Item
 from evalcache.leaks.matching.rules import PieceGroup
@@ -80,6 +82,11 @@ class PieceTable:
     def length(self, group: Iterable[int]) -> float:
         """Return the length of several pieces, with a word for the label between each two."""
         return sum(self.lengths[piece] + 1 for piece in group) - 1
+
+    def word_hashes(self, group: Iterable[int]) -> list[int]:
+        """Return the hashes of the words of several pieces, end to end."""
+        joined = b"".join(self.words[piece] for piece in group)
+        return list(np.frombuffer(joined, np.uint64).tolist())
 
     def _length_of(self, piece: int) -> float:
         text = self.texts[piece]

@@ -33,20 +33,18 @@ _STUB_TOKENS = 3
 class _Recorder:
     """Records the matches of one block in its `ScanResult`.
 
-    Rows count from the start of the block, whose first `overlap_rows` rows repeat the end of
-    the block before. `removing` has the kinds of finding that always remove a row, and is empty
-    without `--write-clean`.
+    Rows count from the start of the block, whose first `overlap_rows` rows repeat the end of the
+    block before. `removing` has the kinds of finding that always remove a row, and is empty without
+    `--write-clean`.
     """
 
     def __init__(
         self, result: ScanResult, file: str, overlap_rows: int, removing: Collection[str]
     ) -> None:
-        self._result, self._file, self._overlap_rows, self._removing = (
-            result,
-            file,
-            overlap_rows,
-            removing,
-        )
+        self._result = result
+        self._file = file
+        self._overlap_rows = overlap_rows
+        self._removing = removing
         # For each cause, the rows in which its matches start.
         self.rows: dict[Cause, set[int]] = defaultdict(set)
 
@@ -66,9 +64,9 @@ class _Recorder:
         best = self._result.leaks.get(cause)
         if not best or (similarity or 0, -row) > (best.similarity or 0, -best.row):
             best = Leak(self._file, row, evidence(), None, similarity)
-        self._result.leaks[cause] = (
-            best if similarity else best._replace(rows=len(self.rows[cause]))
-        )
+        if not similarity:
+            best = best._replace(rows=len(self.rows[cause]))
+        self._result.leaks[cause] = best
         if not self._removing:
             return
         if cause.kind in self._removing or is_copy():
@@ -81,9 +79,9 @@ class _Recorder:
 class Scanner:
     """An index of the eval items, against which blocks and files of training data are checked.
 
-    It also tells what it can check. `too_short` has the items that are not found inside a longer
-    text, and `unchecked` those that are never found. `originals` has, for each item, the first one
-    of its set with the same text.
+    It also tells what it can check. `too_short` has the items that are not found by themselves
+    inside a longer text, and `unchecked` those whose text is never found. `originals` has, for each
+    item, the first one of its set with the same text.
     """
 
     def __init__(self, items: EvalItems, options: Options, reader: TrainingReader) -> None:
@@ -131,10 +129,8 @@ class Scanner:
         if not block.is_json_wrapper:
             sizes = np.diff(texts.row_starts[row_texts.overlap_rows :])
             result.rows, result.blank_rows = len(sizes), int((sizes == 0).sum())
-            result.present_fields, result.used_fields = (
-                set(row_texts.present_fields),
-                set(row_texts.used_fields),
-            )
+            result.present_fields = set(row_texts.present_fields)
+            result.used_fields = set(row_texts.used_fields)
             self._scan_labels(row_texts, result, recorder)
         self._scan_verbatim(texts, recorder)
         self._scan_near(texts, recorder)
@@ -152,7 +148,7 @@ class Scanner:
             )
 
     def _scan_near(self, texts: BlockWords, recorder: _Recorder) -> None:
-        for candidate in self._near.candidates(texts):
+        for candidate in self._near.index.candidates(texts):
             start = int(candidate.places[0])
             items = [
                 i for i in candidate.target.items if not self._is_copied(i, start, texts, recorder)
@@ -173,17 +169,18 @@ class Scanner:
         copies = [recorder.rows.get(Cause(kind, item), ()) for kind in ("exact", "contained")]
         if not self._removing:
             return any(copies)
+        # With --write-clean, every other row that leaks the item must be found too.
         return not texts.is_running_text and any(texts.row_of(position) in rows for rows in copies)
 
-    def _scan_tokens(self, block: Block, copies: ExactSearch, dtype: Any) -> ScanResult:
+    def _scan_tokens(self, block: Block, search: ExactSearch, dtype: Any) -> ScanResult:
         tokens, (starts, sizes) = block.data.tokens, block.data.without_separators()
         if tokens.dtype != dtype:  # A token that does not fit becomes a value that no item has.
             tokens = np.minimum(tokens.astype(np.uint32), np.iinfo(dtype).max).astype(dtype)
         result = ScanResult(len(starts))
         recorder = _Recorder(result, block.source.path, 0, self._removing)
-        whole = copies.equal(tokens, starts, sizes)
+        whole = search.equal(tokens, starts, sizes)
         spans = [(int(starts[row]), int(starts[row] + sizes[row]), items) for row, items in whole]
-        for start, end, items in [*spans, *copies.within(tokens)]:
+        for start, end, items in [*spans, *search.within(tokens)]:
             first, last = (block.data.bounds.searchsorted([start, end - 1], "right") - 1).tolist()
             kind = "exact" if (start, end - start) == (starts[first], sizes[first]) else "contained"
             evidence = functools.partial(show_tokens, tokens[start:end])

@@ -104,10 +104,8 @@ def _own_shares(texts: Sequences) -> list[float]:
     """Return, for each text, the share of its words that are in no phrase which another has."""
     sizes = np.diff(texts.bounds)
     counts = np.maximum(sizes - _PHRASE_WORDS + 1, 0)
-    places, owners = (
-        concat_ranges(texts.bounds[:-1], counts),
-        np.repeat(np.arange(len(sizes)), counts),
-    )
+    places = concat_ranges(texts.bounds[:-1], counts)
+    owners = np.repeat(np.arange(len(sizes)), counts)
     phrases = ngram_hashes(texts.values, _PHRASE_WORDS)[places]
     _, first, group = np.unique(phrases, return_index=True, return_inverse=True)
     shared = places[np.bincount(group, owners != owners[first][group])[group] > 0]

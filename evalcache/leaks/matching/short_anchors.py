@@ -74,17 +74,17 @@ class ShortAnchorFilter:
         table[_slots(ngram_hashes(values, 2), stretches[1:])] = True
         starts = at - self._offsets[numbers]
         ends = starts + self._sizes[numbers]
-        fits = (starts >= 0) & table[
-            _slots(self._anchor_witnesses[numbers], (ends - 1) // _STRETCH)
-        ]
+        has_witness = table[_slots(self._anchor_witnesses[numbers], (ends - 1) // _STRETCH)]
+        fits = (starts >= 0) & has_witness
         starts, ends, numbers = starts[fits], ends[fits], numbers[fits]
 
+        # Add up the weights of the rule's pieces that may be in this stretch or a neighbouring one.
         counts = np.diff(self._bounds)[numbers]
         owners = np.repeat(np.arange(len(numbers)), counts)
         each = concat_ranges(self._bounds[numbers], counts)
         witnesses, middle = self._witnesses[each], starts[owners] // _STRETCH
         is_close = np.any([table[_slots(witnesses, middle + step)] for step in (-1, 0, 1)], axis=0)
-        weights = np.bincount(owners, self._weights[each] * is_close, len(numbers))
+        weights = np.bincount(owners, np.where(is_close, self._weights[each], 0), len(numbers))
         # Beside a whole field, the other fields of the row count however far they are.
         is_edge = np.zeros(len(values) + self._sizes.max() + 1, bool)
         is_edge[texts.text_starts] = True

@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from evalcache.leaks.matching.block_words import BlockWords
 from evalcache.leaks.matching.exact_search import ExactSearch
 from evalcache.leaks.matching.rules import MatchRule
@@ -39,6 +37,7 @@ class VerbatimMatcher:
 
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
+        self._pieces = targets.pieces
         self._symbol_checks: dict[int, symbols.SymbolCheck] = {}
         by_length: dict[int, dict[int, list[MatchRule]]] = defaultdict(lambda: defaultdict(list))
         short = []
@@ -58,7 +57,7 @@ class VerbatimMatcher:
     def find(self, texts: BlockWords) -> Iterator[Match]:
         """Yield every match of a rule in a block."""
         for start, anchor, rule in self._anchors(texts):
-            end = start + self._targets.pieces.size(anchor)
+            end = start + self._pieces.size(anchor)
             is_within = texts.is_running_text or texts.row_of(start) == texts.row_of(end - 1)
             if is_within and (match := self._match(rule, anchor, (start, end), texts)):
                 yield match
@@ -67,12 +66,13 @@ class VerbatimMatcher:
         """Yield the position of each anchor in a block, its piece, and a rule that it anchors."""
         for search, anchors in self._searches:
             for start, _, numbers in search.within(texts.values):
-                for anchor, rules in map(anchors.__getitem__, numbers):
+                for number in numbers:
+                    anchor, rules = anchors[number]
                     yield from ((start, anchor, rule) for rule in rules)
         if not self._short_anchors:
             return
         for start, anchor, rule in self._short_anchors.places(texts):
-            if texts.has(self._targets.pieces.words[anchor], start):
+            if texts.has(self._pieces.words[anchor], start):
                 yield start, anchor, rule
 
     def _match(self, rule: MatchRule, anchor: int, span: Span, texts: BlockWords) -> Match | None:
@@ -122,7 +122,7 @@ class VerbatimMatcher:
         if rule.is_partial and lines.lists_options(texts.text_at(min(located.values())[0])):
             return False
         return all(
-            texts.is_whole(*span) or texts.is_whole_line(*span, self._targets.pieces.texts[piece])
+            texts.is_whole(*span) or texts.is_whole_line(*span, self._pieces.texts[piece])
             for piece, span in located.items()
         )
 
@@ -130,7 +130,8 @@ class VerbatimMatcher:
         """Return whether a piece's words at `start` also have the piece's symbols."""
         targets, in_row = self._targets, texts.text_at(start)
         in_item, size = targets.pieces.texts[piece], targets.pieces.size(piece)
-        # Most copies are the same to the letter, and their words need not be located.
+        # Most copies are the same to the letter, and their words need not be located. A piece that
+        # is short or ends in a symbol could be the start of another formula, so it must be whole.
         is_closed = size >= SHORTEST_WORDS and (in_item[-1] in ".?" or in_item[-1].isalnum())
         is_literal = in_item in in_row if is_closed else in_item == in_row
         if is_literal and piece not in targets.required_marks:
@@ -148,28 +149,25 @@ class VerbatimMatcher:
             return True
         gaps = texts.gaps(*texts.around(*anchor, self._targets.reach(rule)))
         return all(
-            symbols.has_symbol_text(gaps, self._targets.pieces.texts[piece])
-            for piece in rule.symbol_pieces
+            symbols.has_symbol_text(gaps, self._pieces.texts[piece]) for piece in rule.symbol_pieces
         )
 
     def _has_edited_pieces(self, rule: MatchRule, anchor: Span, texts: BlockWords) -> bool:
         """Return whether all but one of the words of `rule.edited` are near the anchor."""
-        in_item = np.frombuffer(
-            b"".join(self._targets.pieces.words[p] for p in rule.edited), np.uint64
-        )
+        in_item = self._pieces.word_hashes(rule.edited)
         in_row = texts.values[slice(*texts.around(*anchor, self._targets.reach(rule)))]
-        return len(set(in_item.tolist()).difference(in_row.tolist())) <= 1
+        return len(set(in_item).difference(in_row.tolist())) <= 1
 
     def _locate(self, piece: int, rule: MatchRule, anchor: Span, texts: BlockWords) -> Span | None:
         """Return where a piece stands in the anchor's row, if it does.
 
         Short texts could be in one row by chance, so they must be close, or be whole fields.
         """
-        words, size = self._targets.pieces.words[piece], self._targets.pieces.size(piece)
+        words, size = self._pieces.words[piece], self._pieces.size(piece)
         is_strong_anchor = not texts.is_running_text and (
             anchor[1] - anchor[0] >= SHORTEST_WORDS or texts.is_whole(*anchor)
         )
-        may_be_anywhere = is_strong_anchor and self._targets.pieces.lengths[piece] >= SHORTEST_WORDS
+        may_be_anywhere = is_strong_anchor and self._pieces.lengths[piece] >= SHORTEST_WORDS
         reach = len(texts.values) if may_be_anywhere else self._targets.reach(rule)
         low, high = texts.around(*anchor, reach)
         whole_fields = texts.whole_texts_equal_to(words, anchor[0]) if is_strong_anchor else []

@@ -22,13 +22,14 @@ from evalcache.leaks.paraphrase.neighbours import NearestPassages, Neighbour, Pa
 from evalcache.leaks.text.excerpts import Excerpt
 from evalcache.leaks.text.words import split_words
 
-# The regression's weight for each feature that `candidate_pairs` computes. `make bench
-# ONLY=paraphrase` fits them again, and cross-validates them.
+# The regression's weight for each feature that `candidate_pairs` computes.
+# `make bench ONLY=paraphrase` fits them again, and cross-validates them.
 WEIGHTS = {
     "bias": -8.18, "cosine": 0.21, "over_crowd": 12.4, "over_rival": 6.92, "of_item": 0.9,
     "of_passage": 4.3, "shared_words": 1.7, "same_numbers": 1.27, "other_numbers": -3.74,
     "is_ending": 0.35,
 }  # fmt: skip
+# A pair with a higher likelihood is reported.
 THRESHOLD = 0.5
 # Only this many of an item's nearest passages are scored.
 _MAX_CANDIDATES = 4
@@ -95,9 +96,8 @@ class ParaphraseSearch:
                 corpus_result.leaks.setdefault(Cause("paraphrase", item), leak)
         if removing and reworded:
             files = {source.path: file for source, file in corpus_result.files.items()}
-            for text, (path, row) in neighbours.passages(
-                reader, corpus_result.files, window, "sorting"
-            ):
+            passages = neighbours.passages(reader, corpus_result.files, window, "sorting")
+            for text, (path, row) in passages:
                 # The model takes a text that an item only quotes for a rewording too.
                 if text in reworded and row not in files[path].kept_with_warning:
                     files[path].remove(row, Cause("paraphrase", reworded[text]))
@@ -117,9 +117,8 @@ def candidate_pairs(
     - `same_numbers`, `other_numbers`: the numbers that both have, and that only one has.
     - `is_ending`: whether the query is only the item's closing question.
     """
-    texts = {query.text for query in queries} | {
-        n.passage.text for nearby in nearest for n in nearby
-    }
+    texts = {query.text for query in queries}
+    texts |= {each.passage.text for nearby in nearest for each in nearby}
     words = {text: split_words(text) for text in texts}
     stems = {text: {word[:_STEM_LETTERS] for word in each} for text, each in words.items()}
     numbers = {text: _numbers_in(text, each) for text, each in words.items()}
@@ -132,11 +131,8 @@ def candidate_pairs(
         return math.fsum(1 - math.log(counts[stem]) / scale for stem in some)
 
     for query, own, nearby in zip(queries, vectors, nearest, strict=True):
-        if not (
-            candidates := [
-                each for each in nearby[:_MAX_CANDIDATES] if each.cosine > _LOWEST_COSINE
-            ]
-        ):
+        candidates = [each for each in nearby[:_MAX_CANDIDATES] if each.cosine > _LOWEST_COSINE]
+        if not candidates:
             continue
         # The crowd leaves out the three nearest, as an item may have been reworded more than once.
         cosines = [each.cosine for each in nearby] + [_UNRELATED_COSINE] * neighbours.NEAREST_COUNT

@@ -83,9 +83,9 @@ def summary(report: dict[str, Any]) -> str:
     sentences = [f"{counted(True) or 'No blocking finding'}."]
     if others := counted(False):
         sentences.append(f"Not blocking: {others}.")
-    items, short, unchecked = (
-        sum(each[name] for each in report["evals"]) for name in ("items", "too_short", "unchecked")
-    )
+    items = sum(each["items"] for each in report["evals"])
+    short = sum(each["too_short"] for each in report["evals"])
+    unchecked = sum(each["unchecked"] for each in report["evals"])
     counts = {"not checked": unchecked, "checked only in part": short - unchecked}
     if gaps := [f"{count:,} {how}" for how, count in counts.items() if count]:
         sentences.append(f"Of {plural(items, 'item')}, {' and '.join(gaps)}.")

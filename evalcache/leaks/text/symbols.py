@@ -8,6 +8,7 @@ Where symbols are all that tells an item from others of its set, a copy must hav
 - A *mark* is one symbol, tag or line break in a gap.
 - A *sign* is a mark with a meaning: an operator, a bracket, a pictograph, or a tag that does more
   than format text.
+- An *alphabet* is a set of marks that count in some comparison, even if they are not signs.
 """
 
 import functools
@@ -60,7 +61,7 @@ def _marks(gap: str) -> Marks:
 @functools.lru_cache(maxsize=1 << 14)
 def _sign_kind(mark: str) -> str:
     """Return the kind of sign that a mark is, or "" if it only punctuates or formats."""
-    if mark[1:]:
+    if len(mark) > 1:
         name = re.match(r"</?([a-z][\w:-]*)", mark)
         return "tag" if name and not is_formatting(name[1]) else ""
     if mark in "-*/^%&" or unicodedata.category(mark) == "Sm":
@@ -81,9 +82,8 @@ def _has_a_sign(gaps: Iterable[str]) -> bool:
 
 def count_signs(text: str) -> int:
     """Return how many operators, brackets, pictographs and meaningful tags a text has."""
-    return sum(
-        bool(_sign_kind(m)) for gap in WordOffsets(text).gaps() for m in _marks(_without_label(gap))
-    )
+    gaps = map(_without_label, WordOffsets(text).gaps())
+    return sum(1 for gap in gaps for mark in _marks(gap) if _sign_kind(mark))
 
 
 def symbol_outline(text: str) -> tuple[Marks, ...]:
@@ -100,7 +100,7 @@ def _gap_outline(gap: str) -> Marks:
     is_joined = gap.startswith(tuple(_PUNCTUATION)) and not _CLAUSE_END.match(gap)
     if is_joined or len(marks) >= _MARKS_IN_DRAWING:
         return marks
-    return tuple(mark for mark in marks if _sign_kind(mark) or mark[1:])
+    return tuple(mark for mark in marks if _sign_kind(mark) or len(mark) > 1)
 
 
 def differing_marks(outlines: Iterable[tuple[Marks, ...]]) -> dict[int, frozenset[str]]:
@@ -131,9 +131,7 @@ class SymbolCheck:
 
     def accepts(self, gaps: Sequence[str]) -> bool:
         """Return whether the text's words, with these gaps around them, are a copy of it."""
-        if not all(
-            self._has_required_marks(gap_number, gaps[gap_number]) for gap_number in self._required
-        ):
+        if not all(self._has_required_marks(n, gaps[n]) for n in self._required):
             return False
         if self._needs_a_sign and not _has_a_sign(gaps):
             return False
@@ -169,10 +167,10 @@ class SymbolCheck:
         return _signs_differ(*near)
 
 
-def has_symbol_text(gaps: Iterable[str], drawing: str) -> bool:
+def has_symbol_text(gaps: Iterable[str], text: str) -> bool:
     """Return whether a text without words, such as a row of brackets, is whole in some gap."""
-    alphabet = _alphabet(drawing)
-    ours = _significant_marks(f"\n{drawing}", alphabet)
+    alphabet = _alphabet(text)
+    ours = _significant_marks(f"\n{text}", alphabet)
     for gap in set(gaps) - {" "}:
         runs = _runs(_LABEL_AFTER.sub("", gap), alphabet)
         starts = (n for n, run in enumerate(runs) if run and run == ours[: len(run)])
@@ -191,11 +189,10 @@ def _runs(gap: str, alphabet: frozenset[str]) -> tuple[Marks, ...]:
     """Split a gap at its breaks, and return the signs and the marks of `alphabet` in each part."""
     runs: list[list[str]] = [[]]
     for mark in _marks(gap):
-        if mark not in alphabet and (mark in _BREAKS or mark[1:]):
+        if mark not in alphabet and (mark in _BREAKS or len(mark) > 1):
             runs.append([])
-        elif mark in alphabet or (
-            _sign_kind(mark) and mark != "*"
-        ):  # Asterisks are often emphasis.
+        # An asterisk is often only Markdown's emphasis.
+        elif mark in alphabet or (_sign_kind(mark) and mark != "*"):
             runs[-1].append(mark)
     return tuple(map(tuple, runs))
 
