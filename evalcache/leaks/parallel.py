@@ -21,7 +21,7 @@ from evalcache.workers import Workers, cores, processes
 # Starting processes would take longer than reading this much.
 BYTES_IN_PROCESS = 2 << 20
 _BLOCKS_PER_WORKER = 2
-# One reader keeps about this many workers busy.
+# A process that reads a file and hands out its blocks keeps about this many workers busy.
 _WORKERS_PER_READER = 8
 # A file is handed out in blocks if it is larger than this many times a worker's fair share.
 _MAX_IMBALANCE = 1.25

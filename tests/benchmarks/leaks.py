@@ -15,7 +15,7 @@ import numpy as np
 from evalcache.leaks.gate import check
 from evalcache.leaks.options import Options
 from tests.benchmarks.measuring import best_of, measure_process, timed, versus
-from tests.leaks.layouts import LAYOUTS, Stuff, with_edits
+from tests.leaks.layouts import LAYOUTS, ItemTexts, with_edits
 from tests.support.commands import EVALCACHE, ROOT
 from tests.support.corpora import WORDS, token_documents, write_rows, write_shards
 
@@ -66,7 +66,7 @@ def on_workers(rows, evals):
     return "`leaks` on gzip files, two workers", versus(two, one, "one"), "1.7x", one >= 1.7 * two
 
 
-def public_stuff(split, files, seed):
+def public_samples(split, files, seed):
     """Return items made of GSM8K's problems and sentences, and of banking77's queries."""
     rng, data = random.Random(seed), ROOT.parent / "shared/data"
     lines = (line for name in files for line in (data / name).read_bytes().splitlines())
@@ -79,7 +79,7 @@ def public_stuff(split, files, seed):
     words = sorted(set(re.findall("[a-z]{3,}", " ".join(pool))))
     pool = [*rng.sample(pool, len(pool)), *rng.sample(pool, len(pool))]
     return [
-        Stuff(
+        ItemTexts(
             n,
             " ".join(sentences[:-1]),
             sentences[-1],
@@ -94,8 +94,8 @@ def public_stuff(split, files, seed):
 
 def in_layouts():
     """Yield how many copies are found, and how many other items block, in each layout."""
-    ours = public_stuff("test", ["gsm8k_test.jsonl", "gsm8k_train_0.jsonl"], 0)
-    others = public_stuff("train", ["gsm8k_train_1.jsonl"], 1)
+    ours = public_samples("test", ["gsm8k_test.jsonl", "gsm8k_train_0.jsonl"], 0)
+    others = public_samples("train", ["gsm8k_train_1.jsonl"], 1)
     rng, shares = random.Random(0), defaultdict(dict)
 
     def share(train, measure):

@@ -16,14 +16,14 @@ STEMS = [
 ]
 
 
-class Stuff(NamedTuple):
-    """The makings of one item."""
+class ItemTexts(NamedTuple):
+    """The texts from which one eval item is built, in any of the `LAYOUTS`."""
 
     number: int
     body: str
     ask: str
     short: str
-    # Four of a word or two, and four sentences.
+    # Four short options of a word or two, and four long ones that are sentences.
     words: list[str]
     phrases: list[str]
     solution: str
@@ -43,14 +43,15 @@ class Stuff(NamedTuple):
         return "[asy]\n" + "".join(f"draw({a}--{next(points)});\n" for a in points) + "[/asy]"
 
 
-def made_up(count, seed=0):
+def random_samples(count, seed=0):
+    """Return the texts for `count` items, made of random words."""
     rng = random.Random(seed)
 
     def text(low, high, end="."):
         return sentences(1, rng.random(), rng.randint(low, high))[0][:-1] + end
 
     return [
-        Stuff(
+        ItemTexts(
             number,
             f"{text(8, 16)} {text(8, 16)}",
             text(4, 12, "?"),
@@ -64,15 +65,16 @@ def made_up(count, seed=0):
 
 
 def exam(question, options):
+    """Return a multiple-choice prompt, with a letter before each option."""
     lines = "".join(f"{letter}. {text}\n" for letter, text in zip("ABCD", options, strict=False))
     return f"Answer this.\nQuestion: {question}\n{lines}Answer: A"
 
 
-def _tests(s):
+def _base64_tests(s):
     return base64.b64encode(random.Random(s.body).randbytes(900)).decode()
 
 
-# For each: an eval row, and the texts in which people would pass it on.
+# Each function turns `ItemTexts` into an eval row, and the texts in which people would copy it.
 LAYOUTS = {
     "short question, choices": lambda s: (
         {"question": s.short, "subject": "law", "choices": s.words, "answer": 0},
@@ -111,7 +113,7 @@ LAYOUTS = {
             "question_content": s.problem,
             "question_id": f"{s.number}_A",
             "public_test_cases": json.dumps([{"input": f"{s.number} 2 3\n4 5", "output": "YES"}]),
-            "private_test_cases": _tests(s),
+            "private_test_cases": _base64_tests(s),
         },
         [f"### Problem\n{s.problem}\n### Code"],
     ),
@@ -145,7 +147,12 @@ LAYOUTS = {
         [f"Homework: {s.problem}"],
     ),
     "names that say nothing": lambda s: (
-        {"blob": _tests(s), "remark": s.solution, "aufgabe": f"{s.body} Go on.", "key": s.words[0]},
+        {
+            "blob": _base64_tests(s),
+            "remark": s.solution,
+            "aufgabe": f"{s.body} Go on.",
+            "key": s.words[0],
+        },
         [f"Heute: {s.body} Go on."],
     ),
     "options in columns": lambda s: (
@@ -156,7 +163,7 @@ LAYOUTS = {
 
 
 def edited(text, rng):
-    """Other numbers, and one word in fifteen replaced, at least one."""
+    """Change every number, and one word in fifteen or at least one."""
     text = re.sub(r"\d+", lambda number: str(int(number[0]) + rng.randint(1, 9)), text)
     parts = re.split(r"([A-Za-z]{2,})", text)
     places = range(1, len(parts), 2)
@@ -165,10 +172,10 @@ def edited(text, rng):
     return "".join(parts)
 
 
-def with_edits(stuff, rng):
-    """The item's main texts are edited, and its options and answer are not."""
-    return stuff._replace(
-        body=edited(stuff.body, rng), short=edited(stuff.short, rng), ask=_renumbered(stuff.ask)
+def with_edits(sample, rng):
+    """Edit an item's question and context, but not its options and answer."""
+    return sample._replace(
+        body=edited(sample.body, rng), short=edited(sample.short, rng), ask=_renumbered(sample.ask)
     )
 
 

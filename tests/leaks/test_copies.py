@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from evalcache.leaks.inputs import blocks
-from tests.leaks.layouts import exam, made_up
+from tests.leaks.layouts import exam, random_samples
 from tests.support.corpora import found, leaks, sentences
 
-STUFF, OTHERS = made_up(50), sentences(100, seed=1)
-ITEMS = [f'Janet\'s 16 {s.body}\n"Caf\u00e9" & 2 < 3rd $\\theta$\t{s.ask}' for s in STUFF]
+SAMPLES, OTHERS = random_samples(50), sentences(100, seed=1)
+ITEMS = [f'Janet\'s 16 {s.body}\n"Caf\u00e9" & 2 < 3rd $\\theta$\t{s.ask}' for s in SAMPLES]
 
 
 def kinds(train, evals, status=1):
@@ -25,7 +25,7 @@ def tagged(text):
 
 
 @pytest.mark.parametrize(
-    "dress",
+    "wrap",
     [
         tagged,
         lambda text: "<p>" + tagged(text).replace("\n", "<br/>").replace(" ", "&nbsp;", 1) + "</p>",
@@ -36,8 +36,8 @@ def tagged(text):
         lambda text: f"questions = [{text!r}]",
     ],
 )
-def test_markup_and_escapes_leave_a_copy_verbatim(dress):
-    train = [f"Seen online: {dress(item)}" for item in ITEMS]
+def test_markup_and_escapes_leave_a_copy_verbatim(wrap):
+    train = [f"Seen online: {wrap(item)}" for item in ITEMS]
     assert kinds(train, ITEMS) == {"contained": 50}
 
 
@@ -61,13 +61,15 @@ def test_an_item_is_found_without_a_long_block_of_its_own(block, form, end):
         table = "\n".join(f"| {n} | {s.number * n} | {s.number + n} |" for n in range(2, 50))
         return table if block == "table" else s.diagram.replace("\n", "\n// Mark the point\n", 1)
 
-    evals = [form.format(s.body, s.ask[:-1] + end, inserted(s)) for s in STUFF]
-    report = leaks([f"So: {s.problem}" for s in STUFF], evals, "--write-clean", "c.jsonl", status=0)
+    evals = [form.format(s.body, s.ask[:-1] + end, inserted(s)) for s in SAMPLES]
+    report = leaks(
+        [f"So: {s.problem}" for s in SAMPLES], evals, "--write-clean", "c.jsonl", status=0
+    )
     assert (report["evals"][0]["kinds"], report["clean"]["rows"]) == ({"near": 50}, 0)
 
 
 def test_an_item_is_found_without_the_passage_that_it_opens_with():
-    evals = [f"{' '.join(sentences(5, s.number + 2))}\n{s.body[:-1]} {s.ask}" for s in STUFF]
+    evals = [f"{' '.join(sentences(5, s.number + 2))}\n{s.body[:-1]} {s.ask}" for s in SAMPLES]
     assert kinds([item.partition("\n")[2] for item in evals], evals, status=0) == {"near": 50}
 
 
@@ -83,8 +85,8 @@ def test_near_crosses_the_lines_of_a_text_file(size, monkeypatch):
 
 
 def test_a_question_and_its_options_are_found_on_the_lines_of_a_text_file():
-    Path("exam.txt").write_text("\n".join(exam(s.short, s.words) for s in STUFF))
-    evals = [{"question": s.short, "choices": s.words} for s in STUFF]
+    Path("exam.txt").write_text("\n".join(exam(s.short, s.words) for s in SAMPLES))
+    evals = [{"question": s.short, "choices": s.words} for s in SAMPLES]
     assert leaks("exam.txt", evals)["evals"][0]["blocking"] == 50
 
 

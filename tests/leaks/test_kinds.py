@@ -25,15 +25,15 @@ def edited(text):
 
 
 @given(st.lists(st.text("aB é_-9’\nßﬁ語\0\ud800" + "x" * 5, max_size=40), max_size=6))  # noqa: RUF001
-def test_two_texts_have_the_same_symbols_exactly_if_they_have_the_same_words(texts):
-    symbols = hash_words(texts)
-    pairs = {(tuple(split_words(text)), symbols.text(n)) for n, text in enumerate(texts)}
+def test_two_texts_have_the_same_hashes_exactly_if_they_have_the_same_words(texts):
+    hashes = hash_words(texts)
+    pairs = {(tuple(split_words(text)), hashes.text(n)) for n, text in enumerate(texts)}
     assert len(pairs) == len(dict(pairs)) == len({code for _, code in pairs})
     assert all(len(code) == 8 * len(words) for words, code in pairs)
 
 
 @given(st.lists(st.text("ab", min_size=8, max_size=14), min_size=1, max_size=4), st.data())
-def test_the_prefilter_loses_no_copy(items, data):
+def test_the_exact_search_misses_no_copy(items, data):
     corpus = "".join(data.draw(st.lists(st.sampled_from([*items, "a", "b"]), max_size=12)))
     copies = ExactSearch(hash_words([" ".join(item) for item in items]), 8)
     spans = copies.within(hash_words([" ".join(corpus)]).values)

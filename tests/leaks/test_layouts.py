@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.leaks.layouts import LAYOUTS, STEMS, exam, made_up, with_edits
+from tests.leaks.layouts import LAYOUTS, STEMS, exam, random_samples, with_edits
 from tests.support.corpora import found, leaks, sentences, write_rows
 from tests.support.stores import command
 
-STUFF, OTHER_STUFF = made_up(100), made_up(200, seed=1)
+SAMPLES, OTHER_SAMPLES = random_samples(100), random_samples(200, seed=1)
 ITEMS, OTHERS = sentences(30), sentences(100, seed=1)
 
 
@@ -28,13 +28,13 @@ def copies(train, evals):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_copy_blocks_edits_are_found_and_other_items_pass(name):
-    rows, renderings = zip(*map(LAYOUTS[name], STUFF), strict=True)
+    rows, renderings = zip(*map(LAYOUTS[name], SAMPLES), strict=True)
     for train in [rows, *zip(*renderings, strict=True)]:
         assert copies(train, rows) == len(rows)
     rng = random.Random(0)
-    edited = [LAYOUTS[name](with_edits(stuff, rng))[1][0] for stuff in STUFF]
+    edited = [LAYOUTS[name](with_edits(sample, rng))[1][0] for sample in SAMPLES]
     assert counts(edited, rows)["leaked"] >= 0.9 * len(rows)
-    others = [each for row, texts in map(LAYOUTS[name], OTHER_STUFF) for each in (row, *texts)]
+    others = [each for row, texts in map(LAYOUTS[name], OTHER_SAMPLES) for each in (row, *texts)]
     assert counts(others, rows)["kinds"] == {}
 
 
@@ -58,21 +58,21 @@ def test_a_long_question_with_several_samples_is_still_the_item():
 
 
 def test_a_short_question_needs_its_own_options_close_by():
-    evals = [{"question": s.short, "choices": s.words} for s in STUFF]
-    first, second = STUFF[:2]
+    evals = [{"question": s.short, "choices": s.words} for s in SAMPLES]
+    first, second = SAMPLES[:2]
     scattered = f" {' '.join(OTHERS[:9])} ".join([first.short, *first.words])
     assert found(leaks([exam(first.short, second.words), scattered], evals, status=0)) == []
 
 
 def test_short_pieces_are_found_wherever_they_stand_in_a_document():
-    evals = [{"question": s.short, "choices": s.words} for s in STUFF]
-    train = [f"{'filler ' * n}{exam(STUFF[0].short, STUFF[0].words)}" for n in range(300)]
+    evals = [{"question": s.short, "choices": s.words} for s in SAMPLES]
+    train = [f"{'filler ' * n}{exam(SAMPLES[0].short, SAMPLES[0].words)}" for n in range(300)]
     assert leaks(train, evals)["findings"][0]["train_rows"] == 300
 
 
 def test_a_passage_without_its_question_only_warns():
-    evals = [{"passage": s.solution, "question": s.problem} for s in STUFF]
-    report = leaks([STUFF[0].solution, STUFF[1].problem], evals)
+    evals = [{"passage": s.solution, "question": s.problem} for s in SAMPLES]
+    report = leaks([SAMPLES[0].solution, SAMPLES[1].problem], evals)
     assert [(f["kind"], f["eval_id"], f["blocking"]) for f in report["findings"]] == [
         ("near", 0, False),
         ("exact", 1, True),
@@ -81,8 +81,13 @@ def test_a_passage_without_its_question_only_warns():
 
 @pytest.mark.parametrize("name", ["answer", "canonical_solution", "weg"])
 def test_a_long_answer_without_its_question_warns(name):
-    evals = [{"frage": s.problem, name: s.solution, "final": s.words[0]} for s in STUFF]
-    train = [f"So {STUFF[0].solution}", STUFF[1].words[0], STUFF[2].solution, STUFF[2].problem]
+    evals = [{"frage": s.problem, name: s.solution, "final": s.words[0]} for s in SAMPLES]
+    train = [
+        f"So {SAMPLES[0].solution}",
+        SAMPLES[1].words[0],
+        SAMPLES[2].solution,
+        SAMPLES[2].problem,
+    ]
     assert found(leaks(train[:2], evals, status=0)) == [("answer", 0, 0)]
     assert found(leaks(train, evals)) == [("answer", 0, 0), ("exact", 2, 3)]
     assert not leaks(train[:1], evals, "--fail-on", "answer")["passed"]
@@ -107,7 +112,7 @@ def test_a_training_rows_label_is_not_its_text():
 
 @pytest.mark.parametrize("first", [("What is 4 + 3", "7", "input", "", "9"), ("DNA", *"wxyz")])
 def test_a_table_without_a_header_loses_no_row(first):
-    rows = [(*first, "A"), *((s.short, *s.words, "ABCD"[s.number % 4]) for s in STUFF)]
+    rows = [(*first, "A"), *((s.short, *s.words, "ABCD"[s.number % 4]) for s in SAMPLES)]
     with Path("mmlu.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     train = [exam(row[0], list(filter(None, row[1:5]))) for row in rows]
@@ -117,13 +122,13 @@ def test_a_table_without_a_header_loses_no_row(first):
 
 def test_questions_under_a_passage_are_items_with_their_own_ids():
     def paragraph(context, numbers):
-        qas = [{"question": STUFF[n].short, "id": f"q{n}", "answers": []} for n in numbers]
+        qas = [{"question": SAMPLES[n].short, "id": f"q{n}", "answers": []} for n in numbers]
         return {"context": context, "qas": qas}
 
     paragraphs = [paragraph(ITEMS[n], range(5 * n, 5 * n + 5)) for n in range(20)]
     data = [{"title": "One", "paragraphs": paragraphs[:9]}, {"paragraphs": paragraphs[9:]}]
     Path("dev.json").write_text(json.dumps({"version": "2", "data": data}))
-    report = leaks([OTHERS[0], f"{ITEMS[1]} Q: {STUFF[6].short}"], "dev.json")
+    report = leaks([OTHERS[0], f"{ITEMS[1]} Q: {SAMPLES[6].short}"], "dev.json")
     expected = [("contained" if n == 6 else "near", f"q{n}", 1) for n in range(5, 10)]
     assert (report["evals"][0]["items"], found(report)) == (100, expected)
     assert copies("dev.json", "dev.json") == 100
@@ -132,9 +137,9 @@ def test_questions_under_a_passage_are_items_with_their_own_ids():
 def test_lists_beside_a_list_of_questions_are_spread_with_it():
     evals = [
         {"article": text, "questions": [a.short, b.short], "options": [a.words, b.words]}
-        for text, a, b in zip(ITEMS, STUFF[::2], STUFF[1::2], strict=False)
+        for text, a, b in zip(ITEMS, SAMPLES[::2], SAMPLES[1::2], strict=False)
     ]
-    assert found(leaks([exam(STUFF[3].short, STUFF[3].words)], evals)) == [("contained", 3, 0)]
+    assert found(leaks([exam(SAMPLES[3].short, SAMPLES[3].words)], evals)) == [("contained", 3, 0)]
 
 
 def test_examples_beside_a_question_are_not_the_items():
@@ -156,8 +161,8 @@ def test_the_worked_examples_of_a_problem_are_its_own():
 
 
 def test_an_item_without_a_question_is_its_options():
-    evals = [{"question": s.short * bool(s.number), "choices": s.phrases} for s in STUFF]
-    assert found(leaks([exam("", STUFF[0].phrases)], evals)) == [("contained", 0, 0)]
+    evals = [{"question": s.short * bool(s.number), "choices": s.phrases} for s in SAMPLES]
+    assert found(leaks([exam("", SAMPLES[0].phrases)], evals)) == [("contained", 0, 0)]
 
 
 def test_the_examples_in_a_chat_are_not_its_question():
@@ -176,7 +181,7 @@ def test_an_instruction_that_the_whole_set_has_may_be_missing():
 
 
 TEXTS = st.sampled_from(
-    ["", "?", "A.", "7", "-7", "\u8a9e" * 9, *ITEMS[:3], *STUFF[0][1:4], STEMS[0]]
+    ["", "?", "A.", "7", "-7", "\u8a9e" * 9, *ITEMS[:3], *SAMPLES[0][1:4], STEMS[0]]
 )
 NAMES = st.sampled_from(["question", "questions", "context", "choices", "answer", "a1", "a2", "x"])
 VALUES = st.recursive(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.leaks.layouts import exam, made_up
+from tests.leaks.layouts import exam, random_samples
 from tests.support.corpora import found, leaks, sentences, write_rows
 from tests.support.stores import command
 
@@ -86,9 +86,9 @@ def test_a_phrase_inside_a_sentence_does_not(text):
 
 
 def test_a_line_is_as_good_as_a_message_for_a_question_with_options():
-    stuff = made_up(30)
-    evals = [{"question": s.short, "choices": s.words} for s in stuff]
-    train = [stuff[0].short, f"Q: {stuff[2].short}\nA: No.", exam(stuff[3].short, "wxyz")]
+    samples = random_samples(30)
+    evals = [{"question": s.short, "choices": s.words} for s in samples]
+    train = [samples[0].short, f"Q: {samples[2].short}\nA: No.", exam(samples[3].short, "wxyz")]
     assert found(leaks(train, evals, status=0)) == [("near", 0, 0), ("near", 2, 1)]
 
 

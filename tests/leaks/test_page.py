@@ -1,4 +1,4 @@
-"""`--html`."""
+"""`--html` writes every finding to one page, on which no text from the data can run."""
 
 import html
 import json

@@ -1,4 +1,4 @@
-"""With the real embedding model. Its accuracy is measured by `make bench ONLY=paraphrase`."""
+"""`--paraphrase` with the real embedding model. `make bench ONLY=paraphrase` gives its accuracy."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The gate on what a run really asked."""
+"""`--eval-run` checks the questions that a recorded run asked."""
 
 import json
 from pathlib import Path

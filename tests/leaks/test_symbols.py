@@ -85,7 +85,7 @@ def test_half_of_a_task_is_blocked_by_its_own_copies_alone(name):
 
 
 @pytest.mark.parametrize("words", ["", sentences(1)[0]])
-def test_the_prompts_of_a_run_are_told_apart_inside_their_frame(words):
+def test_the_prompts_of_a_run_are_told_apart_inside_their_template(words):
     prompts = [f"Q: {CLOSE}\n{words} {run}\nA:" for run in runs("([{<", (2, 3))]
     records = [{"task": "t", "query": prompt} for prompt in prompts[::2]]
     train = write_rows("train.jsonl", [*prompts[1::2], prompts[6]])

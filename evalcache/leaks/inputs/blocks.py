@@ -298,6 +298,6 @@ def _arrow_batches(file: Any) -> Iterator[Any]:
         batches = pa.ipc.open_stream(file, options=options)
     for batch in batches:
         step = max(1, len(batch) * BLOCK_BYTES // max(batch.nbytes, 1))
-        # A slice would take its whole batch along to another process.
+        # `take` copies. A slice would be pickled with its whole batch when sent to a worker.
         for start in range(0, len(batch), step):
             yield batch.take(np.arange(start, min(start + step, len(batch))))

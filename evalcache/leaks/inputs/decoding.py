@@ -36,7 +36,7 @@ class Decoder:
                 )
             else:
                 tokenizer = Tokenizer.from_pretrained(name)
-        except Exception as error:  # It raises bare exceptions, and those of the Hub's client.
+        except Exception as error:  # tokenizers raises bare exceptions, and the Hub client's.
             raise EvalcacheError(
                 f"Cannot load the tokenizer {name} ({type(error).__name__}). Name a Hub model or "
                 "a folder that has a tokenizer.json."

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from evalcache.leaks.inputs.item import Item
 from evalcache.leaks.text.words import SHORTEST_WORDS, length_in_words
 
+# The label of an option, such as "B." or "(b)".
 _OPTION = r"\(?[A-Z][.)]|\([a-z]\)"
 _LABEL = re.compile(
     rf"^[ \t#*]*({_OPTION}|[^\W\d][\w ]{{0,24}}[:\uff1a])(?:[ \t]+|$|(?<=\uff1a))", re.M
@@ -22,7 +23,8 @@ _BLANK_LINES = re.compile(r"\n[ \t]*\n\s*")
 _SENTENCE_GAP = re.compile(r"((?<=[.?!:])[ \t]+|\s*\n\s*)")
 _FEWEST_FOR_TEMPLATE = 4
 # A label is part of the template if this share of the prompts has it.
-_MOST = 0.8
+_TEMPLATE_SHARE = 0.8
+# Instructions of up to this many words are only labels.
 _LABEL_WORDS = 2.5
 
 
@@ -33,10 +35,9 @@ def strip_templates(items: list[Item]) -> list[Item]:
     if len(set(prompts)) < _FEWEST_FOR_TEMPLATE:
         return items
     asked = _without_examples(prompts)
+    stripped = _without_instructions(asked)
     items = list(items)
-    for n, prompt, last, bare in zip(
-        places, prompts, asked, _without_instructions(asked), strict=True
-    ):
+    for n, prompt, last, bare in zip(places, prompts, asked, stripped, strict=True):
         if bare != prompt and _stands_alone(bare, last):
             items[n] = dataclasses.replace(items[n], question=[bare], with_instructions=last)
         elif last != prompt:
@@ -63,7 +64,7 @@ def split_prompts(prompts: Sequence[str]) -> Iterator[Item]:
     has_cue = asked != list(prompts)
     bare = _without_instructions(asked) if len(set(asked)) > 1 else asked
     counts = Counter(label for text in asked for label in set(_LABEL.findall(text)))
-    labels = {label for label, count in counts.items() if count >= _MOST * len(asked)}
+    labels = {label for label, count in counts.items() if count >= _TEMPLATE_SHARE * len(asked)}
     parts = [
         _split(text or whole, labels, has_cue) for text, whole in zip(bare, asked, strict=True)
     ]
@@ -71,6 +72,7 @@ def split_prompts(prompts: Sequence[str]) -> Iterator[Item]:
     prompts_with = Counter(text for texts, _ in distinct_parts for text in set(texts))
     for (texts, options), whole in zip(parts, asked, strict=True):
         *before, question = texts or [whole]
+        # Before a question that is enough by itself, a text that recurs is an example.
         if prompts_with[question] == 1 and length_in_words(question) >= SHORTEST_WORDS:
             before = [text for text in before if prompts_with[text] == 1]
         yield Item([question], [before] if before else [], options, with_instructions=whole)
@@ -122,7 +124,10 @@ def _without_examples(prompts: Sequence[str]) -> list[str]:
     openers = Counter(
         label for each in tails.values() for label in dict.fromkeys(map(_opening_label, each))
     )
-    usual = {label for label, count in openers.items() if count >= _MOST * len(tails)} - {"", cue}
+    usual = {label for label, count in openers.items() if count >= _TEMPLATE_SHARE * len(tails)} - {
+        "",
+        cue,
+    }
 
     def last_question(prompt: str) -> str:
         if prompt not in tails:

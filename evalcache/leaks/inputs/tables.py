@@ -167,14 +167,14 @@ def find_start(table: Iterable[list[str]], expected: Collection[str]) -> TableSt
         is_full, is_below_full = widths[above] >= usual, max(widths[:above], default=0) >= usual
         if not (known or (is_full and not is_below_full)):
             continue
-        # A label such as "question" is no header, nor is an option such as "input".
+        # A cell may hold "question" or "input" as its value, so data outweighs a known name.
         signs_of_data = sum([_has_values(row), _recurs(row, rows), is_below_full])
         if signs_of_data > 1:
             known = 0
         # A title may be a field's name too, but it is narrower than the rows below.
         rank = (bool(known), is_full, known, usual > 1, agreeing, -above)
         is_header = bool(known) or not signs_of_data
-        if not is_header:  # A row with an empty cell is no title.
+        if not is_header:  # The rows above may be data with an empty cell, and not a title.
             above = next(n for n, width in enumerate(widths) if width >= min(usual, 2))
         starts.append(TableStart(rank, above, [cell.strip() for cell in row], is_header))
     return max(starts, key=lambda start: start.rank)

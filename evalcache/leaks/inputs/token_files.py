@@ -18,7 +18,8 @@ from evalcache.leaks.text.hashing import Indices
 CHUNK_TOKENS = 4 << 20
 _LLMC_BYTES = 1024
 _LLMC_TYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
-# Its magic and version, then the type of a token, and the numbers of sequences and of bounds.
+# A Megatron index opens with its magic and version, the type of a token, and the numbers of
+# sequences and of document bounds.
 _INDEX = struct.Struct("<17sBQQ")
 _INDEX_MAGIC = b"MMIDIDX\0\0" + struct.pack("<Q", 1)
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}

@@ -41,7 +41,7 @@ def _read_sheets(source: Source) -> dict[str, list[list[str]]]:
     import openpyxl
 
     with source.open() as (file, _), catch_warnings():
-        simplefilter("ignore")  # They are about styles and other parts that are not read.
+        simplefilter("ignore")  # openpyxl warns of styles and other parts that are not read.
         try:
             if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) <= LARGEST_WORKBOOK:
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)

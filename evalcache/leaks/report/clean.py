@@ -28,7 +28,6 @@ from evalcache.store.export import whole_or_nothing
 from evalcache.terminal import tracked
 
 
-# Each block, with a flag for each row that stays.
 class FilteredBlock(NamedTuple):
     """A block of training data, and for each of its rows whether it stays."""
 

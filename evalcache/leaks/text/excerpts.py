@@ -84,6 +84,6 @@ def _segments(text: str, words: list[str], phrases: set[tuple[str, ...]], ending
             if text.startswith(ending, end):
                 end += len(ending)
             cuts += start, end
-    # A character such as "\u00bd" is two words, so two marks could overlap.
+    # A character such as "\u00bd" is two words, so two highlights could overlap.
     bounds = itertools.accumulate([*cuts, len(text)], max)
     return [text[start:end] for start, end in itertools.pairwise(bounds)]

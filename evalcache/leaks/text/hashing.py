@@ -73,7 +73,7 @@ def _folded_bytes(texts: Sequence[str]) -> list[bytes]:
     """Return each text as UTF-8, without markup and with its non-ASCII characters folded."""
     plain = [strip_markup(t) if "<" in t or "&" in t or "\\" in t else t for t in texts]
     others = [text.replace("\0", " ") for text in itertools.filterfalse(str.isascii, plain)]
-    # A call costs more than a short text does, so those are folded together.
+    # For a short text the call to `fold_unicode` costs the most, so those are folded together.
     step = max(1, _FOLDED_AT_ONCE * len(others) // (sum(map(len, others)) + 1))
     groups = ("\0".join(others[start : start + step]) for start in range(0, len(others), step))
     done = itertools.chain.from_iterable(

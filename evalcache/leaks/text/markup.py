@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A run of backslashes counts as one, so that LaTeX reads the same inside a JSON string.
-# Patterns that open with a fixed character are searched for many times as fast.
+# The lookbehind comes second, as `re` is far quicker if a pattern opens with a fixed character.
 _BACKSLASHES = r"\\(?<!\\\\)\\*"
 _BLANK_ESCAPE = re.compile(rf"{_BACKSLASHES}[nrt]")
-# Before a small letter it may as well be LaTeX, as in `\neq`.
+# Before a small letter, `\n` may be LaTeX and no line break, as in `\neq`.
 _NEWLINE_ESCAPE = re.compile(rf"{_BACKSLASHES}n(?![a-z])")
 _CODE_ESCAPES = re.compile(rf"{_BACKSLASHES}u[0-9a-fA-F]{{4}}(?:\\+u[0-9a-fA-F]{{4}})*")
 _ENTITY = re.compile(r"&(?:amp;)*(#?\w{1,32};)")

@@ -56,7 +56,7 @@ def packed(gate):
 
 
 def without_reading(*options):
-    """The command, in a process that fails if it reads a training file itself."""
+    """Run the command in a process that exits 9 if it reads a training file itself."""
     script = (
         "import os; from evalcache.cli.app import main\n"
         "from evalcache.leaks.inputs.training_texts import TrainingReader as Reader\n"

@@ -1,4 +1,4 @@
-"""`--write-clean` and `--scores`."""
+"""`--write-clean FILE` writes the rows without leaks, and `--scores` splits a run's scores."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`--write-clean FOLDER`, and which rows go."""
+"""`--write-clean FOLDER` keeps each file's name and format, and removes only real copies."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,7 @@ def rows(path):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_each_form_is_mirrored_without_its_leaks(name):
+def test_each_form_is_written_again_without_its_leaks(name):
     write(f"data/{name}", FORMS[name](TRAIN))
     leaks("data", ITEMS, "--write-clean", "out")
     assert repr(rows(f"out/{name}")) == repr(rows(f"data/{name}")[:3])

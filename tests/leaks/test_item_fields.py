@@ -6,10 +6,10 @@ import random
 import pandas as pd
 import pytest
 
-from tests.leaks.layouts import exam, made_up
+from tests.leaks.layouts import exam, random_samples
 from tests.support.corpora import found, leaks, sentences
 
-STUFF = made_up(40)
+SAMPLES = random_samples(40)
 PASSAGES = [" ".join(sentences(3, seed)) for seed in range(8)]
 POSTCARD = "Write a cheerful postcard to your aunt about a week spent sailing around Malta."
 RHYME = "Now make it rhyme and keep it much shorter please."
@@ -40,7 +40,7 @@ CONVERSATIONS = {
 def test_each_turn_that_is_particular_to_an_item_is_a_question(name):
     shared = "Please say all of that again in much simpler words."
     turns = [(POSTCARD, RHYME), ("Why do otters hold hands?", "Can you go on?")]
-    turns += [(s.body, shared if s.number % 2 else s.problem[::-1]) for s in STUFF]
+    turns += [(s.body, shared if s.number % 2 else s.problem[::-1]) for s in SAMPLES]
     evals = [CONVERSATIONS[name](*each) for each in turns]
     assert leaks([first for first, _ in turns], evals)["evals"][0]["blocking"] == len(evals)
     assert found(leaks([f"{RHYME} Thanks."], evals)) == [("contained", 0, 0)]
@@ -71,7 +71,7 @@ ON_A_PASSAGE = {
 
 @pytest.mark.parametrize("name", ON_A_PASSAGE)
 def test_a_shared_passage_is_found_for_each_of_its_questions(name):
-    evals = [ON_A_PASSAGE[name](PASSAGES[s.number // 5], s) for s in STUFF]
+    evals = [ON_A_PASSAGE[name](PASSAGES[s.number // 5], s) for s in SAMPLES]
     train = [f"From the web. {PASSAGES[1]}", PASSAGES[6].replace(" ", " new ", 1)]
     report = leaks(train, evals, "--write-clean", "out", status=0)
     assert found(report) == [("near", n, n // 30) for n in (*range(5, 10), *range(30, 35))]
@@ -80,13 +80,13 @@ def test_a_shared_passage_is_found_for_each_of_its_questions(name):
 
 
 def test_a_passage_may_be_the_only_one_of_its_set():
-    evals = [{"context": PASSAGES[0], "question": s.ask} for s in STUFF]
+    evals = [{"context": PASSAGES[0], "question": s.ask} for s in SAMPLES]
     assert leaks(PASSAGES, evals, status=0)["evals"][0]["kinds"] == {"near": 40}
 
 
 @pytest.mark.parametrize(("name", "kinds"), [("system", 4), ("preamble", 1), ("canary", 1)])
 def test_an_instruction_is_no_passage(name, kinds):
-    evals = [{name: PASSAGES[s.number % kinds], "question": s.ask} for s in STUFF]
+    evals = [{name: PASSAGES[s.number % kinds], "question": s.ask} for s in SAMPLES]
     assert found(leaks(PASSAGES, evals, status=0)) == []
 
 
@@ -116,7 +116,7 @@ WITH_TOOLS = {
 @pytest.mark.parametrize("name", WITH_TOOLS)
 @pytest.mark.parametrize("count", [1, 20])
 def test_tool_schemas_are_no_part_of_an_item(name, count):
-    asked = ["Find the prime factors of 390", *(f"Is {s.short}" for s in STUFF)][:count]
+    asked = ["Find the prime factors of 390", *(f"Is {s.short}" for s in SAMPLES)][:count]
     evals = [WITH_TOOLS[name](q, [tool(n), tool(n + 50)]) for n, q in enumerate(asked)]
     train = [{"messages": [user(q)]} for q in asked]
     assert found(leaks(train, evals)) == [("exact", n, n) for n in range(count)]
@@ -156,7 +156,7 @@ def test_a_column_that_numbers_the_rows_is_not_text(label, shuffled, header):
 def test_the_input_of_a_program_is_not_its_question(name, given, other, count):
     programs = [
         f"def f(values):\n    {a} = sorted(values)\n    {b} = {a}[::2]\n    return {b} + {c}({d})"
-        for a, b, c, d in (s.words for s in STUFF[:count])
+        for a, b, c, d in (s.words for s in SAMPLES[:count])
     ]
     evals = [
         {name: code, "input": given + " 9" * n, "output": "[2]"} for n, code in enumerate(programs)
@@ -174,5 +174,5 @@ def test_the_input_of_a_short_program_removes_nothing():
 
 
 def test_an_input_that_asks_for_a_program_is_the_question():
-    evals = [{"input": s.problem, "code": f"def f(x): return {s.body}"} for s in STUFF]
-    assert found(leaks([STUFF[3].problem], evals)) == [("exact", 3, 0)]
+    evals = [{"input": s.problem, "code": f"def f(x): return {s.body}"} for s in SAMPLES]
+    assert found(leaks([SAMPLES[3].problem], evals)) == [("exact", 3, 0)]

@@ -8,11 +8,11 @@ import pytest
 from evalcache.leaks.gate import check
 from evalcache.leaks.inputs.harness_logs import items_in_records
 from evalcache.leaks.options import Options
-from tests.leaks.layouts import exam, made_up
+from tests.leaks.layouts import exam, random_samples
 from tests.support.corpora import leaks, sentences, write_rows
 from tests.support.stores import command
 
-ITEMS, SHOTS, STUFF = sentences(12), sentences(200, seed=1), made_up(12)
+ITEMS, SHOTS, SAMPLES = sentences(12), sentences(200, seed=1), random_samples(12)
 INSTRUCTION = "Solve each of the following problems, and put the result on a line by itself."
 
 
@@ -60,11 +60,11 @@ def test_a_question_counts_once_for_all_its_options_draws_and_models():
             model_id=model,
         )
         for model in "mn"
-        for s in STUFF
+        for s in SAMPLES
         for letter in "ABCD"
     ]
     asked = [(list(item.question), list(item.options)) for _, item in items_in_records(records)]
-    assert asked == [([s.short], s.words) for s in STUFF]
+    assert asked == [([s.short], s.words) for s in SAMPLES]
 
 
 def test_a_chat_asks_what_its_user_said_last():
@@ -100,7 +100,7 @@ def assert_only_the_questions_count(path):
     assert (each["items"], each["kinds"]) == (12, {"contained": 12})
 
 
-def assert_so_in_every_export():
+def assert_only_the_questions_count_in_every_export():
     for name in ("asked.jsonl", "asked.csv", "asked.parquet"):
         assert command("export", name)[0] == 0
         assert_only_the_questions_count(name)
@@ -131,7 +131,7 @@ def test_lm_eval_with_examples(api_server):
     tracker.save_results_aggregated(results)
     tracker.save_results_samples("generate_until", samples["generate_until"])
     assert_only_the_questions_count("out/*/samples_*")
-    assert_so_in_every_export()
+    assert_only_the_questions_count_in_every_export()
     first = json.loads(Path("asked.jsonl").read_text().splitlines()[0])
     assert first["query"].count("Question:") == 6
 
@@ -146,7 +146,7 @@ def test_lighteval_with_examples():
     config = task({"test": ITEMS, "train": SHOTS}, prompt_function=to_doc, few_shots_split="train")
     evaluate(Echo, config, shots=3, details=True)
     assert_only_the_questions_count("out/**/details_*.parquet")
-    assert_so_in_every_export()
+    assert_only_the_questions_count_in_every_export()
 
 
 def test_inspect_with_a_template(api_server):
@@ -157,4 +157,4 @@ def test_inspect_with_a_template(api_server):
     template = prompt_template(f"{INSTRUCTION}\n\n{{prompt}}\n\nEnd with: ANSWER")
     solver = [system_message("\n\n".join(SHOTS[:3])), template, generate()]
     evaluate(chat_api(api_server.url), task(ITEMS, solver=solver), arguments={"epochs": 2})
-    assert_so_in_every_export()
+    assert_only_the_questions_count_in_every_export()
