@@ -77,9 +77,7 @@ class Options:
     @property
     def blocking(self) -> list[str]:
         """The kinds of finding that make the command fail, as `--fail-on` chooses them."""
-        asked = {kind.strip().lower().replace("-", "_") for kind in self.fail_on} or set(
-            DEFAULT_BLOCKING
-        )
+        asked = self._named_kinds() or set(DEFAULT_BLOCKING)
         if unknown := asked - {*KINDS, "all", "none"}:
             raise EvalcacheError(
                 f"--fail-on does not know {min(unknown)!r}. Choose from: all, none, "
@@ -89,6 +87,10 @@ class Options:
         weakest = max((n for n, kind in enumerate(TEXT_KINDS) if kind in asked), default=0)
         asked |= set(KINDS if "all" in asked else TEXT_KINDS[:weakest])
         return [kind for kind in KINDS if kind in asked]
+
+    def _named_kinds(self) -> set[str]:
+        """Return the words after `--fail-on`, spelled as in `KINDS`."""
+        return {kind.strip().lower().replace("-", "_") for kind in self.fail_on}
 
     def check(self) -> None:
         """Raise an error if a value is out of range, or an option lacks another that it needs."""
@@ -105,7 +107,7 @@ class Options:
             "shared_id": ("--id-field", self.id_field),
             "shared_source": ("--source-field", self.source_field),
         }
-        asked = [kind for kind in self.blocking if kind in self.fail_on]
+        asked = [kind for kind in self.blocking if kind in self._named_kinds()]
         for kind in asked:
             if kind in needs and not needs[kind][1]:
                 raise EvalcacheError(f"--fail-on {kind} could never fail. Add {needs[kind][0]}.")

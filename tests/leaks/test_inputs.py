@@ -177,6 +177,8 @@ def test_bad_input_is_an_error_that_names_the_cause(name, sides):
         (["--train", "missing*"], "no file"),
         (["--fail-on", "exakt"], "exakt"),
         (["--fail-on", "paraphrase"], "--paraphrase"),
+        (["--fail-on", "shared-id"], "--id-field"),
+        (["--fail-on", "Paraphrase"], "--paraphrase"),
         (["--max-overlap", "5"], "share"),
         (["--judge", "gpt-4"], "--teacher"),
     ],
