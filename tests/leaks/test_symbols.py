@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evalcache.leaks.gate import check
 from evalcache.leaks.options import Options
-from evalcache.leaks.words import Located, words_of
+from evalcache.leaks.text.words import WordOffsets, split_words
 from tests.support.corpora import found, leaks, sentences, write_rows
 
 CLOSE = "Close the open brackets in the following sequence: "
@@ -85,7 +85,7 @@ def test_half_of_a_task_is_blocked_by_its_own_copies_alone(name):
 
 
 @pytest.mark.parametrize("words", ["", sentences(1)[0]])
-def test_the_prompts_of_a_run_are_told_apart_inside_their_frame(words):
+def test_the_prompts_of_a_run_are_told_apart_inside_their_template(words):
     prompts = [f"Q: {CLOSE}\n{words} {run}\nA:" for run in runs("([{<", (2, 3))]
     records = [{"task": "t", "query": prompt} for prompt in prompts[::2]]
     train = write_rows("train.jsonl", [*prompts[1::2], prompts[6]])
@@ -146,7 +146,7 @@ SCRAPS = [
 
 @given(st.lists(st.sampled_from(SCRAPS), max_size=12).map("".join))
 def test_each_word_is_located_in_order(text):
-    located = Located(text)
-    assert len(located.starts) == len(located.gaps()) - 1 == len(words_of(text))
+    located = WordOffsets(text)
+    assert len(located.starts) == len(located.gaps()) - 1 == len(split_words(text))
     assert located.starts == sorted(located.starts)
     assert all(a < b <= len(text) for a, b in zip(located.starts, located.ends, strict=True))
