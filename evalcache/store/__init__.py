@@ -2,7 +2,8 @@
 
 A *partition* is the folder of one model and task. Each file in it is a *segment* of `rows`.
 
-- `files` is the interface to a folder, with its `lease`, and `s3` the same to a bucket. `layout`
+- `files` is the interface to a folder, with its `lease`, and `s3` the same to a bucket, through a
+  `remote_file`. `layout`
   names the places in either.
 - `partition` holds the read and write rules that a run uses. `histories` stores a conversation's
   messages once.

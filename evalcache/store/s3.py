@@ -6,7 +6,6 @@ gets it. If the last is deleted, a marker keeps its number, so no name comes bac
 
 import contextlib
 import errno
-import io
 import posixpath
 import random
 import re
@@ -26,6 +25,7 @@ from evalcache.errors import StoreError
 from evalcache.hooks.computing import own_call
 from evalcache.store.files import SEGMENT_SUFFIX, Build, FileInfo, Versions
 from evalcache.store.lru_cache import LruCache
+from evalcache.store.remote_file import RemoteFile
 
 T = TypeVar("T")
 
@@ -98,7 +98,17 @@ class S3Files:
         return found
 
     def open(self, name: str, version: str = "") -> Any:
-        return _Object(self, name, version)
+        """Return an object as a file, which takes two requests at most however it is read."""
+        tail, size = self.fetch(name, version)
+
+        def read_range(start: int, end: int) -> bytes:
+            nonlocal tail
+            if start < size - len(tail):
+                tail = self.fetch(name, version, start)[0]
+            skipped = size - len(tail)
+            return tail[start - skipped : end - skipped]
+
+        return RemoteFile(size, read_range)
 
     def each(self, read: Callable[[str], T], names: Collection[str]) -> list[T]:
         # Python starts no pool once its main thread has ended, and a run may still be writing then.
@@ -249,29 +259,3 @@ class S3Files:
                 f"Cannot use the store {self.location}: {code}. Check the bucket, "
                 "AWS_ENDPOINT_URL and your credentials, or name another with: --store STORE"
             ) from error
-
-
-class _Object(io.RawIOBase):
-    """An object as a seekable file, for at most two requests however it is read."""
-
-    def __init__(self, files: S3Files, name: str, version: str) -> None:
-        self._files, self._name, self._version, self._position = files, name, version, 0
-        self._tail, self._size = files.fetch(name, version)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        if self._position < self._size - len(self._tail):
-            self._tail, self._size = self._files.fetch(self._name, self._version, self._position)
-        start = self._position - (self._size - len(self._tail))
-        data = self._tail[start : None if size < 0 else start + size]
-        self._position += len(data)
-        return data

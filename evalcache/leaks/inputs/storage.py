@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from evalcache.errors import InputError
+from evalcache.store.remote_file import RemoteFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -146,7 +147,8 @@ def _walk(path: str) -> Iterator[str]:
 def open_file(location: str, stamp: Stamp) -> io.BufferedReader:
     """Open a file or an S3 object for reading, as raw bytes."""
     if is_remote(location):
-        return io.BufferedReader(_S3File(location, stamp), REQUEST_BYTES)
+        file = RemoteFile(stamp.size, functools.partial(_read_range, location, stamp))
+        return io.BufferedReader(file, REQUEST_BYTES)
     return Path(location).open("rb")
 
 
@@ -208,29 +210,8 @@ def _list_objects(prefix: str, most: int | None = None) -> dict[str, Stamp]:
         }
 
 
-class _S3File(io.RawIOBase):
-    """An S3 object as a seekable file. A read fails if it was replaced after it was listed."""
-
-    def __init__(self, path: str, stamp: Stamp) -> None:
-        self._path, self._stamp, self._position = path, stamp, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._stamp.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._stamp.size)
-        if end <= self._position:
-            return 0
-        with _s3(self._path) as (client, bucket, key):
-            part = {"Range": f"bytes={self._position}-{end - 1}", "IfMatch": self._stamp.version}
-            data = client.get_object(Bucket=bucket, Key=key, **part)["Body"].read()
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+def _read_range(path: str, stamp: Stamp, start: int, end: int) -> bytes:
+    """Return a part of an S3 object. This fails if it was replaced after it was listed."""
+    with _s3(path) as (client, bucket, key):
+        part = {"Range": f"bytes={start}-{end - 1}", "IfMatch": stamp.version}
+        return bytes(client.get_object(Bucket=bucket, Key=key, **part)["Body"].read())

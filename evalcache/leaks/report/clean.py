@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evalcache.atomic import whole_or_nothing
 from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs import storage, token_files
 from evalcache.leaks.inputs.blocks import Block, is_arrow_file, read_blocks
@@ -24,7 +25,6 @@ from evalcache.leaks.inputs.sources import Source
 from evalcache.leaks.inputs.tables import UNNAMED
 from evalcache.leaks.inputs.training_texts import TrainingReader
 from evalcache.leaks.matching.scan_result import ScanResult
-from evalcache.store.export import whole_or_nothing
 from evalcache.terminal import tracked
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from evalcache.atomic import whole_or_nothing
 from evalcache.errors import EvalcacheError
 from evalcache.leaks.inputs import storage
 from evalcache.leaks.inputs.eval_sets import EvalItems
@@ -13,7 +14,6 @@ from evalcache.leaks.options import KINDS, TEXT_KINDS
 from evalcache.leaks.report.findings import Finding
 from evalcache.leaks.report.verdict import summary
 from evalcache.leaks.text.excerpts import highlight_shared
-from evalcache.store.export import whole_or_nothing
 from evalcache.terminal import plural
 
 
