@@ -89,16 +89,18 @@ def digest(purpose: str, value: object) -> str:
     return hasher(purpose).update(encode_key(value, purpose)).hexdigest()
 
 
-def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """Return a copy of plain or decoded data, with each text changed. Names stay as they are."""
+def map_text(value: Any, change: Callable[[str], Any], *, in_names: bool = False) -> Any:
+    """Return a copy of plain or decoded data with each text changed, if asked in names too."""
     if type(value) is str:
         return change(value)
     if type(value) is dict:
-        return {name: map_text(member, change) for name, member in value.items()}
+        names = map_text(list(value), change) if in_names else value
+        members = (map_text(member, change, in_names=in_names) for member in value.values())
+        return dict(zip(names, members, strict=True))
     if type(value) in (list, tuple):
-        return type(value)([map_text(member, change) for member in value])
+        return type(value)([map_text(member, change, in_names=in_names) for member in value])
     if type(value) is Described:
-        return Described(value.kind, map_text(value.value, change))
+        return Described(value.kind, map_text(value.value, change, in_names=in_names))
     return value
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from evalcache.canonical import map_text
 from evalcache.errors import InputError
+from evalcache.hooks import credentials
 
 # Without one of these, every question or every model would get the same answers.
 _ESSENTIAL_FIELDS = ("model", "messages", "input", "inputs", "contents", "prompt")
@@ -50,6 +51,10 @@ class IgnoreRules:
 
     def without_text(self, text: str) -> str:
         """Return a text without the matches of the patterns, which apply in sorted order."""
+        if not self.texts:
+            return text
+        # A pattern must not cut into a credential, whose rest nobody would then recognise.
+        text = credentials.mask(text)
         for pattern in sorted(set(self.texts)):
             text = re.sub(pattern, "", text)
         return text

@@ -230,14 +230,14 @@ def without_credential_values(encoded: bytes) -> bytes:
     """Return an encoded request or response with a placeholder for each credential of the run."""
     if not credentials.occur_in(encoded):
         return encoded
-    return encode_key(map_text(decode(encoded), credentials.mask), "A value")
+    return encode_key(map_text(decode(encoded), credentials.mask, in_names=True), "A value")
 
 
 def with_credential_values(payload: bytes) -> bytes:
     """Return a stored response with those credentials put back that the run holds."""
     if not has_placeholder(payload):
         return payload
-    return encode_key(map_text(decode(payload), credentials.unmask), "A response")
+    return encode_key(map_text(decode(payload), credentials.unmask, in_names=True), "A response")
 
 
 def has_placeholder(payload: bytes) -> bool:

@@ -9,6 +9,7 @@ import requests
 
 import evalcache
 from tests.support.commands import counts
+from tests.support.scripted_server import completion
 from tests.support.stores import command, replay_of
 
 
@@ -64,6 +65,15 @@ def test_the_option_that_explain_prints_makes_it_hit_and_replay(post, scripted, 
     Path("evalcache.toml").write_text("ignore-text = 'of the reviewer'")
     with replay_of("run"):
         post(**VARYING[name](5))
+
+
+def test_a_hit_repeats_the_ignored_field_of_its_own_request(scripted):
+    scripted.respond = lambda path, body: completion("a") | {"metadata": body["metadata"]}
+    for label in ("The first session", "The second session"):
+        body = {"messages": [turn("user", "q")], "metadata": {"label": label}}
+        with evalcache.session(ignore_field="metadata.label"):
+            reply = requests.post(f"{scripted.url}/chat/completions", json=body).json()
+    assert (reply["metadata"], scripted.take_count()) == ({"label": label}, 1)
 
 
 def test_explain_suggests_nothing_where_the_words_have_changed_too(post):

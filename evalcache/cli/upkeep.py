@@ -115,9 +115,9 @@ def rm(
             )
         if everything and not dry_run:
             upkeep.forget_runs(files, keep=0)
-        is_whole_tasks = chosen.matches_all and most_bytes is None
-        if not dry_run and (is_whole_tasks or any(each.rows for each in outcomes)):
-            removal.clear_records(files, [each.folder for each in partitions if is_whole_tasks])
+        touched = [each.partition.folder for each in outcomes if each.rows or chosen.matches_all]
+        if touched and not dry_run:
+            removal.clear_records(files, touched if most_bytes is None else ())
         is_too_large = (
             most_bytes is not None and not dry_run and removal.size_of(files) > most_bytes
         )
@@ -133,6 +133,8 @@ def rm(
         where = f"{each['model']} ({str(each['model_id'])[:12]})  {each['task']}"
         output.wrapped(where, f"{each['rows']:>9,}  ")
     output.line(f"{'Would remove' if dry_run else 'Removed'} {plural(total, 'row')}.")
+    if is_too_large:
+        output.line(f"The store is still larger than {max_size}: the rest may not be removed.")
     if kept:
         output.line(f"Kept {plural(kept, 'row')} that tagged runs used. Tags: {', '.join(tags)}.")
         output.line(f"To drop a tag, run: {layout.command(files, 'runs --untag TAG')}")

@@ -7,6 +7,8 @@ settings of models. Each process tells its run's owner those that it knows.
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import functools
 import hashlib
 import json
@@ -20,14 +22,19 @@ from urllib.parse import quote, unquote
 PLACEHOLDER_START = "evalcache-secret-"
 PLACEHOLDER = re.compile(PLACEHOLDER_START + "[0-9a-f]{16}")
 
-_NAME = re.compile(
-    r"(^|[_.-])(\w*(keys?|tokens?|credentials?)|pass|pat|auth|authorization|cookie|sig)(_?id|_?\d+)?$"
-    r"|[_.-]pwd$|secret|passw(or)?d|passphrase|(api|access)_?(key|token)_",
+_SURE_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|(api|access|private|account)[_-]?(key|token)|credential"
+    r"|(^|[_.-])(pass|pw|pat|creds|auth|authorization|cookies?|sig)$|[_.-]pwd$",
     re.IGNORECASE,
 )
+# SORT_KEY and EOS_TOKEN have such names too, so their values must look generated.
+_LIKELY_NAME = re.compile(r"(key|token)s?($|[_.-])", re.IGNORECASE)
 _NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|sock|url|uri|endpoint|name|type)$", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*:([^\s@]+)@")
+# Such a variable holds a credential among other things.
+_NAME_OF_A_HOLDER = re.compile(r"HEADERS?$|DSN$|WEBHOOK|CONNECTION_STRING", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"://(?:[^\s/:@]*:([^\s@]+)|([^\s/:@]{16,}))@")
 _SETTING_IN_TEXT = re.compile(r"(?:^|[;&?,\s])(\w+)=([^;&,\s]+)")
+_LONG_WORD = re.compile(r"[\w+-]{16,}")
 # Anything shorter occurs in ordinary text by chance, and so does a plain word or number.
 _SHORTEST, _SHORTEST_PLAIN = 8, 16
 # Some clients sign a new token for every call.
@@ -64,10 +71,16 @@ def known() -> Known:
 
 
 def learn(value: str) -> None:
-    """Note a credential from a header or a setting. A scheme such as `Bearer` is left out."""
-    words = value.split()
-    if 0 < len(words) <= 2 and words[-1] not in _known.variables and _is_distinctive(words[-1]):
-        merge(Known({words[-1]: ""}, frozenset()))
+    """Note a credential from a header or a setting, which may begin with a scheme like `Bearer`."""
+    scheme, _, last = value.strip().rpartition(" ")
+    if last in _known.variables or scheme.startswith("AWS"):  # A signature is new in each call.
+        return
+    found = [last, *_generated_words(value)]
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            found.append(base64.b64decode(last).decode().partition(":")[2])
+    if new := [each for each in found if _is_distinctive(each) and each not in _known.variables]:
+        merge(Known(dict.fromkeys(new, ""), frozenset()))
 
 
 def merge(theirs: Known) -> None:
@@ -93,6 +106,14 @@ def mask(text: str) -> str:
                 text = text.replace(spelling, placeholder(spelling))
                 _note_masked(value)
     return text
+
+
+def spans_in(text: str) -> Iterator[tuple[int, int]]:
+    """Yield where each credential starts and ends in a text."""
+    for value in known().variables:
+        for spelling in _spellings(value):
+            if spelling in text:
+                yield from (found.span() for found in re.finditer(re.escape(spelling), text))
 
 
 def unmask(text: str) -> str:
@@ -121,20 +142,38 @@ def masked_variables() -> dict[str, str]:
 
 
 def is_credential_name(name: str) -> bool:
-    return bool(_NAME.search(name[-100:])) and not _NAME_OF_A_PLACE.search(name)
+    """Return whether a variable, a header or a flag of this name may hold a credential."""
+    is_named_so = _SURE_NAME.search(name) or _LIKELY_NAME.search(name)
+    return bool(is_named_so) and not _NAME_OF_A_PLACE.search(name)
 
 
 def _in_environment() -> Iterator[tuple[str, str]]:
-    for name, whole in os.environ.copy().items():
+    """Yield each credential, with its variable's name if it is all of that one's value."""
+    for name, text in os.environ.copy().items():
         if name == "EVALCACHE_RUN":
             continue
-        # A URL or a connection string holds its credential among other things.
-        passwords = _PASSWORD_IN_URL.findall(whole)
-        settings = [v for k, v in _SETTING_IN_TEXT.findall(whole) if is_credential_name(k)]
-        for value in filter(_is_distinctive, [*passwords, *map(unquote, passwords), *settings]):
-            yield value, ""
-        if is_credential_name(name) and _is_distinctive(value := whole.strip()):
-            yield value, name
+        parts = [password or token for password, token in _LOGIN_IN_URL.findall(text)]
+        parts += list(map(unquote, parts))
+        parts += [v for k, v in _SETTING_IN_TEXT.findall(text) if _is_credential(k, v)]
+        is_whole = _is_credential(name, text.strip())
+        if is_whole or _NAME_OF_A_HOLDER.search(name):
+            parts += _generated_words(text)
+        yield from ((part, "") for part in parts if _is_distinctive(part))
+        if is_whole:
+            yield text.strip(), name
+
+
+def _is_credential(name: str, value: str) -> bool:
+    if not (is_credential_name(name) and _is_distinctive(value)):
+        return False
+    looks_generated = len(value) >= 20 or any(map(str.isdigit, value))
+    return bool(_SURE_NAME.search(name)) or (looks_generated and not value.startswith("<"))
+
+
+def _generated_words(text: str) -> list[str]:
+    """Return the keys in a list, a cookie, a piece of JSON or a PEM file."""
+    words = _LONG_WORD.findall(text.replace("\\n", " "))
+    return [word for word in words if any(map(str.isdigit, word)) and not word.isdigit()]
 
 
 def _is_distinctive(value: str) -> bool:

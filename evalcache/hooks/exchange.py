@@ -22,7 +22,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from evalcache.errors import EvalcacheError
-from evalcache.hooks import courier, messages
+from evalcache.hooks import courier, credentials, messages
 from evalcache.hooks.asking import InThread, ask_owner, ask_owner_async, refusal
 from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.fetch import Connection
@@ -42,6 +42,8 @@ _KEPT_HEADERS = (
 )  # fmt: skip
 _LARGEST_OTHER_BODY = 1 << 20
 _SLACK_SECONDS = 5
+# These are learned from any request. The owner learns the other credentials of a model call.
+_CREDENTIAL_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 
 _is_sending: ContextVar[bool] = ContextVar("evalcache_is_sending", default=False)
 
@@ -204,6 +206,10 @@ def _question(
     run: Run, call: Outgoing, at_proxy: bool
 ) -> tuple[messages.BeginCall | None, dict[str, str]]:
     """Return what to ask the owner, if anything, and the headers that the request must get."""
+    headers = [(_as_text(name), _as_text(value)) for name, value in call.headers]
+    for name, value in headers:
+        if name.lower() in _CREDENTIAL_HEADERS:
+            credentials.learn(value)
     who, url = caller(), run.behind_proxies(call.url)
     is_to_proxy, is_exempt = url != call.url, who in (Caller.MODEL, Caller.EVALCACHE)
     if is_to_proxy and not (run.http or is_exempt):
@@ -211,7 +217,6 @@ def _question(
     added = {SEEN: "1"} if is_to_proxy else {}
     if is_exempt:
         return None, added
-    headers = [(_as_text(name), _as_text(value)) for name, value in call.headers]
     if is_to_proxy:  # Its Host header names our own proxy.
         headers = [header for header in headers if header[0].lower() != "host"]
     may_cache = run.http or at_proxy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LONGEST_TEXT = 4000
 
@@ -15,16 +15,19 @@ class Raised(NamedTuple):
     name: str
     text: str
     representation: str
-    # The exception's attributes, such as `reason`, which libraries read. Only numbers are kept.
-    attributes: dict[str, int | None]
+    # Its attributes, which libraries read: numbers, errors such as a `reason`, and else None.
+    attributes: dict[str, Any]
 
     @classmethod
-    def of(cls, error: BaseException) -> Raised:
+    def of(cls, error: BaseException, *, with_causes: bool = True) -> Raised:
+        attributes: dict[str, Any] = {}
+        for name, value in vars(error).items():
+            if isinstance(value, Exception) and with_causes:
+                attributes[name] = list(cls.of(value, with_causes=False))
+            elif not name.startswith("__"):
+                attributes[name] = value if type(value) is int else None
         text, representation = (each[:_LONGEST_TEXT] for each in (str(error), repr(error)))
-        numbers = {
-            k: v if type(v) is int else None for k, v in vars(error).items() if k[:2] != "__"
-        }
-        return cls(type(error).__module__, type(error).__name__, text, representation, numbers)
+        return cls(type(error).__module__, type(error).__name__, text, representation, attributes)
 
     @property
     def is_cancellation(self) -> bool:
@@ -44,5 +47,6 @@ class Raised(NamedTuple):
             "__repr__": lambda error: self.representation,
         }
         error: Exception = type(base.__name__, (base,), members)(self.text)
-        vars(error).update(self.attributes)
+        for name, value in self.attributes.items():
+            vars(error)[name] = Raised(*value).rebuilt() if isinstance(value, list) else value
         return error

@@ -13,37 +13,48 @@ from evalcache.hooks import credentials
 HIDDEN = "***"
 
 # A name, and what parts it from a value: in a flag, an assignment, a header or escaped JSON.
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(\\*["']?\s*[=:]\s*|(?:\s|\\\r?\n)+)?""")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(\\*["']?\]?\s*[=:]\s*|(?:\s|\\\r?\n)+)?""")
 _SCHEME = r"(?:(?i:bearer|basic|token|key) +)?"
-_VALUE = re.compile(rf"""\\*"[^"]*"?|'[^']*'?|{_SCHEME}[^\s,&;"']+""")
+_WORD = r"""[^\s,&;"']+"""
+# A value is in quotes or brackets, or is a list that ends before the next `name=`.
+_VALUE = re.compile(
+    rf"""\\*"[^"]*"?|'[^']*'?|\([^)]*\)?|{_SCHEME}{_WORD}(?:,(?![\w.-]+=){_WORD})*"""
+)
 _USER_FLAGS = ("user", "login", "proxy-user")
-_MORE_SECRET_NAMES = re.compile(r"(^|[_-])(headers?|proxy|signature|pwd|bearer|license)$", re.I)
+_MORE_SECRET_NAMES = re.compile(
+    r"(^|[_-])(headers?|proxy|signature|pwd|bearer|license)$|^code$", re.I
+)
 # These are the model's tokens, and no credentials.
-_MODEL_TOKENS = re.compile(r"(bos|eos|pad|end|stop)[_-]token$|[_-]tokens$", re.IGNORECASE)
-# A flag of one letter does not say what it takes. These are Python's, the shell's, curl's and the
-# harnesses', and what follows them is checked like any other text.
-_KNOWN_LETTERS = frozenset("cdefimnoHMSTWX")
+_MODEL_TOKENS = re.compile(
+    r"(bos|eos|pad|end|stop)[_-]token(_id)?$|[_-]tokens$|token[_-]limit$", re.IGNORECASE
+)
+# A flag of one letter does not say what it takes. These are Python's, the shell's, curl's and
+# the harnesses', and what follows them is checked like any other text.
+_KNOWN_LETTERS = frozenset("cdefimnoMSTWX")
 _ISSUED_PREFIX = re.compile(r"(sk|pk|xai|pplx|nvapi)-|(hf|gsk|ghp|github_pat|r8)_(?=\w{20})|AIza")
 _LOGIN_IN_URL = re.compile(r"://[^/@,]*@")
+# curl and mysql also take a value with no space after its flag.
+_JOINED_VALUE = re.compile(r"(?<!\S)(-[kpu])(?=\S*[^\sa-z])\S{4,}")
 _TOKEN = re.compile(r"[\w+-]+")
 _SHORTEST_RANDOM = 16
 
 
 def command_without_secrets(words: Sequence[str]) -> list[str]:
     """Return the words, with `***` for each value that may be a secret."""
-    cleaned = []
-    for before, word in zip(["", *words], words, strict=False):
-        flag = before.strip()
-        is_value_of_flag = re.fullmatch(r"--?[\w-]+", flag) and not word.startswith("--")
-        if is_value_of_flag and _may_be_secret(flag, word):
-            cleaned.append(HIDDEN)
-        else:
-            cleaned.append(_without_secrets(word))
+    cleaned, flag = [], ""
+    for word in words:
+        is_value = flag and not word.startswith("--") and _may_be_secret(flag, word)
+        cleaned.append(HIDDEN if is_value else _without_secrets(word))
+        if re.fullmatch(r"--?[\w-]+", word.strip()) and not is_value:
+            flag = word.strip()
+        elif not flag.endswith("keys"):  # Only such a flag takes several values.
+            flag = ""
     return cleaned
 
 
 def _without_secrets(text: str) -> str:
     text = credentials.PLACEHOLDER.sub(HIDDEN, credentials.mask(text))
+    text = _JOINED_VALUE.sub(rf"\1{HIDDEN}", text)
     text = re.sub(r"\S+", lambda word: _without_login(word[0]), text)
     return _TOKEN.sub(lambda token: HIDDEN if _looks_random(token[0]) else token[0], _named(text))
 
@@ -66,9 +77,9 @@ def _named(text: str) -> str:
 
 def _may_be_secret(name: str, value: str) -> bool:
     bare = name.lstrip("-")
-    if len(bare) == 1 and name.startswith("-"):
+    if re.fullmatch(r"-[A-Za-z]{1,3}", name):  # Of several joined flags, the last takes the value.
         is_number_or_flag = re.fullmatch(r"[\d.]{1,6}|-\w", value)
-        return not (bare in _KNOWN_LETTERS or is_number_or_flag or _is_file(value))
+        return not (bare[-1] in _KNOWN_LETTERS or is_number_or_flag or _is_file(value))
     if _MODEL_TOKENS.search(bare[-20:]):
         return False
     is_login = name.startswith("--") and bare in _USER_FLAGS

@@ -81,17 +81,18 @@ def readable_options(value: Any, parent: str = "") -> Any:
     return value
 
 
-def hidden_texts(value: Any, parent: str = "") -> Iterator[str]:
-    """Yield the texts that `readable_options` would hide."""
+def hidden_texts(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
+    """Yield each text that `readable_options` would hide, after the names and places down to it."""
     if isinstance(value, str) and not _HARMLESS_TEXT.fullmatch(value):
-        yield value
+        yield path, value
     elif isinstance(value, dict):
+        parent = next((step for step in reversed(path) if isinstance(step, str)), "")
         for name, member in value.items():
             if not _is_readable(name, parent):
-                yield from hidden_texts(member, name)
+                yield from hidden_texts(member, (*path, name))
     elif isinstance(value, list):
-        for member in value:
-            yield from hidden_texts(member, parent)
+        for at, member in enumerate(value):
+            yield from hidden_texts(member, (*path, at))
 
 
 def _is_readable(name: str, parent: str) -> bool:

@@ -103,14 +103,22 @@ class Cache:
         for task, members in tasks.items():
             for lender in self._earlier_run(model, members) + self._vouched_for(model, task):
                 hits |= self._lent(lender, [entry for entry in members if entry.key not in hits])
-        if self._run.replay:
-            return hits
-        # A reply that repeats a credential which this run lacks cannot be given as it was.
-        return {
-            key: hit
-            for key, hit in hits.items()
-            if not has_placeholder(with_credential_values(hit.payload))
-        }
+        return self._without_unrestorable(hits)
+
+    def _without_unrestorable(self, hits: dict[bytes, Hit]) -> dict[bytes, Hit]:
+        """Drop the replies that repeat a credential which this run lacks, but not a pack's."""
+        masked = [
+            key for key, hit in hits.items() if has_placeholder(with_credential_values(hit.payload))
+        ]
+        problem = "Some stored replies repeat a credential that this run does not hold, so they"
+        if masked and self._run.replayed_packs:
+            self._state.warn(f"{problem} have a placeholder where the packed run had its value.")
+        elif masked:
+            self._state.warn(
+                f"{problem} miss. Set it again, or store new ones with --model-version."
+            )
+            return {key: hit for key, hit in hits.items() if key not in masked}
+        return hits
 
     def require_writable(self, model: ModelIdentity, tasks: Iterable[str]) -> None:
         """Raise before anything is paid for if the answers could not be stored."""

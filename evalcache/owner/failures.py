@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from evalcache.canonical import hasher
 from evalcache.hooks.messages import Fail, Failure
@@ -60,11 +60,17 @@ class FailureCounter:
                 with self._lock:
                     self._by_request.setdefault(call.request, []).append(counted)
 
-    def note_retry(self, model: ModelIdentity, entry: Entry) -> None:
-        """Take back the request's last failure, as its client says that it is trying again."""
+    def note_retry(self, model: ModelIdentity, entry: Entry, *, is_replayed: bool) -> None:
+        """Take back the request's last failure, as its client says that it is trying again.
+
+        Unless that attempt `is_replayed`, a replay goes straight to the call's last outcome.
+        """
         with self._lock:
             if earlier := self._by_request.get(request_name(model, entry)):
-                earlier.pop().count_as_retried()
+                counted = earlier.pop()
+                counted.count_as_retried()
+                if not is_replayed:
+                    counted.call.payload = b""
 
     def note_answer(self, model: ModelIdentity, entry: Entry) -> None:
         """Take back the failures whose place this answer fills."""
@@ -78,34 +84,41 @@ class FailureCounter:
                     counted.count_as_retried()
 
 
+class Repeated(NamedTuple):
+    """A failure that a replay meets again."""
+
+    payload: bytes
+    # Whether the recorded run gave the draw to a later call. If not, the replay must skip it too.
+    frees_draw: bool
+
+
 class RecordedFailures:
-    """The failures that a replay can give again. Each is given once."""
+    """The failures that a replay can give again. Each is given once. Hold `lock` to use it."""
 
     def __init__(self, packs: Sequence[Files], stores: Sequence[Files]) -> None:
         calls = (call for pack in packs for call in failures.read(pack, failures.IN_PACK))
         self._of_packs = failures.by_request(calls)
         self._stores = [] if packs else stores
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def give(
         self, state: "RunState", model: ModelIdentity, entry: Entry, *, is_stored: bool
-    ) -> bytes | None:
-        """Return the payload of the failure that this request must meet, if there is one.
+    ) -> Repeated | None:
+        """Return the failure that this request must meet, if there is one.
 
         A pack's run is followed exactly, even if the store has the answer by now. From a store,
         any run may be meant, so a failure only stands in for an answer that is missing.
         """
         if is_stored and not self._of_packs:
             return None
-        with self._lock:
-            name = request_name(model, entry)
-            calls = self._of_packs.get(name) or self._of_stores.get(name, [])
-            due = [call for call in calls if call.is_final and call.draw == entry.draw]
-            if not (due := due if is_stored else [*due, *calls]):
-                return None
-            calls.remove(due[0])
+        name = request_name(model, entry)
+        calls = self._of_packs.get(name) or self._of_stores.get(name, [])
+        of_draw = [call for call in calls if call.draw == entry.draw]
+        if not (due := of_draw if is_stored else of_draw or calls[:]):
+            return None
+        calls.remove(due[0])
         _note(state, model, entry, due[0])
-        return due[0].payload
+        return Repeated(due[0].payload, frees_draw=is_stored or len(due) > 1)
 
     @functools.cached_property
     def _of_stores(self) -> dict[bytes, list[FailedCall]]:
@@ -119,7 +132,9 @@ def request_name(model: ModelIdentity, entry: Entry) -> bytes:
     """Name a request without the evidence about its server, which a failed call may not give."""
     keyed = {k: v for k, v in model.keyed.items() if not k.startswith(SERVER) and k != LINKS_RUN}
     described = ModelIdentity(model.name, keyed, {}, verified=False)
-    return hasher("failure").update(described.id.encode()).update(entry.request).digest()
+    # Two of Inspect's samples may ask the same, and each must meet only its own failure.
+    place = entry.clues[4:] if entry.is_lone else b""
+    return hasher("failure").update(described.id.encode() + place).update(entry.request).digest()
 
 
 def _note(state: "RunState", model: ModelIdentity, entry: Entry, call: FailedCall) -> None:

@@ -26,6 +26,7 @@ from evalcache.keys import (
 )
 from evalcache.owner import served, spending
 from evalcache.owner.cache import Cache, Hit
+from evalcache.owner.failures import Repeated
 from evalcache.owner.state import RunState
 from evalcache.owner.writer import Batch
 from evalcache.store import layout
@@ -42,6 +43,14 @@ _ASKED_AGAIN = (
 
 def look_up(state: RunState, asked: LookUp) -> Found:
     """Number, read and count some requests. Raise if their misses may not be computed."""
+    if not state.run.replay:
+        return _look_up(state, asked)
+    # A replayed failure holds its draw for a moment, and no other thread must pass that one by.
+    with state.recorded_failures().lock:
+        return _look_up(state, asked)
+
+
+def _look_up(state: RunState, asked: LookUp) -> Found:
     cache, model = state.cache(asked.store), asked.model
     entries = _numbered(state, cache, asked)
     try:
@@ -61,9 +70,9 @@ def look_up(state: RunState, asked: LookUp) -> Found:
     if asked.purpose == "peek":
         give_back(state, model, [entries[at] for at in draws])
     payloads = [hit.payload if (hit := hits.get(entry.key)) else None for entry in entries]
-    for at, payload in failures.items():
-        payloads[at] = payload
-    give_back(state, model, [entries[at] for at in failures])
+    for at, failure in failures.items():
+        payloads[at] = failure.payload
+    give_back(state, model, [entries[at] for at in failures if failures[at].frees_draw])
     unmasked = [payload and with_credential_values(payload) for payload in payloads]
     return Found(draws, unmasked, rechecks, list(failures))
 
@@ -152,16 +161,16 @@ def _numbered(state: RunState, cache: Cache, asked: LookUp) -> list[Entry]:
 
 def _replayed_failures(
     state: RunState, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
-) -> dict[int, bytes]:
+) -> dict[int, Repeated]:
     """Return, by place, the failures that a replay must meet again, and drop their hits."""
     if not state.run.replay or state.run.dry_run or asked.purpose != "answer":
         return {}
     recorded, failures = state.recorded_failures(), {}
     for at, entry in enumerate(entries):
-        if payload := recorded.give(state, asked.model, entry, is_stored=entry.key in hits):
+        if failure := recorded.give(state, asked.model, entry, is_stored=entry.key in hits):
             state.count(asked.model, entry.task, {"requests": 1})
             hits.pop(entry.key, None)
-            failures[at] = payload
+            failures[at] = failure
     return failures
 
 
@@ -311,8 +320,9 @@ def _note_samples(
     samples = []
     for entry, payload in answers:
         response = decode(payload) if entry.is_sampled else None
-        # Inspect stores this mark for an answer that a provider got from other models.
-        if response and not (type(response) is dict and "delegated" in response):
+        # Inspect stores these marks where a provider gave no answer of its own.
+        is_mark = type(response) is dict and response.keys() & {"delegated", "out_of_time"}
+        if response and not is_mark:
             with contextlib.suppress(EncodingError):
                 question = f"{model.id[:16]} {entry.task} {entry.clues[:4].hex()}"
                 samples.append((question, entry.key[:8].hex(), digest("", said(response))[:16]))

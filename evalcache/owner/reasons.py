@@ -167,14 +167,16 @@ class Explainer:
         """Compare with this model's rows that have the same query, or stood in the same place."""
         if not misses:
             return
-        # Each turn of an agent is much like the last, which is no reason for it to miss.
+        # Each turn of an agent is much like the last, which is no reason for it to miss. So the
+        # run's own rows count for a lone request only if they have both its query and its place.
         before = max(self._began if miss.entry.is_lone else miss.time for miss in misses)
         most_bytes = _MORE_BYTES + 2 * sum(len(miss.entry.request) for miss in misses)
-        clues = [miss.entry.clues for miss in misses]
+        clues = {miss.entry.clues for miss in misses}
         found = neighbours.rows_with_clues(store, model.id, clues, before, most_bytes)
         missed_keys = {miss.entry.key for miss in misses}
         rows = list(itertools.islice(found, len(misses) + _MORE_ROWS))
-        rows = [row for row in rows if row.time < before and row.key not in missed_keys]
+        rows = [row for row in rows if row.time < before or row.clues in clues]
+        rows = [row for row in rows if row.key not in missed_keys]
         if not rows:
             return
         # These are filed under their query's clue, and under both their clues.

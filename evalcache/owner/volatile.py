@@ -24,7 +24,11 @@ _PATTERNS = (
 )
 _ANY = re.compile("|".join(_PATTERNS))
 # Such a field labels a call. Its old value is a digest in the store, so only its name can tell.
-_LABEL = re.compile(r"(^|[ ._-])(id|user|session|trace|cache_key|identifier)$", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(^|[ ._-])(session|trace|request|conversation|run|user|call|tool_use)([_-]?id)?$"
+    r"|^(messages|input)\..*\bid$|cache_key$|safety_identifier$",
+    re.IGNORECASE,
+)
 # To search a longer text for all these patterns would make a reason dear.
 _LONGEST_TEXT = 100_000
 
@@ -57,8 +61,10 @@ def options_to_ignore(differences: Sequence[Difference], sent: Mapping[str, Any]
 def _options_for(change: _Change) -> list[tuple[str, str]]:
     if not (isinstance(change.stored, str) and isinstance(change.asked, str)):
         return []
-    is_hidden = change.asked != change.sent
-    if _LABEL.search(change.path) or (is_hidden and _ANY.search(str(change.sent))):
+    is_hidden = change.asked != change.sent or change.path.startswith("header ")
+    if _LABEL.search(change.path) or (
+        change.asked != change.sent and _ANY.search(str(change.sent))
+    ):
         name = change.path.removeprefix("header ").removeprefix("extra_body.")
         return [("--ignore-field", name)]
     if is_hidden or len(change.asked) > _LONGEST_TEXT:

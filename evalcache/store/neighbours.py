@@ -60,16 +60,16 @@ def rows_with_clues(
     """Yield this model's rows, of any task, that share a query or a place with one of the clues.
 
     Those that share both come first, then those that share the query. Within each kind the newest
-    come first. Only segments that have rows from `before` this time are searched.
+    come first. In segments that have no row from `before` this time, only the first kind counts.
     """
     segments = [
         each
         for each in _segments(store, layout.partitions_of(store.files, model_id))
-        if each.footer.clues and each.footer.summary and each.footer.summary.oldest < before
+        if each.footer.clues and each.footer.summary
     ]
     segments.sort(key=lambda each: -getattr(each.footer.summary, "newest", 0))
     may_read = _READ_FOR_RETURNED * most_bytes
-    for segment, group, places in _groups_with_clues(segments, clues):
+    for segment, group, places in _groups_with_clues(segments, clues, before):
         may_read -= segment.footer.size // segment.footer.groups
         with contextlib.suppress(FileNotFoundError), store.files.open(*segment[:2]) as file:
             rows = Segment(file, check_pages=True).read_some(group, places, _COLUMNS)
@@ -83,7 +83,7 @@ def rows_with_clues(
 
 
 def _groups_with_clues(
-    segments: list[_StoredSegment], clues: Collection[bytes]
+    segments: list[_StoredSegment], clues: Collection[bytes], before: float
 ) -> Iterator[tuple[_StoredSegment, int, list[int]]]:
     """Yield the groups of rows to read, each with the places of its rows that have a clue."""
     numbers = memoryview(b"".join(clues)).cast("I")
@@ -94,7 +94,9 @@ def _groups_with_clues(
         lambda query, place: query in queries and (query, place) not in pairs,
         lambda query, place: place in places and query not in queries,
     )
-    for is_wanted, segment in itertools.product(kinds, segments):
+    earlier = [each for each in segments if getattr(each.footer.summary, "oldest", 0) < before]
+    searches = [*itertools.product(kinds[:1], segments), *itertools.product(kinds[1:], earlier)]
+    for is_wanted, segment in searches:
         stored = segment.footer.clues or ()
         if queries.isdisjoint(stored[::2]) and places.isdisjoint(stored[1::2]):
             continue

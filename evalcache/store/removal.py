@@ -4,6 +4,7 @@ A segment is deleted only after its successor is published. A reader or a kill i
 some rows twice, and equal rows do no harm.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -20,8 +21,17 @@ from evalcache.store.inspection import Inspection, inspections, restorer_of
 from evalcache.store.rows import PREFIX_SIZE, Row, time_in
 from evalcache.store.segment import Segment
 
-# A row's share of its file is an estimate, so one pass may not free enough.
-_MOST_PASSES = 5
+
+class _Candidate(NamedTuple):
+    """A row that `shrink` may remove. The least of them goes first."""
+
+    last_use: float
+    # A run's latest rows go first. The later turns of a conversation are of no use without the
+    # earlier ones, and would have to take over their messages.
+    minus_time: float
+    key: bytes
+    folder: str
+    segment: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +89,7 @@ def remove(
                 files.delete(*(f"{folder}/{name}" for name in doomed))
         return Removed(partition, catalog.total_rows([partition]), 0)
     matching = {
-        key for key, origin, _ in _rows_in_brief(files, folder) if chosen.matches(key, origin)
+        key for _, key, origin in _rows_in_brief(files, folder) if chosen.matches(key, origin)
     }
     doomed_keys = matching.difference(spared)
     if doomed_keys and not dry_run:
@@ -99,16 +109,18 @@ def shrink(
 ) -> list[Removed]:
     """Remove matching rows, the least recently used first, until the store's answers fit."""
     removed: list[Removed] = []
-    for _ in range(1 if dry_run else _MOST_PASSES):
+    # A row's share of its file is an estimate, so one pass may not free enough.
+    for attempt in itertools.count():
         if (excess := size_of(files) - most_bytes) <= 0:
             break
-        doomed = _least_recently_used(files, partitions, excess, chosen, spared)
+        wanted = excess * 2 ** max(0, attempt - 2)
+        doomed = _least_recently_used(files, partitions, wanted, chosen, spared)
         removed += [
             remove(files, each, Filter(doomed[each.folder]), (), dry_run=dry_run)
             for each in partitions
             if each.folder in doomed
         ]
-        if not doomed:
+        if dry_run or not doomed:
             break
     return removed
 
@@ -130,8 +142,11 @@ def size_of(files: Files) -> int:
     return sum(info.size for folder in folders for info in files.listing(folder).values())
 
 
-def clear_records(files: Files, emptied_folders: Collection[str] = ()) -> None:
-    """Take out of the runs' records all that may quote a row which is no longer stored."""
+def clear_records(files: Files, named_folders: Collection[str] = ()) -> None:
+    """Take out of the runs' records all that may quote a row which is no longer stored.
+
+    `named_folders` are the partitions whose rows the user has chosen. Their failed calls go too.
+    """
     stored = upkeep.stored_prefixes(files)
 
     def is_stored(key: str | None) -> bool:
@@ -149,11 +164,7 @@ def clear_records(files: Files, emptied_folders: Collection[str] = ()) -> None:
         # A server's error may quote its request, and so may an error of ours.
         path = failures.path_of(record["run"])
         failed_in = {call.folder for call in failures.read(files, path)}
-        if (
-            failed_in
-            and not record.get("tag")
-            and (has_lost_rows or failed_in & {*emptied_folders})
-        ):
+        if failed_in and not record.get("tag") and (has_lost_rows or failed_in & {*named_folders}):
             files.delete(path)
         errors = record["errors"] if kept == examples and not has_lost_rows else []
         if (kept, errors) != (examples, record["errors"]):
@@ -168,41 +179,46 @@ def _least_recently_used(
     spared: Mapping[str, Collection[bytes]],
 ) -> dict[str, set[bytes]]:
     """Return, by partition, the keys of enough rows to free `excess` bytes."""
-    candidates = [
-        (
-            max(_time_in(origin), chosen.last_use.get(key[:PREFIX_SIZE], 0)),
-            _time_in(origin),
-            key,
-            each.folder,
-            size,
-        )
-        for each in partitions
-        for key, origin, size in _rows_in_brief(files, each.folder)
-        if chosen.matches(key, origin) and key not in spared.get(each.folder, ())
-    ]
+    candidates = []
+    for folder in (partition.folder for partition in partitions):
+        for segment, key, origin in _rows_in_brief(files, folder):
+            if chosen.matches(key, origin) and key not in spared.get(folder, ()):
+                time = _time_in(origin)
+                used = max(time, chosen.last_use.get(key[:PREFIX_SIZE], 0))
+                candidates.append(_Candidate(used, -time, key, folder, segment))
+    sizes = functools.cache(functools.partial(_shares_of_file, files))
     doomed: dict[str, set[bytes]] = {}
-    for _, _, key, folder, size in sorted(candidates):
+    for each in sorted(candidates):
         if excess <= 0:
             break
-        doomed.setdefault(folder, set()).add(key)
-        excess -= size
+        doomed.setdefault(each.folder, set()).add(each.key)
+        excess -= sizes(each.folder, each.segment).get(each.key, 0)
     return doomed
 
 
-def _rows_in_brief(files: Files, folder: str) -> Iterator[tuple[bytes, bytes, float]]:
-    """Yield each row's key, origin and share of its file. No request or response is read."""
-    listed = files.listing(folder)
-    for name in layout.segment_names(listed):
-        try:
-            with files.open(f"{folder}/{name}", listed[name].version) as file:
-                segment = Segment(file)
-                if footer := segment.footer:
-                    size = listed[name].size / max(1, footer.rows)
-                    for group in range(footer.groups):
-                        rows = segment.read(group, ("key", "origin"))
-                        yield from ((key, origin, size) for key, origin in rows)
-        except FileNotFoundError:  # Other upkeep has replaced it.
-            continue
+def _shares_of_file(files: Files, folder: str, segment: str) -> dict[bytes, float]:
+    """Return about how many of a segment's bytes each of its rows takes, by key."""
+    if not (listed := files.listing(folder).get(segment)):
+        return {}
+    rows = Inspection(files, f"{folder}/{segment}", listed.version)
+    lengths = {row.key: sum(len(each) for each in row if isinstance(each, bytes)) for row in rows}
+    whole = sum(lengths.values())
+    return {key: listed.size * length / whole for key, length in lengths.items()}
+
+
+def _rows_in_brief(files: Files, folder: str) -> Iterator[tuple[str, bytes, bytes]]:
+    """Yield each row's segment, key and origin. No request or response is read."""
+    versions = files.versions(folder)
+    for name in layout.segment_names(versions):
+        # Other upkeep may have replaced it.
+        with (
+            contextlib.suppress(FileNotFoundError),
+            files.open(f"{folder}/{name}", versions[name]) as file,
+        ):
+            segment = Segment(file)
+            for group in range(footer.groups if (footer := segment.footer) else 0):
+                for key, origin in segment.read(group, ("key", "origin")):
+                    yield name, key, origin
 
 
 def _rewrite_without(files: Files, folder: str, doomed: Collection[bytes]) -> None:

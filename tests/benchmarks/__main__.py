@@ -10,7 +10,7 @@ from tests.support.commands import OFFLINE
 
 GROUPS = [
     *("pipeline", "lm_eval_cache", "whole_commands", "clients", "remote", "store", "single_calls"),
-    *("growth", "model", "batch_size", "commands", "page", "legacy", "leaks", "paraphrase"),
+    *("growth", "model", "batch_size", "commands", "page", "diff", "legacy", "leaks", "paraphrase"),
 ]
 
 if __name__ == "__main__":

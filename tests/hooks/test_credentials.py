@@ -4,8 +4,10 @@ import json
 import random
 import string
 import sys
+from base64 import b64encode
 from pathlib import Path
 
+import openai
 import pytest
 import requests
 
@@ -21,6 +23,12 @@ HELD = [
     lambda it: {"env": {"DB_PASSWORD": it}},
     lambda it: {"env": {"DATABASE_URL": f"postgres://me:{it}@127.0.0.1/db"}},
     lambda it: {"env": {"STORAGE": f"AccountName=a;AccountKey={it};Suffix=b"}},
+    lambda it: {"env": {"HF_TOKEN_WRITE": it}},
+    lambda it: {"env": {"OPENAI_API_KEYS": f"first-key-1,{it}"}},
+    lambda it: {"env": {"CUSTOM_HEADERS": f"x-api-key: {it}"}},
+    lambda it: {"env": {"REMOTE": f"https://{it}@127.0.0.1/a.git"}},
+    lambda it: {"headers": {"Cookie": f"a=1; session={it}; b=2"}},
+    lambda it: {"headers": {"Authorization": f"Basic {b64encode(f'me:{it}'.encode()).decode()}"}},
     lambda it: {"headers": {"Authorization": f"Bearer {it}"}},
     lambda it: {"headers": {"x-gateway-virtual-key": it}},
 ]
@@ -43,7 +51,7 @@ IN_OPTIONS = [
 
 
 def new_secret(rng):
-    return "".join(rng.choices(string.ascii_letters + string.digits, k=rng.randint(16, 40)))
+    return "".join(rng.choices(string.ascii_letters + string.digits, k=rng.randint(16, 40))) + "7"
 
 
 def echo(path, body):
@@ -116,13 +124,28 @@ def test_a_reply_with_a_credential_that_the_run_lacks_is_not_served_masked(monke
     assert answer() == ["is Hunter-22"]
 
 
-def test_a_stream_that_spreads_a_key_over_its_events_is_not_stored(scripted, monkeypatch):
+def test_a_stream_that_spreads_a_key_over_its_events_is_masked_and_hits(scripted, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "Left-half+Right-half")
-    parts = [{"choices": [{"delta": {"content": text}}]} for text in ("Left-half", "+Right-half")]
+    texts = ("It is Left-half", "+Right", "-half, twice: Left-", "half+Right-half.")
+    parts = [{"choices": [{"delta": {"content": text}}]} for text in texts]
     scripted.respond = lambda path, body: stream(*parts, "[DONE]")
-    with evalcache.session() as session:
-        requests.post(f"{scripted.url}/chat/completions", json={"messages": [{"content": "q"}]})
-    assert (session.report["stored"], b"-half" in all_stored_bytes()) == (0, False)
+    for expected in ((0, 1), (1, 0)):
+        with evalcache.session() as session:
+            client = openai.OpenAI(base_url=scripted.url, api_key="dummy")
+            chunks = client.chat.completions.create(model="m", messages=[{}], stream=True)
+            said = "".join(chunk.choices[0].delta.content for chunk in chunks)
+        assert (counts(session.report), said) == (expected, "".join(texts))
+    assert b"half" not in all_stored_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SORT_KEY", "created_at"), ("EOS_TOKEN", "<|im_end|>")]
+)
+def test_a_variable_that_only_has_a_credential_s_name_is_not_masked(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    Store().put(Model("m"), [Request(value)], [value])
+    monkeypatch.delenv(name)
+    assert Store().get(Model("m"), [Request(value)]) == [value]
 
 
 def test_pack_checks_again_for_a_credential_that_the_run_did_not_hold(monkeypatch):

@@ -145,6 +145,13 @@ def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys)
         (["pretrained=org/Meta-Llama-3.1-8B-Instruct-AWQ-INT4@main"], "3.1-8B-Instruct-AWQ-INT4@"),
         (["--tasks", "mmlu_high_school_european_history|5"], "european_history|5"),
         (["x" * 200_000, "a:" * 100_000, "a=" * 100_000, " " * 200_000 + "end"], "end"),
+        (
+            ["curl", "-sSu", "me:s3cr3t", "-ume:s3cr3t", "-H", "X-Own: s3cr3t", "--pw", "s3cr3t"],
+            "-H",
+        ),
+        (["a", "--api-keys", "x", "s3cr3t", "--key=x,s3cr3t,limit=5"], "limit=5"),
+        (["-c", "os.environ['MY_API_KEY']='s3cr3t'; get(u, auth=('me', 's3cr3t'))"], "get(u,"),
+        (["--token-limit", "5", "trust_remote_code=True"], "5 trust_remote_code=True"),
         (["run.py", "sk-proj-s3cr3t", "task-names"], "task-names"),
     ],
 )

@@ -126,6 +126,16 @@ def test_max_size_removes_the_least_recently_used_and_keeps_tagged_answers():
     assert rows_by_task() == {"tagged": 20}
 
 
+def test_max_size_weighs_each_row():
+    rng = random.Random(0)
+    with evalcache.session():
+        answers = [rng.randbytes(200_000 if number < 2 else 100) for number in range(100)]
+        Store().put(MODEL, requests(range(100)), answers)
+    with evalcache.session():
+        Store().get(MODEL, requests(range(2, 100)))
+    assert as_json("rm", "--max-size", "300kB")["rows"] == 1
+
+
 def test_the_config_s_cap_holds_at_the_end_of_each_run(capsys):
     Path("evalcache.toml").write_text('max-size = "500kB"')
     for task in "abcd":

@@ -43,6 +43,8 @@ _branch: ContextVar[str] = ContextVar("evalcache_branch", default="")
 _DELEGATED = {"delegated": True}
 # Stored beside an output: how long its call took with all its retries, as a time limit counts it.
 _WHOLE_SECONDS = "whole_seconds"
+# Stored in place of an output: after how many seconds a time limit cut the call short.
+_OUT_OF_TIME = "out_of_time"
 # How far two runs of one sample may drift apart, and how long a replay waits to be cancelled.
 _JITTER_SECONDS, _CANCELLED_WITHIN_SECONDS = 0.5, 60
 _intercepting: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,7 +65,7 @@ async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) ->
     try:
         output, event = await real()
     except anyio.get_cancelled_exc_class():
-        call.end({"cancelled": True}, Failure.UNCOUNTED)
+        await call.end_cancelled()
         raise
     except _RecordedError as recorded:
         raise recorded.raised.rebuilt() from None
@@ -139,6 +141,8 @@ class _Call:
         # What the last attempt returned, if that is no answer.
         self.failed_output: dict[str, Any] | None = None
         self._clock = Clock()
+        # How often the provider has been tried, and how many stored timeouts have been passed over.
+        self._attempts = self._timeouts = 0
         self._branch = _branch.get()
         self._run = run
         self._policy = policy
@@ -155,7 +159,11 @@ class _Call:
         if provider.identity and provider.identity.doubt:
             let_pass_through(self._run, provider.identity)
             return await send()
+        self._attempts += 1
         ticket = await self._look_up(provider, arguments)
+        while ticket.request.stored and _OUT_OF_TIME in ticket.request.stored:
+            await self._run_out_again(ticket)
+            ticket = await self._look_up(provider, arguments)
         request = ticket.request
         if request.recorded_failure:
             self._forget(ticket)
@@ -172,6 +180,30 @@ class _Call:
         if ticket := self._open:
             ticket.request.fail(failure, kind)
             self._forget(ticket)
+
+    async def end_cancelled(self) -> None:
+        """Close a miss that was cancelled. If the model took too long, that is its answer.
+
+        Else each rerun would ask the slow calls again and keep the quick ones. After a failed
+        attempt, the service has taken the time, and not the model.
+        """
+        if (ticket := self._open) and self._attempts == 1 and self._clock.remaining <= 0:
+            answer = {_OUT_OF_TIME: self._clock.elapsed, ASKER: ticket.asker._asdict()}
+            await _shielded(ticket.request.answer, answer, UNNAMED_MODEL)
+            self._open = None
+        self.end({"cancelled": True}, Failure.UNCOUNTED)
+
+    async def _run_out_again(self, ticket: _Ticket) -> None:
+        """Meet the limit as the stored call did. With more time, go on to another key."""
+        self._sample.answered.append(ticket.give_back)
+        seconds = ticket.request.stored[_OUT_OF_TIME] - self._clock.elapsed
+        if self._clock.remaining <= seconds + _JITTER_SECONDS:
+            self._run.warn(
+                "A call that met its time limit in an earlier run has met it again, unasked. If "
+                "the server was only stalled then, remove the task's answers with: evalcache rm"
+            )
+            await self._clock.run_out()
+        self._timeouts += 1
 
     def _forget(self, ticket: _Ticket) -> None:
         """Undo a request that has failed. The owner has freed its draw, if it counts that one."""
@@ -316,6 +348,10 @@ class _Call:
         request = requests.to_request(arguments, sample, self._policy, rules, custom=custom)
         if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
             request = dataclasses.replace(request, params={**request.params, "evaluation": number})
+        if self._timeouts:
+            request = dataclasses.replace(
+                request, params={**request.params, "timeouts": self._timeouts}
+            )
         first = make_entry(model.id, request, 0, f"{sample.id}.{len(sample.answered)}")
         if not requests.is_deterministic(arguments["config"]):
             first = as_sample(model.id, first, self._run.repeat)

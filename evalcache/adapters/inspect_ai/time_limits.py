@@ -9,6 +9,8 @@ from typing import Any
 
 # The attribute in which a limit counts the seconds that hits have taken off it.
 _CHARGED = "_evalcache_charged"
+# Inspect checks a working limit once a second, so it takes this long to be sure to meet it.
+_BEYOND_SECONDS = 2
 
 
 class Clock:
@@ -16,10 +18,11 @@ class Clock:
 
     def __init__(self) -> None:
         import anyio
-        from inspect_ai.util._limit import time_limit_tree
+        from inspect_ai.util._limit import time_limit_tree, working_limit_tree
 
         self._began = anyio.current_time()
         limits = _with_a_limit(time_limit_tree.get())
+        self._working_limits = list(_with_a_limit(working_limit_tree.get()))
         self._charged_before = [(limit, getattr(limit, _CHARGED, 0.0)) for limit in limits]
 
     @property
@@ -33,15 +36,15 @@ class Clock:
     def remaining(self) -> float:
         """The seconds until the nearest limit, which are infinite if there is none."""
         deadlines = (limit._cancel_scope.deadline for limit, _ in self._charged_before)
-        return float(min(deadlines, default=math.inf) - self._began - self.elapsed)
+        by_clock = min(deadlines, default=math.inf) - self._began - self.elapsed
+        return float(min([by_clock, *(each.limit - each.usage for each in self._working_limits)]))
 
     async def take(self, seconds: float) -> None:
         """Make the call count as one that took so long. It is cancelled if that is too long."""
         import anyio
-        from inspect_ai.util._limit import working_limit_tree
 
         rest = max(0.0, seconds - self.elapsed)
-        if any(_with_a_limit(working_limit_tree.get())):
+        if self._working_limits:
             # Inspect checks a working limit by a timer, so only real time can count against it.
             await anyio.sleep(rest)
             return
@@ -56,7 +59,8 @@ class Clock:
     async def run_out(self) -> None:
         """Reach the nearest limit now, if there is one."""
         if self.remaining < math.inf:
-            await self.take(self.elapsed + self.remaining + 0.001)
+            beyond = _BEYOND_SECONDS if self._working_limits else 0.001
+            await self.take(self.elapsed + self.remaining + beyond)
 
 
 def _with_a_limit(innermost: Any) -> Iterator[Any]:

@@ -38,7 +38,6 @@ from evalcache.owner.http import (
     replies,
     requests,
     routes,
-    server_state,
     stored_replies,
 )
 from evalcache.owner.state import RunState
@@ -66,16 +65,9 @@ class _Sent:
     request: Single
     process: int
     endpoint: requests.Endpoint
-    # How often the client says that it has tried before, or None if it does not say.
-    attempt: int | None
-    # The kind of its conversation, if the server keeps that.
-    conversation: str | None
-    query: str
-
-    @property
-    def echoable(self) -> routes.Body:
-        """All of the request that a reply or an error may repeat."""
-        return self.body | {"url query": self.query}
+    attempt: requests.Attempt | None
+    # All of the request that a reply or an error may repeat.
+    echoable: routes.Body
 
 
 # By their tickets. A reply may come after its session has ended, so no run holds these.
@@ -125,10 +117,10 @@ def end(given: EndCall) -> None:
             if not value:
                 request.give_back()
             request.compare(value, functools.partial(replies.compared_fields, sent.route))
-        elif not value:
+        elif not answer:
             _fail(sent, given, reply)
-        elif stored_replies.spreads_a_credential(value, reply):
-            state.warn("A stream repeats a credential in parts, so it is not stored.")
+        elif not value:
+            state.warn("A reply repeats a credential that cannot be masked, so it is not stored.")
             request.fail(None, Failure.UNCOUNTED)
         elif not sent.route.names_snapshot:
             request.answer(value)
@@ -146,22 +138,24 @@ def _fail(sent: _Sent, given: EndCall, reply: formats.Content) -> None:
         state.warn(f"A reply that {_TOO_LARGE} was passed on, and not stored.")
     elif given.status == 200 and not given.is_cut:
         state.warn("A reply was not a whole answer, so it was passed on and not stored.")
-    if sent.conversation:
-        sent.endpoint.conversations.note_error(sent.conversation, sent.body, given.status, reply)
-    # These are the failures that an SDK retries by itself.
-    is_passing = given.status in (0, 408, 409, 429) or given.status >= 500
-    if 300 <= given.status < 400 and "location" in given.headers:
-        kind = Failure.UNCOUNTED
-    elif request.entry.is_sampled and (sent.attempt is not None or not is_passing):
-        # The next such request asks for another sample, unless its client calls it a retry.
-        kind = Failure.FINAL
-    else:
-        kind = Failure.RETRYABLE
+    sent.endpoint.conversations.note_error(sent.body, given.status, reply)
     failure = stored_replies.of_failure(given, reply, sent.echoable, request.seconds)
-    if failure and sent.attempt is not None:
+    if failure and sent.attempt and sent.attempt.can_be_stopped:
         # A replay has only the last attempt of such a client, which must not make another.
         failure["headers"] = failure["headers"] | {"x-should-retry": "false"}
-    request.fail(failure, kind)
+    request.fail(failure, _kind_of_failure(sent, given))
+
+
+def _kind_of_failure(sent: _Sent, given: EndCall) -> Failure:
+    is_redirect = 300 <= given.status < 400 and "location" in given.headers
+    if is_redirect or not (
+        given.status or given.error
+    ):  # urllib3 ends so an attempt that it retries.
+        return Failure.UNCOUNTED
+    # An SDK retries only these by itself. If it says when it does, another call is another sample.
+    may_pass = given.status in (0, 408, 409, 429) or given.status >= 500
+    is_told = sent.attempt and sent.request.entry.is_sampled
+    return Failure.RETRYABLE if may_pass and not is_told else Failure.FINAL
 
 
 def lacks_only_its_closing(asked: LacksOnlyItsClosing) -> bool:
@@ -225,13 +219,7 @@ def _look_up(
     query = call.url.partition("#")[0].partition("?")[2]
     rules = IgnoreRules(state.run.ignore_text, state.run.ignore_field)
     asked = requests.to_request(route, match, query, call.headers, body, links.files, rules)
-    conversation = endpoint.conversations.kind_of(route, body, asked)
-    is_first_turn = conversation and not server_state.earlier_reply(body)
-    if (
-        conversation
-        and is_first_turn
-        and (generation := endpoint.conversations.generation(conversation))
-    ):
+    if generation := endpoint.conversations.generation_of(route, body):
         asked = dataclasses.replace(asked, params={**asked.params, "server generation": generation})
     model = endpoint.just_seen(call.process) or _look(endpoint, call, route, body)
     model = with_links(state.run, model) if links.has_unseen else model
@@ -241,12 +229,11 @@ def _look_up(
     # The thread may be at work for a model, which must get a new sample and a real recheck.
     must_send = call.caller is Caller.UNKNOWN_THREAD and (entry.is_sampled or state.run.recheck)
     _free_draws_of_dead_clients(entry.request)
-    if attempt := requests.earlier_attempts(headers):
-        state.shared.failures.note_retry(model, entry)
+    if (attempt := requests.attempt_in(headers)) and attempt.is_retry:
+        state.shared.failures.note_retry(model, entry, is_replayed=not attempt.can_be_stopped)
     request = Single(state.run, model, entry, numbering="all", may_hit=not must_send)
-    return _outcome(
-        _Sent(state, route, body, request, call.process, endpoint, attempt, conversation, query)
-    )
+    echoable = body | requests.beside_the_body(query, headers)
+    return _outcome(_Sent(state, route, body, request, call.process, endpoint, attempt, echoable))
 
 
 def _free_draws_of_dead_clients(request: bytes) -> None:
@@ -270,8 +257,7 @@ def _outcome(sent: _Sent) -> Outcome:
         if psutil.pid_exists(sent.process):
             _clients[ticket] = sent.process
         return Send(ticket)
-    if sent.conversation:
-        sent.endpoint.conversations.note_hit(sent.conversation, stored["body"])
+    sent.endpoint.conversations.note_hit(sent.route, sent.body, stored["body"])
     return stored_replies.as_reply(stored, sent.echoable, {"x-evalcache": "hit"})
 
 

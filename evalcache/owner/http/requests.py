@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from evalcache.adapters.routes import adapters_in
@@ -199,12 +199,30 @@ def _long_texts(value: Any) -> Iterator[str]:
         yield value
 
 
-def earlier_attempts(headers: Mapping[str, str]) -> int | None:
-    """Return how often the client says that it has tried this call, or None if it does not say."""
-    if (count := headers.get("x-stainless-retry-count", "")).isdecimal():
-        return int(count[:9])
-    number = re.search(r"attempt=(\d{1,9})", headers.get("amz-sdk-request", ""))
-    return int(number[1]) - 1 if number else None
+class Attempt(NamedTuple):
+    """What a client that counts its attempts says of this one."""
+
+    is_retry: bool
+    # Whether the header `x-should-retry: false` keeps the client from making another.
+    can_be_stopped: bool
+
+
+def attempt_in(headers: Mapping[str, str]) -> Attempt | None:
+    """Read the count of the OpenAI and Anthropic SDKs, or of boto3."""
+    if count := headers.get("x-stainless-retry-count"):
+        return Attempt(count != "0", can_be_stopped=True)
+    number = re.search(r"attempt=(\d+)", headers.get("amz-sdk-request", ""))
+    return Attempt(number[1] != "1", can_be_stopped=False) if number else None
+
+
+def beside_the_body(query: str, headers: Mapping[str, str]) -> Body:
+    """Return the query and the keyed headers, under names that no body has."""
+    keyed = {k: v for k, v in headers.items() if _may_be_keyed(k) and k not in _READABLE_HEADERS}
+    return {
+        "url query": query,
+        "url values": [v for _, v in parse_qsl(query)],
+        "all headers": keyed,
+    }
 
 
 @functools.lru_cache(maxsize=16)

@@ -88,6 +88,34 @@ def test_an_agent_that_runs_out_of_time_does_so_in_every_rerun(scripted, limit):
     assert scores(evaluate(model, agent_task(**{limit: 600}), **options)) == [["C"]]
 
 
+def test_a_call_that_was_too_slow_gets_no_second_chance_under_the_same_limit(scripted):
+    model = chat_api(scripted.url)
+    evaluate(model, task(["to import the SDK"]))
+    scripted.respond = lambda path, body: time.sleep(6) or completion("Q")
+    assert scores(evaluate(model, task(["q"], time_limit=3))) == [["I"]]
+    scripted.respond = lambda path, body: completion("Q")
+    rerun = evaluate(model, task(["q"], time_limit=3))
+    assert (scores(rerun), rerun.counts) == ([["I"]], (1, 0))
+    assert scores(evaluate(model, task(["q"], time_limit=60))) == [["C"]]
+    assert scores(evaluate(model, task(["q"], time_limit=3))) == [["I"]]
+
+
+def test_a_sample_that_was_retried_after_errors_replays(scripted):
+    # It fails at its first turn, and in its retry at the second.
+    respond, failures = agent_model(1), iter([True, False, True])
+    scripted.respond = lambda *call: Response({}, 500) if next(failures, False) else respond(*call)
+    model = chat_api(scripted.url, max_retries=0)
+
+    def script():
+        [sample] = run(model, agent_task(fail_on_error=False), retry_on_error=1)[0].samples
+        return bool(sample.error), len(sample.error_retries)
+
+    with evalcache.session(tag="run", ignore_text=r"/\S+"):
+        assert script() == (True, 1)
+    with replay_of("run"):
+        assert script() == (True, 1)
+
+
 def test_a_hit_keeps_its_time_and_calls_side_by_side_count_once(scripted):
     scripted.respond = lambda path, body: time.sleep(1) or completion("Q")
 

@@ -5,8 +5,10 @@ import contextlib
 import itertools
 import json
 import random
+import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -142,8 +144,7 @@ def test_a_run_that_went_on_without_an_answer_replays(server, client, is_stream,
         cold = script()
     server.take_count()
     with replay_of("run"):
-        # A client that does not say when it retries gets the failure after its answers.
-        assert sorted(map(str, script())) == sorted(map(str, cold))
+        assert script() == cold
     assert server.take_count() == 0
 
 
@@ -191,6 +192,27 @@ def test_a_pack_s_failure_comes_in_its_place_even_if_the_store_has_the_answer(sc
     with evalcache.session(sources="run.zip", replay=True) as replay:
         assert script() == ["InternalServerError", "0", "1"]
     assert replay.report["packs"][0]["matches"]
+
+
+def test_a_failed_sample_that_nobody_asked_again_leaves_a_gap_that_replays(scripted):
+    first_has_come, second_is_answered = threading.Event(), threading.Event()
+
+    def respond(path, body):
+        if first_has_come.is_set():
+            return completion("a")
+        first_has_come.set()
+        second_is_answered.wait(60)
+        return Response({}, 500)
+
+    scripted.respond = respond
+    with evalcache.session(tag="run"), ThreadPoolExecutor() as pool:
+        first = pool.submit(outcome, chat, scripted, "q")
+        first_has_come.wait(60)
+        second = chat(scripted, "q")
+        second_is_answered.set()
+        assert (first.result(), second) == ("InternalServerError", "a")
+    with replay_of("run"):
+        assert [outcome(chat, scripted, "q") for _ in range(2)] == ["InternalServerError", "a"]
 
 
 @pytest.mark.parametrize(("faults", "failed"), [(2, 0), (3, 1)])
