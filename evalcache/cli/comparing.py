@@ -1,6 +1,7 @@
-"""`evalcache report` and `diff`."""
+"""Defines the commands that compare runs: `evalcache report` and `evalcache diff`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from evalcache.runs.comparison import Comparison
 
 _SHOWN = 10
+_LONGEST_QUERY = 120
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, tag, receipt or pack.")]
 
@@ -47,21 +49,22 @@ def report(
     import webbrowser
 
     from evalcache.hooks.stderr import say
-    from evalcache.runs.page.write import check_target, write
+    from evalcache.runs.page.write import require_html_suffix, write_page
     from evalcache.terminal import plural
 
-    check_target(out := out.expanduser())
-    written = write(_compared(store, names or [None], task, scores or ()), out, task)
+    out = out.expanduser()
+    require_html_suffix(out)
+    page = write_page(_compare(store, names or [None], task, scores or ()), out, task)
     if as_json:
-        output.print_json(written)
+        output.print_json(dataclasses.asdict(page))
     else:
-        runs, questions = len(written["runs"]), written["questions"] - written["left_out"]
+        runs, questions = len(page.runs), page.questions - page.left_out
         output.line(f"Wrote {plural(runs, 'run')} and {plural(questions, 'question')} to {out}")
-    for warning in written["warnings"]:
+    for warning in page.warnings:
         say(f"WARNING: {warning}")
-    if written["left_out"]:
+    if page.left_out:
         say(
-            f"WARNING: The page had no room for {plural(written['left_out'], 'more question')}. "
+            f"WARNING: The page had no room for {plural(page.left_out, 'more question')}. "
             "Changed answers came first. To see one task whole, add: --task TASK"
         )
     if open_page and not webbrowser.open(out.resolve().as_uri()):
@@ -86,27 +89,35 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Compare the models, prompts, answers and scores of two runs."""
-    from evalcache.hooks.stderr import say
-    from evalcache.runs.diff import of_answers, of_scores
-
-    comparison = _compared(store, [first, second], task, scores or ())
-    for warning in comparison.warnings:
-        say(f"WARNING: {warning}")
-    result = of_answers(comparison)
-    if compared_scores := of_scores(*comparison.scores):
-        result["scores"] = compared_scores
-    elif scores:
-        raise InputError(f"{scores[0]} and {scores[1]} have no question in common.")
+    result = _diff_runs(store, [first, second], task, scores or ())
     if as_json:
         output.print_json(result)
         return
     shown = None if show_all else _SHOWN
     _print_answers(result, shown)
-    if compared_scores:
-        _print_scores(compared_scores, shown)
+    if "scores" in result:
+        _print_scores(result["scores"], shown)
 
 
-def _compared(
+def _diff_runs(
+    store: str | None, names: Sequence[str], task: str | None, scores: Sequence[str]
+) -> dict[str, Any]:
+    """Return what differs between two runs, in the form that `--json` prints."""
+    from evalcache.hooks.stderr import say
+    from evalcache.runs.diff import diff_answers, diff_scores
+
+    comparison = _compare(store, names, task, scores)
+    for warning in comparison.warnings:
+        say(f"WARNING: {warning}")
+    result = diff_answers(comparison)
+    if compared_scores := diff_scores(*comparison.scores):
+        result["scores"] = compared_scores
+    elif scores:
+        raise InputError(f"{scores[0]} and {scores[1]} have no question in common.")
+    return result
+
+
+def _compare(
     store: str | None, names: Sequence[str | None], task: str | None, scores: Sequence[str]
 ) -> "Comparison":
     from evalcache.runs import recorded
@@ -130,16 +141,16 @@ def _print_answers(result: dict[str, Any], shown: int | None) -> None:
         output.line()
         output.wrapped(f"Model {each['first']} -> {each['second']}", "", "  ")
         _print_differences(each["differences"])
-    for each in _some(result["prompts"], "Prompts", shown):
+    for each in _listed(result["prompts"], "Prompts", shown):
         _print_query(each["task"], each["query"])
         _print_differences(each["differences"])
-    for each in _some(result["answers"], "Answers", shown):
+    for each in _listed(result["answers"], "Answers", shown):
         _print_query(each["task"], each["query"])
-        explain.print_diff(*(as_text(each[side]) for side in ("first", "second")))
+        explain.print_diff(as_text(each["first"]), as_text(each["second"]))
 
 
 def _print_scores(scores: dict[str, Any], shown: int | None) -> None:
-    for each in _some(scores["flips"], "Questions whose score changed", shown):
+    for each in _listed(scores["flips"], "Questions whose score changed", shown):
         _print_query(each["task"], each["question"])
         output.line(f"    {each['metric']}: {each['first']:g} -> {each['second']:g}")
     output.line()
@@ -156,20 +167,21 @@ def _print_scores(scores: dict[str, Any], shown: int | None) -> None:
         )
 
 
-def _some(items: list[Any], title: str, shown: int | None) -> Iterator[Any]:
+def _listed(items: list[Any], title: str, shown: int | None) -> Iterator[Any]:
+    """Print a title, yield the first `shown` items, and then print how many more there are."""
     if items:
         output.line()
         output.line(title)
     yield from items[:shown]
-    if shown is not None and (more := items[shown:]):
-        output.line(f"  and {len(more):,} more; --all lists them all.")
+    if shown is not None and len(items) > shown:
+        output.line(f"  and {len(items) - shown:,} more; --all lists them all.")
 
 
 def _print_query(task: str, query: Any) -> None:
     text = str(query)
-    output.wrapped(
-        f"{task or '-'}: {text if len(text) <= 120 else f'... {text[-120:]}'}", "  ", "    "
-    )
+    if len(text) > _LONGEST_QUERY:  # The question comes last, after any examples.
+        text = f"... {text[-_LONGEST_QUERY:]}"
+    output.wrapped(f"{task or '-'}: {text}", "  ", "    ")
 
 
 def _print_differences(differences: list[dict[str, Any]]) -> None:

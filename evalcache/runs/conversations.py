@@ -1,4 +1,4 @@
-"""A stored request as the turns of a conversation, for a person to read."""
+"""Turns a stored request into the turns of a conversation, for a person to read."""
 
 import json
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from evalcache.canonical import jsonable
 from evalcache.runs.answers import Answer
 
-# Where the common APIs put a system prompt, the turns, and a turn's text.
+# These are where the common APIs put a system prompt, the turns, a turn's text and a tool call.
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 _TURN_FIELDS = ("messages", "input", "contents")
 _TEXT_FIELDS = ("content", "parts", "text")
@@ -22,25 +22,30 @@ class Turn(NamedTuple):
 
 
 def conversation(answer: Answer) -> tuple[Turn, ...]:
-    params, query = answer.request["params"], as_text(answer.request["query"])
-    if isinstance(answer.sent, str) and answer.sent:
-        return (Turn("", answer.sent),)
+    """Return the whole prompt that led to an answer, with its system prompt and its examples."""
+    sent = answer.response.sent_prompt
+    if isinstance(sent, str) and sent:
+        return (Turn("", sent),)
+    request = answer.request
+    params, query = request["params"], as_text(request["query"])
     turns = [Turn("system", _text(params[name], "")) for name in _SYSTEM_FIELDS if params.get(name)]
     if params.get("earlier_messages"):
         turns.append(Turn("earlier turns", "[stored only as a digest]"))
-    candidates = [answer.sent, *map(params.get, _TURN_FIELDS)]
-    if not (messages := next(filter(_are_messages, candidates), None)):
+    candidates = [sent, *map(params.get, _TURN_FIELDS)]
+    messages = next(filter(_are_messages, candidates), None)
+    if not messages:
         turns += _examples(params)
         return (*turns, Turn("question" if turns else "", query))
     for message in messages:
         # The adapters take the last message's text out of it, to store that as the query.
-        is_query = message is messages[-1] and not message.keys() & {*_TEXT_FIELDS, "type"}
+        is_query = message is messages[-1] and message.keys().isdisjoint({*_TEXT_FIELDS, "type"})
         text = query if is_query else _text(message, query)
         turns.append(Turn(str(message.get("role") or message.get("type") or "user"), text))
     return tuple(turns)
 
 
 def as_text(value: Any) -> str:
+    """Return a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
 
 

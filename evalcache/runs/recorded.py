@@ -33,7 +33,7 @@ class _Options(msgspec.Struct):
     repeat: int = 1
 
 
-class _Lender(msgspec.Struct):
+class _BorrowedModel(msgspec.Struct):
     id: str
     name: str
     hits: int
@@ -45,8 +45,11 @@ class _Costs(msgspec.Struct, kw_only=True):
     spent: _Amount | None = None
 
 
-class _Shown(_Costs, kw_only=True):
-    """The types of the fields that are shown beside a report's own. A stranger wrote a pack's."""
+class _DisplayedFields(_Costs, kw_only=True):
+    """The types that the commands and the page expect of a record's fields.
+
+    Anyone may have written a pack, so its record is checked against these before it is shown.
+    """
 
     time: Annotated[float, msgspec.Meta(ge=0, le=_LAST_DATE)]
     tag: str | None
@@ -54,7 +57,7 @@ class _Shown(_Costs, kw_only=True):
     options: _Options
     versions: dict[str, str | None]
     models: list[_Costs]
-    borrowed: list[_Lender] = []
+    borrowed: list[_BorrowedModel] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +71,10 @@ class RecordedRun:
 
     @property
     def name(self) -> str:
-        return Path(self.pack.file).name if self.pack else self.record.get("tag") or self.id
+        """What to call the run: its pack's file name, else its tag, else its id."""
+        if self.pack:
+            return Path(self.pack.file).name
+        return self.record.get("tag") or self.id
 
     @property
     def id(self) -> str:
@@ -76,12 +82,15 @@ class RecordedRun:
 
     @property
     def repeat(self) -> int:
+        """The number that the run was given with `--repeat`, which is 1 by default."""
         return int(self.record.get("options", {}).get("repeat", 1))
 
     def rows(self) -> Iterator[tuple[str, bytes, Row]]:
+        """Yield each row that the run used, after its folder and its encoded model and task."""
         return rows_of(self.record, self.stores, self._used())
 
     def placed_rows(self) -> Iterator[Placed]:
+        """Yield the rows that the run used, in groups of one model and task."""
         return placed_rows(self.rows())
 
     def _used(self) -> runs.Used:
@@ -90,7 +99,10 @@ class RecordedRun:
 
 @contextlib.contextmanager
 def opened(store: str | None, name: str | None) -> Iterator[RecordedRun]:
-    """Open the run with this name, or with no name the store's latest. A pack needs no store."""
+    """Open the run that has this tag, id or receipt, or with no name the store's latest.
+
+    The name may also be the path of a pack, which needs no store.
+    """
     if name is not None and _is_pack_file(name):
         with packs.opened(name) as pack:
             yield RecordedRun(_checked_record(pack), [LocalFiles(pack.folder)], pack)
@@ -104,8 +116,9 @@ def opened(store: str | None, name: str | None) -> Iterator[RecordedRun]:
             if name and name.lower().endswith(".zip"):
                 raise InputError(f"There is no pack at {name}. Check the path.") from error
             raise
-        there = [at for at in record.get("sources", ()) if "://" in at or Path(at).exists()]
-        yield RecordedRun(record, [files, *stack.enter_context(packs.stores_at(there))])
+        # A store or a pack that the run read with `--from` may have been removed since.
+        sources = [at for at in record.get("sources", ()) if "://" in at or Path(at).exists()]
+        yield RecordedRun(record, [files, *stack.enter_context(packs.stores_at(sources))])
 
 
 def _is_pack_file(name: str) -> bool:
@@ -115,7 +128,7 @@ def _is_pack_file(name: str) -> bool:
 
 def _checked_record(pack: packs.Pack) -> dict[str, Any]:
     try:
-        msgspec.convert(pack.record, _Shown)
+        msgspec.convert(pack.record, _DisplayedFields)
     except msgspec.ValidationError as error:
         raise InputError(
             f"{pack.file} is not a sound pack: its record is damaged ({error}). Ask for another "

@@ -1,68 +1,88 @@
-"""The statistics of scores: a mean over questions, a paired difference, and their 95% intervals."""
+"""Groups per-sample results by question, so that a question has the same id in every run."""
 
-import math
 import statistics
+import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from evalcache.runs.score_files import Question, Scores
-
-# Student's t for 95%, by degrees of freedom. From 10 on, a series gives it to three digits.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
-_Z = 1.95996
-
-# One metric's value for each question.
-Values = dict[Question, float]
+from evalcache.leaks.inputs.results import Result
+from evalcache.runs.score_files import ResultsByTask
 
 
-def by_metric(scores: Scores) -> dict[tuple[str, str], Values]:
-    """Return the values of each task and metric."""
-    values: dict[tuple[str, str], Values] = defaultdict(dict)
-    for question, scored in scores.items():
-        for metric, value in scored.metrics.items():
-            values[question.task, metric][question] = value
-    return dict(values)
+class QuestionId(NamedTuple):
+    """Identifies a scored question by its content, since its number may differ between runs."""
+
+    task: str
+    texts: tuple[str, ...]
 
 
-def interval_of_mean(values: Sequence[float]) -> list[float] | None:
-    """Use Wilson's interval for right and wrong, as Student's has no width at a perfect score."""
-    if not set(values) <= {0, 1}:
-        return _student(values)
-    count, share = len(values), statistics.fmean(values)
-    middle = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * math.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
-    return [max(0.0, middle - reach), min(1.0, middle + reach)]
+class ScoredQuestion(NamedTuple):
+    """A question's scores in one run, and the prompts that the harness made of it."""
+
+    # The id that the harness or the table gave it.
+    id: str
+    metrics: dict[str, float]
+    prompts: tuple[str, ...]
+    # Whether the harness logged the data set's own row. Then no template can change its QuestionId.
+    has_row: bool
 
 
-def paired_difference(
-    first: Mapping[Question, float], second: Mapping[Question, float]
-) -> dict[str, Any] | None:
-    """Compare a metric on the questions that both runs have. Return None if there are none."""
-    pairs = [(value, second[question]) for question, value in first.items() if question in second]
-    if not pairs:
-        return None
-    changes = [after - before for before, after in pairs]
-    return {
-        "questions": len(pairs),
-        "first": statistics.fmean(before for before, _ in pairs),
-        "second": statistics.fmean(after for _, after in pairs),
-        "difference": statistics.fmean(changes),
-        "interval": _student(changes),
-        "better": sum(change > 0 for change in changes),
-        "worse": sum(change < 0 for change in changes),
+# All the scores of one run.
+Scores = dict[QuestionId, ScoredQuestion]
+
+
+def scores_by_question(runs: Sequence[ResultsByTask], *, named_by_user: bool) -> list[Scores]:
+    """Return each run's scores. A question that was scored several times gets their mean.
+
+    `named_by_user` says that the files were given with `--scores`, and so may have any names.
+    """
+    if named_by_user and all(len(tasks) == 1 for tasks in runs):
+        # One file for each run is taken for one task, whatever the files are called.
+        [name] = runs[0]
+        runs = [{name: results} for tasks in runs for results in tasks.values()]
+    grouped = [_group_by_question(tasks, ambiguous=()) for tasks in runs]
+    # Rows with the same text may differ in a number, and are then different questions.
+    ambiguous = {
+        question
+        for run in grouped
+        for question, results in run.items()
+        if len({result.doc for result in results}) > 1
     }
+    if ambiguous:
+        grouped = [_group_by_question(tasks, ambiguous) for tasks in runs]
+    return [{question: _average(results) for question, results in run.items()} for run in grouped]
 
 
-def _student(values: Sequence[float]) -> list[float] | None:
-    if (count := len(values)) < 2:
-        return None
-    mean = statistics.fmean(values)
-    reach = _t(count - 1) * statistics.stdev(values) / math.sqrt(count)
-    return [mean - reach, mean + reach]
+def normalise_text(text: str) -> str:
+    """Undo what a spreadsheet or a copy and paste does to spaces and accents."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-def _t(degrees: int) -> float:
-    if degrees <= len(_T):
-        return _T[degrees - 1]
-    return _Z + 2.37227 / degrees + 2.8225 / degrees**2 + 2.556 / degrees**3
+def _group_by_question(
+    tasks: ResultsByTask, ambiguous: Collection[QuestionId]
+) -> dict[QuestionId, list[Result]]:
+    """Group results by their texts, or by their whole row where the texts are `ambiguous`."""
+    questions = defaultdict(list)
+    for task, results in tasks.items():
+        for result in results:
+            texts = result.texts or [result.doc or result.id]
+            is_from_table = not (result.prompts or result.doc)
+            if is_from_table:
+                texts = list(map(normalise_text, texts))
+            question = QuestionId(task, tuple(dict.fromkeys(texts)))
+            if question in ambiguous:
+                question = QuestionId(task, (result.doc,))
+            questions[question].append(result)
+    return questions
+
+
+def _average(samples: list[Result]) -> ScoredQuestion:
+    """Average a question's samples. They are not independent, so they count as one."""
+    values = defaultdict(list)
+    for result in samples:
+        for metric, value in result.metrics.items():
+            values[metric].append(value)
+    means = {metric: statistics.fmean(own) for metric, own in values.items()}
+    prompts = dict.fromkeys(prompt for result in samples for prompt in result.prompts)
+    return ScoredQuestion(samples[0].id, means, tuple(prompts), has_row=bool(samples[0].doc))

@@ -10,7 +10,7 @@ import pytest
 
 import evalcache
 from evalcache import Model, Request, Store
-from evalcache.runs.scores import _t
+from evalcache.runs.score_statistics import critical_t
 from tests.adapters.contract.job import CLIENTS, Job
 from tests.adapters.contract.job import run as run_with
 from tests.support import harness, inspect_runs, lm_eval_runs
@@ -110,7 +110,7 @@ def test_rows_that_differ_only_in_a_number_are_different_questions(text):
 
 @pytest.mark.parametrize(("degrees", "published"), [(10, 2.228), (30, 2.042), (1000, 1.962)])
 def test_the_interval_follows_student_s_t(degrees, published):
-    assert _t(degrees) == pytest.approx(published, abs=0.001)
+    assert critical_t(degrees) == pytest.approx(published, abs=0.001)
 
 
 @pytest.mark.parametrize("name", ["lighteval", "lm_eval", "inspect"])

@@ -13,7 +13,7 @@ from evalcache import Model, Request, Store
 from evalcache.runs.page import table
 from evalcache.runs.page.charts import Axis
 from evalcache.runs.refusals import refusal_in
-from evalcache.runs.scores import interval_of_mean
+from evalcache.runs.score_statistics import interval_of_mean
 from tests.support.commands import ROOT
 from tests.support.reports import PAGE, data, edit_record, record, rows, text, write_page
 from tests.support.stores import as_json, command

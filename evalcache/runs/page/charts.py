@@ -1,15 +1,24 @@
-"""The Scores: a chart for each task and metric, with a row for each run or group of repeats."""
+"""Builds the page's Scores view: a chart for each task and metric.
+
+A chart has a row for each run, or for each group of runs that differ only in `--repeat`.
+"""
 
 import dataclasses
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from evalcache.runs.comparison import Comparison
-from evalcache.runs.repeats import groups_of
-from evalcache.runs.scores import Values, by_metric, interval_of_mean, paired_difference
+from evalcache.runs.page.repeats import group_repeats
+from evalcache.runs.score_statistics import (
+    Interval,
+    MetricValues,
+    PairedDifference,
+    interval_of_mean,
+    paired_difference,
+    values_by_metric,
+)
 
 _MOST_STEPS = 5
 
@@ -22,6 +31,7 @@ class Axis:
 
     @classmethod
     def around(cls, values: Sequence[float]) -> "Axis":
+        """Return an axis that covers these values, in steps of 1, 2 or 5 times a power of ten."""
         low, high = min(values), max(values)
         if math.isclose(low, high, abs_tol=1e-12):
             margin = abs(low) / 10 or 0.1
@@ -40,19 +50,22 @@ class Axis:
 class Row:
     """The score of one run, or of a group of repeats."""
 
+    # The indices of its runs in the comparison.
     runs: list[int]
     questions: int
     score: float
-    interval: list[float] | None
-    # Each repeat's own score, and their standard deviation. One run has neither.
+    interval: Interval | None
+    # Each repeat's own score, and their standard deviation. A single run has neither.
     repeats: list[float]
     deviation: float | None
-    # The paired difference from the chart's first row.
-    change: dict[str, Any] | None
+    # The difference from the chart's first row, if this is another and they share a question.
+    change: PairedDifference | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
+    """One metric of one task, with an axis for the scores and one for their differences."""
+
     task: str
     metric: str
     rows: list[Row]
@@ -60,42 +73,48 @@ class Chart:
     change_axis: Axis
 
 
-def charts_of(comparison: Comparison) -> list[Chart]:
-    values = [by_metric(scores) for scores in comparison.scores]
-    groups = groups_of(comparison)
-    names = dict.fromkeys(name for run in values for name in run)
+def build_charts(comparison: Comparison) -> list[Chart]:
+    """Return a chart for each task and metric that any run has scores for, sorted by task."""
+    runs = [values_by_metric(scores) for scores in comparison.scores]
+    groups = group_repeats(comparison)
+    names = dict.fromkeys(name for run in runs for name in run)
     charts = []
-    for name in sorted(names, key=lambda name: name[0]):
-        scored = [{run: values[run][name] for run in g if name in values[run]} for g in groups]
-        charts.append(_chart(*name, list(filter(None, scored))))
+    for task, metric in sorted(names, key=lambda name: name[0]):
+        values = {n: run[task, metric] for n, run in enumerate(runs) if (task, metric) in run}
+        scored = [{run: values[run] for run in group if run in values} for group in groups]
+        charts.append(_chart(task, metric, [group for group in scored if group]))
     return charts
 
 
-def _chart(task: str, metric: str, groups: list[dict[int, Values]]) -> Chart:
-    rows: list[Row] = []
-    means = [_mean_by_question(list(group.values())) for group in groups]
-    for group, own in zip(groups, means, strict=True):
-        repeats = [statistics.fmean(v.values()) for v in group.values()] if len(group) > 1 else []
-        rows.append(
-            Row(
-                runs=list(group),
-                questions=len(own),
-                score=statistics.fmean(own.values()),
-                interval=interval_of_mean(list(own.values())),
-                repeats=repeats,
-                deviation=statistics.stdev(repeats) if repeats else None,
-                change=paired_difference(means[0], own) if rows else None,
-            )
-        )
-    scores = [x for row in rows for x in (row.score, *row.repeats, *(row.interval or ()))]
-    changes = [row.change for row in rows if row.change]
-    ends = [x for change in changes for x in (change["difference"], *(change["interval"] or ()))]
-    return Chart(task, metric, rows, Axis.around(scores), Axis.around([0, *ends]))
+def _chart(task: str, metric: str, groups: list[dict[int, MetricValues]]) -> Chart:
+    """Make a chart. Each group has the values of one row's runs, under their indices."""
+    baseline = _mean_by_question(list(groups[0].values()))
+    rows = [_row(groups[0], None), *(_row(group, baseline) for group in groups[1:])]
+    scores, changes = [], [0.0]
+    for row in rows:
+        scores += [row.score, *row.repeats, *(row.interval or ())]
+        if row.change:
+            changes += [row.change.difference, *(row.change.interval or ())]
+    return Chart(task, metric, rows, Axis.around(scores), Axis.around(changes))
 
 
-def _mean_by_question(repeats: list[Values]) -> Values:
-    if len(repeats) == 1:
-        return repeats[0]
+def _row(group: dict[int, MetricValues], baseline: MetricValues | None) -> Row:
+    means = _mean_by_question(list(group.values()))
+    repeats = []
+    if len(group) > 1:
+        repeats = [statistics.fmean(values.values()) for values in group.values()]
+    return Row(
+        runs=list(group),
+        questions=len(means),
+        score=statistics.fmean(means.values()),
+        interval=interval_of_mean(list(means.values())),
+        repeats=repeats,
+        deviation=statistics.stdev(repeats) if repeats else None,
+        change=paired_difference(baseline, means) if baseline else None,
+    )
+
+
+def _mean_by_question(repeats: list[MetricValues]) -> MetricValues:
     values = defaultdict(list)
     for repeat in repeats:
         for question, value in repeat.items():

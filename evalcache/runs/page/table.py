@@ -1,4 +1,7 @@
-"""The Answers: the questions as the JSON that report.js shows, within a limit on its size."""
+"""Builds the page's Answers view: a row of JSON for each question, within a limit on their size.
+
+`templates/rows.js` turns these rows into HTML in the browser.
+"""
 
 import dataclasses
 import itertools
@@ -6,20 +9,22 @@ from typing import Any
 
 import msgspec
 
-from evalcache.runs import score_files
 from evalcache.runs.comparison import Comparison
 from evalcache.runs.conversations import conversation
-from evalcache.runs.question_scores import attach_scores
-from evalcache.runs.questions import Question, Reply, questions_of
+from evalcache.runs.page.questions import Question, Reply, gather_questions
+from evalcache.runs.page.reply_scores import attach_scores
+from evalcache.runs.scores import QuestionId
 
-# A browser opens this much in about two seconds.
+# The most bytes of JSON that a page holds. A browser opens this much in about two seconds.
 LARGEST_DATA = 40_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    # Each distinct paragraph of the prompts. A row gives a prompt as places in this list, so that
-    # the few-shot examples and instructions that thousands of prompts share are held once.
+    """The rows of the Answers view, and counts that also cover the questions that did not fit."""
+
+    # Each distinct paragraph of the prompts. A row gives a prompt as indices into this list, so
+    # that the few-shot examples and instructions that thousands of prompts share are held once.
     paragraphs: list[str]
     rows: list[dict[str, Any]]
     questions: int
@@ -29,86 +34,90 @@ class Table:
     left_out: int
     changed_left_out: int
     # For each run, the scored questions that could not be matched to a prompt.
-    unmatched_scores: list[list[score_files.Question]]
+    unmatched_scores: list[list[QuestionId]]
 
 
-def table_of(comparison: Comparison) -> Table:
-    questions = questions_of(comparison.lines)
-    questions.sort(key=lambda question: question.first.answers[0].task)
-    unmatched = [
-        attach_scores([reply for each in questions if (reply := each.replies[run])], scores)
-        for run, scores in enumerate(comparison.scores)
-    ]
-    changes = [question.changes for question in questions]
-    is_changed = [any(c) or _score_moved(q) for q, c in zip(questions, changes, strict=True)]
+def build_table(comparison: Comparison) -> Table:
+    """Make a row of each question that fits. Those that changed are the last to be left out."""
+    questions = gather_questions(comparison.paired)
+    questions.sort(key=lambda question: question.first_reply.task)
+    unmatched = []
+    for run, scores in enumerate(comparison.scores):
+        replies = filter(None, (question.replies[run] for question in questions))
+        unmatched.append(attach_scores(list(replies), scores))
 
+    has_changed = [question.has_changed for question in questions]
+    changed_first = sorted(range(len(questions)), key=lambda number: not has_changed[number])
     paragraphs: dict[str, int] = {}
     rows, size = {}, 0
-    for number in sorted(range(len(questions)), key=lambda number: not is_changed[number]):
+    for number in changed_first:
         known = len(paragraphs)
-        row = _row(questions[number], changes[number], paragraphs)
+        row = _row(questions[number], paragraphs)
         added = list(itertools.islice(reversed(paragraphs), len(paragraphs) - known))
-        size += _size([row, added])
+        size += _json_size([row, added])
         if size > LARGEST_DATA:
             for paragraph in added:
                 del paragraphs[paragraph]
             break
         rows[number] = row
-    in_first = [c for question, c in zip(questions, changes, strict=True) if question.replies[0]]
+
+    in_first_run = [question for question in questions if question.replies[0]]
     return Table(
         paragraphs=list(paragraphs),
         rows=[rows[number] for number in sorted(rows)],
         questions=len(questions),
-        changed=[sum(each[run] for each in in_first) for run in range(len(comparison.runs))],
+        changed=[
+            sum(question.is_changed_in(run) for question in in_first_run)
+            for run in range(len(comparison.runs))
+        ],
         left_out=len(questions) - len(rows),
-        changed_left_out=sum(is_changed) - sum(is_changed[number] for number in rows),
+        changed_left_out=sum(has_changed) - sum(has_changed[number] for number in rows),
         unmatched_scores=unmatched,
     )
 
 
-def _score_moved(question: Question) -> bool:
-    scores = [reply.metrics for reply in question.replies if reply and reply.metrics]
-    return any(each != scores[0] for each in scores)
+def _row(question: Question, paragraphs: dict[str, int]) -> dict[str, Any]:
+    """Return a question's row, and add its new paragraphs to `paragraphs`, each with its index."""
+    replies = {run: reply for run, reply in enumerate(question.replies) if reply}
+    prompt_of_run = {run: conversation(reply.answers[0]) for run, reply in replies.items()}
+    prompts = list(dict.fromkeys(prompt_of_run.values()))
+    choices = list(dict.fromkeys(choice for each in replies.values() for choice in each.logprobs))
+    cells = {
+        run: _cell(reply, choices, prompts.index(prompt_of_run[run]), question.is_changed_in(run))
+        for run, reply in replies.items()
+    }
 
-
-def _row(question: Question, changes: list[bool], paragraphs: dict[str, int]) -> dict[str, Any]:
-    turns = [conversation(reply.answers[0]) if reply else () for reply in question.replies]
-    prompts = list(dict.fromkeys(filter(None, turns)))
-    choices = list(dict.fromkeys(c for reply in question.replies if reply for c in reply.logprobs))
-
-    def places(text: str) -> list[int]:
+    def indices(text: str) -> list[int]:
         return [paragraphs.setdefault(part, len(paragraphs)) for part in text.split("\n\n")]
 
     return {
-        "task": question.first.answers[0].task,
-        "prompts": [[(turn.role, places(turn.text)) for turn in prompt] for prompt in prompts],
+        "task": question.first_reply.task,
+        "prompts": [[(turn.role, indices(turn.text)) for turn in prompt] for prompt in prompts],
         "choices": choices,
-        "replies": [
-            _cell(reply, choices, prompts.index(own), is_changed) if reply else None
-            for reply, own, is_changed in zip(question.replies, turns, changes, strict=True)
-        ],
+        "replies": [cells.get(run) for run in range(len(question.replies))],
     }
 
 
 def _cell(reply: Reply, choices: list[str], prompt: int, is_changed: bool) -> dict[str, Any]:
-    """Leave out what is empty, false or zero, as there may be 100,000 cells."""
+    """Return one run's part of a row. `prompt` is an index into the row's prompts."""
     logprobs = [reply.logprobs.get(choice) for choice in choices] if reply.logprobs else []
     fields = {
         "model": reply.answers[0].model.name,
         "prompt": prompt,
         "samples": reply.samples,
-        "logprobs": [value and round(value, 6) for value in logprobs],
+        "logprobs": [None if value is None else round(value, 6) for value in logprobs],
         "scores": reply.metrics,
         "changed": is_changed,
         "refused": reply.is_refused,
     }
+    # A page may have 100,000 cells, so what is empty, false or zero is left out.
     cell = {name: value for name, value in fields.items() if value}
     if reply.best_choice is not None:
         cell["best"] = choices.index(reply.best_choice)
     return cell
 
 
-def _size(value: Any) -> int:
+def _json_size(value: Any) -> int:
     try:
         return len(msgspec.json.encode(value))
     except UnicodeEncodeError:  # A text holds a lone surrogate.
