@@ -1,4 +1,7 @@
-"""Reads counts of tokens from replies and responses, whichever way their API names them."""
+"""Reads how many tokens a call took, from an API's reply or from a harness's response.
+
+Each API has its own names for these counts. The functions here return them as `Tokens`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,6 +11,7 @@ from typing import Any
 # `cache_write_tokens` are the parts of the input that a provider's prompt cache prices otherwise.
 Tokens = Mapping[str, float]
 
+# Each of these lists the names that the APIs give to one count.
 _INPUT = ("input_tokens", "prompt_tokens", "promptTokenCount", "prompt_eval_count", "inputTokens")
 _OUTPUT = (
     "output_tokens",
@@ -18,53 +22,70 @@ _OUTPUT = (
 )
 _TOTAL = ("total_tokens", "totalTokenCount")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details")
-# Anthropic and Inspect leave these out of `input_tokens`.
-_READ_APART = ("cache_read_input_tokens", "input_tokens_cache_read")
-_WRITTEN_APART = ("cache_creation_input_tokens", "input_tokens_cache_write")
+_CACHE_READS = ("cached_tokens", "cachedContentTokenCount", "cache_read_tokens")
+# Anthropic and Inspect leave these two out of `input_tokens`.
+_SEPARATE_CACHE_READS = ("cache_read_input_tokens", "input_tokens_cache_read")
+_SEPARATE_CACHE_WRITES = ("cache_creation_input_tokens", "input_tokens_cache_write")
+
+# A larger count is nonsense, and a float could not hold it exactly.
+_TOO_MANY = 1 << 53
 
 
 def in_responses(responses: Iterable[Any]) -> Tokens:
-    """Add up responses. APIs give counts under `usage`, and lighteval the tokens themselves."""
+    """Return the total tokens of these responses. One that gives no counts adds nothing.
+
+    An API's response has its counts under `usage` or at its top. lighteval's has the token ids.
+    """
     total: Counter[str] = Counter()
     read = written = 0
     for response in responses:
         if type(response) is not dict:
             continue
-        if type(tokens := response.get("input_tokens")) is list:
-            read += _count(tokens)
+        usage = response.get("usage") or response
+        if type(response.get("input_tokens")) is list:
+            read += _count(response["input_tokens"])
             written += _count(response.get("output_tokens"))
-        elif type(usage := response.get("usage") or response) is dict:
+        elif type(usage) is dict:
             total.update(_in_usage(usage))
     total.update(_without_zeros(input_tokens=read, output_tokens=written))
     return dict(total)
 
 
 def in_reply(events: Iterable[Any]) -> dict[str, int]:
-    """Read one call's reply. A stream gives its counts in several events, and the last holds."""
+    """Return the tokens of one call, given its reply's JSON or each event of its stream.
+
+    A stream may give a count several times. Then the last that is not zero holds.
+    """
     usage: dict[str, Any] = {}
-    for event in (each for each in events if type(each) is dict):
+    for event in events:
+        if type(event) is not dict:
+            continue
         for part in (event.get("message"), event.get("response"), event):
-            if type(part) is dict:
-                own = part.get("usage") or part.get("usageMetadata") or part
-                usage |= {k: v for k, v in own.items() if v} if type(own) is dict else {}
+            if type(part) is not dict:
+                continue
+            counts = part.get("usage") or part.get("usageMetadata") or part
+            if type(counts) is dict:
+                usage |= {name: count for name, count in counts.items() if count}
     return _in_usage(usage)
 
 
 def _in_usage(usage: dict[str, Any]) -> dict[str, int]:
-    read, written = _first(usage, _INPUT), _first(usage, _OUTPUT)
+    """Translate any API's counts to the names of `Tokens`, and leave out those that are zero."""
+    read, written = _first_count(usage, _INPUT), _first_count(usage, _OUTPUT)
     if not (read or written):
         return {}
-    total = _first(usage, _TOTAL)
-    from_cache, to_cache = _first(usage, _READ_APART), _first(usage, _WRITTEN_APART)
+    total = _first_count(usage, _TOTAL)
+    from_cache, to_cache = (
+        _first_count(usage, _SEPARATE_CACHE_READS),
+        _first_count(usage, _SEPARATE_CACHE_WRITES),
+    )
     # A gateway may give Anthropic's fields beside a count that includes them. Its total shows so.
     if not total or read + from_cache + to_cache + written <= total:
         read += from_cache + to_cache
     details: dict[str, Any] = next(
         (usage[name] for name in _DETAILS if type(usage.get(name)) is dict), {}
     )
-    cached = _first(
-        usage | details, ("cached_tokens", "cachedContentTokenCount", "cache_read_tokens")
-    )
+    cached = _first_count(usage | details, _CACHE_READS)
     return _without_zeros(
         input_tokens=read,
         # Gemini bills its thinking as output, and counts it only in the total.
@@ -78,7 +99,7 @@ def _without_zeros(**counts: int) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def _first(usage: dict[str, Any], names: Iterable[str]) -> int:
+def _first_count(usage: dict[str, Any], names: Iterable[str]) -> int:
     for name in names:
         if tokens := usage.get(name):
             return _count(tokens)
@@ -86,6 +107,11 @@ def _first(usage: dict[str, Any], names: Iterable[str]) -> int:
 
 
 def _count(tokens: Any) -> int:
+    """Return the number of tokens in a count, a list of ids or a list of such lists, or else 0."""
+    if type(tokens) is int:
+        return tokens if 0 < tokens < _TOO_MANY else 0
     if type(tokens) is not list:
-        return tokens if type(tokens) is int and 0 < tokens < 1 << 53 else 0
-    return sum(map(_count, tokens)) if tokens and type(tokens[0]) is list else len(tokens)
+        return 0
+    if tokens and type(tokens[0]) is list:
+        return sum(map(_count, tokens))
+    return len(tokens)

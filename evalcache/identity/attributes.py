@@ -1,4 +1,7 @@
-"""Reads the attributes of a built-in backend: its settings, its networks and its tokenizers."""
+"""Reads the attributes of a harness's model object: its settings, networks and tokenizers.
+
+The results go into the model's identity. There, a value that starts with "#" is a digest.
+"""
 
 import dataclasses
 import functools
@@ -18,14 +21,18 @@ _LONGEST_READABLE = 64
 
 @dataclasses.dataclass(frozen=True)
 class Attributes:
-    """An object's own attributes, by name. The objects among them are not opened."""
+    """The instance attributes of a model object, and the parts of an identity that they give."""
 
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The object that has these attributes.
     owner: Any = None
 
     @staticmethod
     def of(model: Any, ignored: Collection[str]) -> "Attributes":
-        """Name each without its leading underscore. What a property has cached is left out."""
+        """Read a model's attributes, except the `ignored` ones and those of cached properties.
+
+        A name loses its leading underscores, unless another attribute has the name that is left.
+        """
         members, values = object.__getattribute__(model, "__dict__"), {}
         for name, value in list(members.items()):
             bare, declared = name.lstrip("_"), getattr(type(model), name, None)
@@ -36,7 +43,7 @@ class Attributes:
 
     @property
     def modules(self) -> dict[str, Any]:
-        """The torch modules among them, each under the first name that holds it."""
+        """The attributes that are torch modules, each under the first name that holds it."""
         found: dict[str, Any] = {}
         for name, value in self.values.items():
             if memory.is_module(value) and not any(value is each for each in found.values()):
@@ -45,10 +52,15 @@ class Attributes:
 
     @property
     def blind_spot(self) -> str | None:
+        """The reason why `weights` could miss a change of the model, or None if there is none."""
         return next(filter(None, map(memory.blind_spot, self.modules.values())), None)
 
     def objects(self) -> dict[str, Any]:
-        """Return what could be code of the user's: the values, their members, and every layer."""
+        """Return everything that could be the user's code, by name.
+
+        That is each attribute, each member of one that is a list, tuple or dict, and the class of
+        each layer, tokenizer and processor.
+        """
         found = dict(self.values)
         for name, value in self.values.items():
             if type(value) in (dict, list, tuple):
@@ -59,7 +71,7 @@ class Attributes:
         return found
 
     def replaced_methods(self) -> dict[str, Any]:
-        """Return what stands in place of a method on the model, a layer or a tokenizer."""
+        """Return each callable that was assigned over a method of the model or of a part of it."""
         found = {}
         for path, part in [("", self.owner), *self._parts()]:
             if part is None:
@@ -70,6 +82,7 @@ class Attributes:
         return found
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
+        """Yield each layer, tokenizer and processor, with its dotted path."""
         for name, value in self.values.items():
             if memory.is_module(value):
                 yield from ((f"{name}.{path}", layer) for path, layer in value.named_modules())
@@ -77,14 +90,16 @@ class Attributes:
                 yield name, value
 
     def settings(self) -> dict[str, Any]:
-        """Return the plain data among them. This is cheap, unlike `digests`."""
+        """Return the attributes that are plain data or configs. Unlike `digests`, this is cheap."""
         return dict(pair for name, value in self.values.items() for pair in _settings(name, value))
 
     def weights(self) -> dict[str, str]:
+        """Return a digest of each torch module. This reads every tensor."""
         modules = self.modules.items()
         return {f"{name}.weights": f"#{memory.module_digest(each)}" for name, each in modules}
 
     def digests(self) -> dict[str, str]:
+        """Return a digest of each torch module, tokenizer, processor and array."""
         found = self.weights()
         for name, value in self.values.items():
             if memory.is_tokenizer(value):
@@ -104,6 +119,7 @@ def brief(value: Any) -> Any:
 
 
 def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that one attribute gives, each with its name. Most objects give none."""
     if is_setting(value):
         if is_scalar(value) or len(value):
             yield name, brief(value)

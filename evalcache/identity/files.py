@@ -1,4 +1,4 @@
-"""Digests of checkpoint folders, remembered so that unchanged weights are read once."""
+"""Hashes checkpoint files and folders, and caches the digests so that weights are read once."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
@@ -16,10 +16,12 @@ from evalcache.canonical import digest
 from evalcache.errors import IdentityError
 from evalcache.identity.source import file_digest
 
-# A file can change twice within one tick of a coarse clock, and keep its timestamps.
+# A file can change twice within one tick of a coarse clock, and keep its timestamps. So a digest is
+# cached only if its file has been left alone for this long.
 SETTLE_NS = 2_000_000_000
 _READ_SIZE = 8 << 20
 
+# Trainers and harnesses write these into a checkpoint's folder. They cannot affect inference.
 _SKIPPED_FOLDER = re.compile(
     r"\..*|__pycache__|checkpoint-\d+|global_step\d+|format-\d+|logs|optimizer|runs|wandb"
 )
@@ -32,8 +34,14 @@ _SKIPPED_FILE = re.compile(
 )
 
 
+class _FileVersion(NamedTuple):
+    # A digest of the file's inode, size and times, which changes whenever the file does.
+    stamp: str
+    changed_ns: int
+
+
 class FileDigests:
-    """Remembers file digests in this process and, given a folder, between processes."""
+    """Hashes files, and caches the digests in this process and, given a folder, on disk."""
 
     def __init__(self, folder: Path | None = None, *, writable: bool = True) -> None:
         self._folder = folder
@@ -41,8 +49,11 @@ class FileDigests:
         self._known: dict[str, str] = {}
 
     def of_path(self, path: Path) -> str:
-        """Digest of a file, or of all in a folder that can affect inference. Not of its place."""
-        with _reading(path):
+        """Return a digest of a file, or of the files in a folder that can affect inference.
+
+        The digest stays the same if the file or the folder is moved.
+        """
+        with _explaining_read_errors(path):
             if path.is_file():
                 return self._of_file(path)
             return self._of_files(path, model_files(path))
@@ -50,9 +61,10 @@ class FileDigests:
     def of_edits_in_snapshot(self, snapshot: Path) -> str | None:
         """Return a digest of the files in a folder of the Hub's cache that are not the commit's.
 
-        The cache links each file to a blob, which it names after the hash of its content.
+        Return None if there are none. The cache links each file to a blob, which it names after the
+        hash of its content, so an edit shows as a blob with the wrong name.
         """
-        with _reading(snapshot):
+        with _explaining_read_errors(snapshot):
             edited = [file for file in model_files(snapshot) if not self._is_as_downloaded(file)]
             return self._of_files(snapshot, edited) if edited else None
 
@@ -66,44 +78,39 @@ class FileDigests:
         return digest("folder", contents)
 
     def _of_file(self, path: Path, algorithm: str = "") -> str:
-        stamp, changed_ns = _stamp(path)
-        if known := self._known.get(stamp + algorithm) or self._recall(stamp + algorithm):
+        version = _version_of(path)
+        stamp = version.stamp + algorithm
+        if known := self._known.get(stamp) or self._recall(stamp):
             return known
-        settled = time.time_ns() - changed_ns > SETTLE_NS
-        content: Any = blake3(max_threads=blake3.AUTO)
-        if algorithm == "git":
-            content = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
-        elif algorithm == "sha256":
-            content = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(_READ_SIZE):
-                content.update(block)
-        if _stamp(path)[0] != stamp:
+        is_settled = time.time_ns() - version.changed_ns > SETTLE_NS
+        content = _hash_file(path, algorithm)
+        if _version_of(path).stamp != version.stamp:
             raise IdentityError(f"{path} is being written. Run again when it is complete.")
-        if settled:
-            self._remember(stamp + algorithm, content.hexdigest())
-        return str(content.hexdigest())
+        if is_settled:
+            self._remember(stamp, content)
+        return content
 
     def _recall(self, stamp: str) -> str | None:
         if self._folder is None:
             return None
         try:
-            content, _, seal = (self._folder / stamp).read_text("ascii").partition(" ")
+            content, _, checksum = (self._folder / stamp).read_text("ascii").partition(" ")
         except (OSError, ValueError):
             return None
-        return content if seal == digest("memo", [stamp, content]) else None
+        return content if checksum == digest("memo", [stamp, content]) else None
 
     def _remember(self, stamp: str, content: str) -> None:
         self._known[stamp] = content
         if self._folder is not None and self._writable:
-            # The seal exposes a torn note, and a lost one costs only time.
+            # This write need not be atomic or succeed: the checksum exposes a partial file, and a
+            # missing one costs only time.
             with contextlib.suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 (self._folder / stamp).write_text(f"{content} {digest('memo', [stamp, content])}")
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -113,13 +120,32 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _stamp(path: Path) -> tuple[str, int]:
+def _hash_file(path: Path, algorithm: str) -> str:
+    """Hash a file with BLAKE3, or as the Hub does: "git" for a small file, "sha256" for a large."""
+    hasher: Any
+    if algorithm == "git":
+        hasher = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+    elif algorithm == "sha256":
+        hasher = hashlib.sha256()
+    else:
+        hasher = blake3(max_threads=blake3.AUTO)
+    with path.open("rb") as file:
+        while block := file.read(_READ_SIZE):
+            hasher.update(block)
+    return str(hasher.hexdigest())
+
+
+def _version_of(path: Path) -> _FileVersion:
     stat = path.stat()
-    marks = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return digest("stamp", marks)[:32], max(stat.st_mtime_ns, stat.st_ctime_ns)
+    fields = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return _FileVersion(digest("stamp", fields)[:32], max(stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files below a folder that can affect inference, in a fixed order.
+
+    `ancestors` holds the folders above it in the recursion, so that a loop of symlinks ends.
+    """
     real = folder.resolve()
     if real in ancestors:
         return
@@ -132,12 +158,15 @@ def model_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
 
 
 def image_or_file(image: Any) -> Any:
-    """Processors also take an image by its path, and then the file is what counts."""
+    """Return what to key for an image: its file's digest if it is a path, and else the image.
+
+    Processors also take an image by its path, and the file there may change.
+    """
     is_file_url = isinstance(image, str) and image.lower().startswith("file://")
     path = unquote(urlsplit(image).path) if is_file_url else image
     try:
         if isinstance(path, str | Path) and Path(path).is_file():
             return {"file": file_digest(path)}
-    except (OSError, ValueError):  # Too long for a path: an inline image.
+    except (OSError, ValueError):  # An inline image may be too long for a path.
         pass
     return image

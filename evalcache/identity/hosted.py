@@ -1,4 +1,8 @@
-"""Hosted APIs: the providers that evalcache knows, and the snapshots that replies name."""
+"""Recognises the hosts of API providers, and the names of their models.
+
+A *snapshot* is the model that a reply says has answered, such as gpt-4o-2024-08-06. The name in the
+request, such as gpt-4o, may be an alias for it.
+"""
 
 import re
 from collections.abc import Mapping
@@ -41,6 +45,7 @@ _SEARCHING = re.compile(r"\bsearch\b|:online$|\bsonar\b|\bcompound\b")
 
 
 def is_provider_host(host: str) -> bool:
+    """Return whether a host belongs to a known provider of hosted models."""
     return host in _PROVIDERS.values() or bool(_OTHER_HOSTS.fullmatch(host))
 
 
@@ -51,20 +56,25 @@ def provider_url(provider: str) -> str:
 
 
 def is_dated(snapshot: str) -> bool:
+    """Return whether a snapshot's name ends in a full date, and so names one fixed model."""
     return bool(_DATED.fullmatch(snapshot))
 
 
 def is_moving(snapshot: str) -> bool:
+    """Return whether providers are known to put new models behind this name, as with `latest`."""
     return bool(_MOVING.fullmatch(snapshot.lower()))
 
 
 def searches(model_name: str) -> bool:
-    """Whether a hosted model searches the web for every request."""
+    """Return whether a hosted model searches the web for every request."""
     return bool(_SEARCHING.search(model_name))
 
 
 def is_same_name(first: str, second: str) -> bool:
-    """Gateways add or drop a provider's prefix, and some servers add their default revision."""
+    """Return whether two names are spellings of the same model's name.
+
+    Gateways add or drop a provider's prefix, and some servers add their default revision.
+    """
     plain = (re.sub(r"(@main|:latest)$", "", name.lower()) for name in (first, second))
     short, long = sorted((name.replace("@", "-") for name in plain), key=len)
     return short == long or long.endswith(f"/{short}")

@@ -1,4 +1,8 @@
-"""The process on this machine that listens at a server's address."""
+"""Finds the process on this machine that listens at a server's address.
+
+While that process lives, the same server is taken to be answering. That does not hold for a
+forwarder, such as a tunnel or a proxy, so this file also tells servers from forwarders.
+"""
 
 import contextlib
 import dataclasses
@@ -10,7 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
@@ -28,31 +32,42 @@ _FORWARDING_SECONDS = 0.1
 # Linux marks a listening socket with these flags in /proc/net/unix.
 _LISTENING_FLAG = b"00010000"
 
+# Telling a server from a forwarder takes time, so it is done once for each listener.
+_is_server_by_id: dict[str, bool] = {}
 
-# Whether each listener that this process has met is a server, by its id.
-_verdicts: dict[str, bool] = {}
+
+class _Holder(NamedTuple):
+    """A process that has the listening socket open, and its file descriptor for it."""
+
+    process: Any
+    descriptor: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Listener:
     """A listening socket, with the processes that hold it."""
 
+    # The psutil.Process that opened the socket.
     process: Any
     # The pid and file descriptor of each holder, and the socket's inode where the OS gives it.
     holders: tuple[tuple[int, int], ...]
     inode: int | None
     # The id changes if a worker is replaced, or a process closes its socket and opens another.
     id: str
-    # False for a forwarder, whose life says nothing of the server's.
+    # This is False for a forwarder, whose life says nothing of the server's.
     is_server: bool
 
     def is_alive(self) -> bool:
+        """Return whether all its processes still hold the socket, or without an inode, live."""
         if self.inode is None:
             return all(psutil.pid_exists(pid) for pid, _ in self.holders)
         return all(_inode(*holder) == self.inode for holder in self.holders)
 
     def find_process(self, is_wanted: Callable[[list[str]], bool]) -> Any:
-        """Return the listener if its command line fits, or else the one child whose line does."""
+        """Return the listening process if its command line is the wanted one.
+
+        Otherwise, for a server, return its one child with such a line, or None.
+        """
         with contextlib.suppress(psutil.Error):
             if is_wanted(self.process.cmdline()):
                 return self.process
@@ -63,37 +78,45 @@ class Listener:
 
 
 def process_id(process: Any) -> list[Any]:
+    """Return a process's host, pid and start time, which tell it from a later one with its pid."""
     # Linux works a start time out from the boot time, which moves when the clock is set.
     since_boot = round(process.create_time() - psutil.boot_time(), 2)
     return [socket.gethostname(), process.pid, since_boot]
 
 
 def find_listener(server: Server, ask: Callable[[], object]) -> Listener | None:
-    """Return None if the address is another machine's, or the process is not ours to see.
+    """Return the listener at a server's address.
 
+    Return None if the address is another machine's, or if we may not inspect the process.
     `ask` sends the server a request. A forwarder gives itself away while it passes that on.
     """
     with contextlib.suppress(psutil.Error, OSError, ValueError):
         address: Any = server.connection.unix_socket
         if not (address or server.connection.proxy):
             address = _local_address(server)
-        kind = "unix" if isinstance(address, str) else "tcp"
-        sockets = _listening_at(address, psutil.net_connections(kind)) if address else []
-        if not (pid := next((each.pid for each in sockets if each.pid), None)):
+        if not address:
             return None
-        holders = _holders(psutil.Process(pid), address, kind)
+        kind = "unix" if isinstance(address, str) else "tcp"
+        sockets = _listening_at(address, psutil.net_connections(kind))
+        pid = next((each.pid for each in sockets if each.pid), None)
+        if not pid:
+            return None
+        holders = _find_holders(psutil.Process(pid), address, kind)
         process, descriptor = holders[0]
         inode = _inode(process.pid, descriptor)
-        name = digest("process", [inode, *(process_id(each) for each, _ in holders)])
-        if name not in _verdicts:
-            _verdicts[name] = _is_server(process, address, ask)
-        held = tuple((each.pid, descriptor) for each, descriptor in holders)
-        return Listener(process, held, inode, name, _verdicts[name])
+        listener_id = digest("process", [inode, *(process_id(each.process) for each in holders)])
+        if listener_id not in _is_server_by_id:
+            _is_server_by_id[listener_id] = _is_server(process, address, ask)
+        descriptors = tuple((each.process.pid, each.descriptor) for each in holders)
+        return Listener(process, descriptors, inode, listener_id, _is_server_by_id[listener_id])
     return None
 
 
 def _listening_at(address: Any, sockets: list[Any], pid: int | None = None) -> list[Any]:
-    """`pid` is the process that holds these sockets, where they do not name it themselves."""
+    """Return those of psutil's sockets that listen at a path, or at a host and port.
+
+    `pid` is the process that holds these sockets, where they do not name it themselves.
+    """
     if isinstance(address, str):
         # An accepted connection has the listener's path too, and psutil gives neither a status.
         rows = map(bytes.split, Path("/proc/net/unix").read_bytes().splitlines())
@@ -104,7 +127,7 @@ def _listening_at(address: Any, sockets: list[Any], pid: int | None = None) -> l
     return [each for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr in wanted]
 
 
-def _holders(process: Any, address: Any, kind: str) -> list[tuple[Any, int]]:
+def _find_holders(process: Any, address: Any, kind: str) -> list[_Holder]:
     """Return the process that opened the socket and then its workers, each with its descriptor."""
 
     def descriptors(holder: Any) -> list[int]:
@@ -116,15 +139,18 @@ def _holders(process: Any, address: Any, kind: str) -> list[tuple[Any, int]]:
     while (parent := process.parent()) and descriptors(parent):
         process = parent
     # If the run descends from the server, its own forks hold the socket too, and come and go.
-    is_ours = process in (own := psutil.Process(), *own.parents())
-    family = [process] if is_ours else [process, *process.children()]
-    holders = [(each, descriptor) for each in family for descriptor in descriptors(each)]
+    this_process = psutil.Process()
+    family = [process]
+    if process not in (this_process, *this_process.parents()):
+        family += process.children()
+    holders = [_Holder(each, descriptor) for each in family for descriptor in descriptors(each)]
     if not holders:
         raise psutil.NoSuchProcess(process.pid)
     return holders
 
 
 def _local_address(server: Server) -> tuple[str, int] | None:
+    """Return the IP address and port that a client reaches, or None if not on this machine."""
     parts = urlsplit(server.root)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     own = {address.address for each in psutil.net_if_addrs().values() for address in each}
@@ -146,26 +172,34 @@ def _inode(pid: int, descriptor: int) -> int | None:
 
 
 def _is_server(process: Any, address: Any, ask: Callable[[], object]) -> bool:
+    """Return whether a process answers requests itself, and does not forward them."""
     program = Path(process.exe().removesuffix(" (deleted)")).name
     if not _PYTHON.fullmatch(program):
         return program in _NATIVE_SERVERS
     if any(_PYTHON_GATEWAY.fullmatch(Path(word).name) for word in process.cmdline()[:3]):
         return False
-    # A tunnel connects onwards as soon as a client connects, and a proxy when it gets a request.
-    before, is_forwarding = _outgoing(process), False
+    return not _is_forwarder(process, address, ask)
+
+
+def _is_forwarder(process: Any, address: Any, ask: Callable[[], object]) -> bool:
+    """Return whether a process opens a connection of its own while it is being asked.
+
+    A tunnel connects onwards as soon as a client connects, and a proxy when it gets a request.
+    """
+    before, is_forwarding = _outgoing_connections(process), False
     if not isinstance(address, str):
         with socket.create_connection(address, 1):
             time.sleep(_FORWARDING_SECONDS)
-            is_forwarding = bool(_outgoing(process) - before)
+            is_forwarding = bool(_outgoing_connections(process) - before)
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(ask)
         while not (is_forwarding or asking.done()):
-            is_forwarding = bool(_outgoing(process) - before)
+            is_forwarding = bool(_outgoing_connections(process) - before)
         asking.result()
-    return not (is_forwarding or _outgoing(process) - before)
+    return is_forwarding or bool(_outgoing_connections(process) - before)
 
 
-def _outgoing(process: Any) -> set[Any]:
+def _outgoing_connections(process: Any) -> set[Any]:
     connections = process.net_connections("tcp")
     own_ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
     return {

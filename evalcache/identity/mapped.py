@@ -1,4 +1,4 @@
-"""Notices a checkpoint that changes under a model.
+"""Notices when the checkpoint of a loaded model is overwritten.
 
 On the CPU, tensors are mapped from their file, so `cp` changes the weights of a loaded model.
 """
@@ -6,8 +6,9 @@ On the CPU, tensors are mapped from their file, so `cp` changes the weights of a
 import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+# The adapters show these messages when a checkpoint has changed.
 OVERWRITTEN = (
     "The checkpoint was overwritten in place during the run, which changes the weights of a model "
     "on the CPU. Evaluate a copy that nothing writes to."
@@ -18,26 +19,38 @@ CHANGED_WHILE_LOADING = (
 )
 
 
+class _FileVersion(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+
+
 class MappedFiles:
-    """The files in a folder that a loader may map into memory."""
+    """Watches the files in a checkpoint's folder that a loader may map into memory."""
 
     def __init__(self, folder: str) -> None:
         path = Path(folder).expanduser().absolute()
-        self._marks = _marks([*path.glob("*.safetensors"), *path.glob("*.bin")])
+        self._versions = _versions_of([*path.glob("*.safetensors"), *path.glob("*.bin")])
 
     def were_overwritten(self, modules: Callable[[], Iterable[Any]]) -> bool:
-        """Whether one was rewritten in place since the last look, under a module on the CPU."""
-        before, now = self._marks, _marks(self._marks)
-        self._marks = {file: mark for file, mark in now.items() if mark[0] == before[file][0]}
-        return any(mark != before[file] for file, mark in self._marks.items()) and any(
+        """Return whether the weights of a model on the CPU were rewritten since the last check.
+
+        `modules` gives the model's torch modules. It is called only if a file has changed.
+        """
+        before, now = self._versions, _versions_of(self._versions)
+        # A file with a new inode was replaced whole. The model keeps the old one, which is safe.
+        self._versions = {file: new for file, new in now.items() if new.inode == before[file].inode}
+        if all(version == before[file] for file, version in self._versions.items()):
+            return False
+        return any(
             tensor.device.type == "cpu" for module in modules() for tensor in module.parameters()
         )
 
 
-def _marks(files: Iterable[Path]) -> dict[Path, tuple[int, int, int]]:
-    marks = {}
+def _versions_of(files: Iterable[Path]) -> dict[Path, _FileVersion]:
+    versions = {}
     for file in files:
         with contextlib.suppress(OSError):
             stat = file.stat()
-            marks[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns
-    return marks
+            versions[file] = _FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+    return versions

@@ -1,4 +1,7 @@
-"""Digests of torch modules and tokenizers as they stand in memory."""
+"""Hashes torch modules and tokenizers as they are in memory, for a model that is already loaded.
+
+The `is_` functions recognise an object without importing torch or transformers.
+"""
 
 import json
 import sys
@@ -11,40 +14,44 @@ from evalcache.identity.runtime import version_of
 from evalcache.identity.source import FRAMEWORKS, class_sources
 from evalcache.identity.values import settings_among
 
-# Where a model came from, not what it computes.
+# These fields say where a model came from, and do not affect what it computes.
 _PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version"}
+# These attributes of peft's layers are private, but they choose which weights are used.
 _ADAPTER_SWITCHES = {"_active_adapter", "_disable_adapters"}
 
 
 def is_module(value: object) -> bool:
+    """Return whether a value is a torch.nn.Module."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
 def is_tokenizer(value: object) -> bool:
+    """Return whether a value is a transformers tokenizer."""
     return hasattr(type(value), "get_vocab") and hasattr(type(value), "special_tokens_map")
 
 
 def is_processor(value: object) -> bool:
+    """Return whether a value is a transformers processor, such as one for images."""
     return hasattr(type(value), "to_json_string") and "rocessor" in type(value).__name__
 
 
 def is_transformers_config(value: object) -> bool:
-    kinds = {base.__name__.lower() for base in type(value).__mro__}
-    return not kinds.isdisjoint({"pretrainedconfig", "generationconfig"}) and hasattr(
-        value, "to_json_string"
-    )
+    """Return whether a value is a transformers model config or generation config."""
+    bases = {base.__name__.lower() for base in type(value).__mro__}
+    is_config = "pretrainedconfig" in bases or "generationconfig" in bases
+    return is_config and hasattr(value, "to_json_string")
 
 
 def module_digest(module: Any) -> str:
-    """Digest of a module's tensors, code, layer settings and configs, on any device."""
+    """Return a digest of a module's tensors, layer settings, code and configs, on any device."""
     state = {**dict(module.named_buffers()), **module.state_dict()}
     configs = [getattr(module, name, None) for name in ("config", "generation_config")]
     return digest(
         "module",
         [
-            {name: _content(value) for name, value in sorted(state.items())},
+            {name: _tensor_content(value) for name, value in sorted(state.items())},
             [
-                [name, type(layer).__name__, _settings(layer)]
+                [name, type(layer).__name__, _layer_settings(layer)]
                 for name, layer in module.named_modules()
             ],
             sorted(map(code_digest, {type(layer) for layer in module.modules()})),
@@ -54,11 +61,12 @@ def module_digest(module: Any) -> str:
 
 
 def array_digest(array: Any) -> str:
-    return digest("array", _content(array) if hasattr(array, "detach") else array)
+    """Return a digest of a torch tensor or a numpy array."""
+    return digest("array", _tensor_content(array) if hasattr(array, "detach") else array)
 
 
 def blind_spot(module: Any) -> str | None:
-    """Why `module_digest` may not change when this module's answers do, if there is a reason."""
+    """Return why `module_digest` could miss a change of this module's answers, or else None."""
     if any(tensor.is_meta for tensor in module.state_dict().values() if hasattr(tensor, "is_meta")):
         return "some of its weights are offloaded"
     for layer in module.modules():
@@ -66,13 +74,14 @@ def blind_spot(module: Any) -> str | None:
         if "forward" in vars(layer):
             hooks.append(layer.forward)
         for hook in hooks:
-            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-            if home.partition(".")[0] not in FRAMEWORKS:
+            defined_in = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if defined_in.partition(".")[0] not in FRAMEWORKS:
                 return "it has a forward hook or a replaced forward, whose effect cannot be hashed"
     return None
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
+    """Return a digest of a tokenizer's rules, special tokens, chat template and padding."""
     if hasattr(tokenizer, "backend_tokenizer"):
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
         # Each call leaves its own padding and truncation behind in these two.
@@ -85,16 +94,19 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 def autocast() -> dict[str, str]:
-    """The lower precision that the calling code has asked torch for, by kind of device."""
+    """Return the dtype of each kind of device for which the caller has turned torch.autocast on."""
     torch = sys.modules.get("torch")
-    if not hasattr(torch, "get_autocast_dtype"):
+    if torch is None or not hasattr(torch, "get_autocast_dtype"):
         return {}
-    devices = [device for device in ("cpu", "cuda") if torch and torch.is_autocast_enabled(device)]
-    return {device: str(sys.modules["torch"].get_autocast_dtype(device)) for device in devices}
+    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return {device: str(torch.get_autocast_dtype(device)) for device in devices}
 
 
 def default_dtype_of() -> int:
-    """transformers 4 loads in float32 by default, and 5 in the checkpoint's own type."""
+    """Return the major version of transformers, which decides the dtype that it loads by default.
+
+    Version 4 loads in float32, and version 5 in the checkpoint's own dtype.
+    """
     return int((version_of("transformers") or "0").partition(".")[0])
 
 
@@ -104,7 +116,8 @@ def code_digest(cls: type) -> str:
     return digest("code", [cls.__name__, sources, {}])  # Stored keys hold the empty dict.
 
 
-def _settings(layer: Any) -> dict[str, Any]:
+def _layer_settings(layer: Any) -> dict[str, Any]:
+    """Return a layer's public settings, and the tensors that it holds as plain attributes."""
     members = vars(layer)
     tensor = sys.modules["torch"].Tensor
     named = {
@@ -112,24 +125,28 @@ def _settings(layer: Any) -> dict[str, Any]:
         for name, value in sorted(members.items())
         if (name in _ADAPTER_SWITCHES or not name.startswith("_")) and name not in _PROVENANCE
     }
-    loose = {name: _content(v) for name, v in sorted(members.items()) if isinstance(v, tensor)}
+    loose = {
+        name: _tensor_content(v) for name, v in sorted(members.items()) if isinstance(v, tensor)
+    }
     return settings_among(named) | loose
 
 
 def config_text(config: Any) -> str:
+    """Return all of a transformers config as JSON, but for the fields that say where it is from."""
     fields = json.loads(config.to_json_string(use_diff=False))
     return json.dumps({k: v for k, v in fields.items() if k not in _PROVENANCE}, sort_keys=True)
 
 
-def _content(value: Any) -> Any:
+def _tensor_content(value: Any) -> Any:
+    """Return a tensor's dtype, shape and hash. Any other value is returned as it is."""
     import torch
 
     if isinstance(value, list | tuple):
-        return [_content(member) for member in value]
+        return [_tensor_content(member) for member in value]
     if not isinstance(value, torch.Tensor):
         return value
     if hasattr(value, "__tensor_flatten__"):  # Sharded and quantised tensors wrap plain ones.
-        return [_content(getattr(value, name)) for name in value.__tensor_flatten__()[0]]
+        return [_tensor_content(getattr(value, name)) for name in value.__tensor_flatten__()[0]]
     if value.is_meta:
         return None
     if value.is_quantized:

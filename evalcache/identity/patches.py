@@ -1,4 +1,9 @@
-"""Finds code that was put into a harness or a library at run time, and says whose it is."""
+"""Finds monkey patches: code that was put into a harness or a library at run time.
+
+A patch changes a model's answers without changing any file that is hashed. So this file looks at
+what the modules and the model hold now, and sorts all foreign code by whose it is. Code is
+*foreign* unless it comes from the harness, a framework such as torch, or the standard library.
+"""
 
 import dataclasses
 import functools
@@ -25,26 +30,28 @@ from evalcache.identity.source import (
 
 # transformers imports a checkpoint's own code under this name. It is keyed with the checkpoint.
 _REMOTE_CODE = "transformers_modules"
-_NO_PATCH = FRAMEWORKS | {_REMOTE_CODE, "evalcache", "pydantic", "typing_extensions"}
-# Where transformers keeps the attention functions and model classes that others register.
+_NEVER_A_PATCH = FRAMEWORKS | {_REMOTE_CODE, "evalcache", "pydantic", "typing_extensions"}
+# transformers keeps the attention functions and model classes that others register under these.
 _REGISTRIES = ("_extra_content", "_global_mapping", "_local_mapping")
-_REPLACE_METHODS = FRAMEWORKS | {"evalcache"}
+# accelerate replaces `forward` to move tensors, and evalcache a few methods to watch them.
+_MAY_REPLACE_METHODS = FRAMEWORKS | {"evalcache"}
 _DEFINITION = re.compile(r"^( {4})?(?:async )?(class|def) (\w+)", re.MULTILINE)
-_PARTIALS = (functools.partial, functools.partialmethod)
 
 
 @dataclasses.dataclass
 class Patches:
-    """The foreign code that a built-in model runs."""
+    """The foreign code that a model runs. Each piece is named by the place where it was found."""
 
-    # For each installed package that has put code there, the names under which that stands.
+    # For each installed package, the places that hold its code.
     of_packages: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    # The user's own functions and classes, by the name under which each stands.
+    # The user's own functions and classes, by their places.
     of_user: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # What stands in place of a function, where that is a constant or a library's other function.
+    # The places where a function was replaced by a constant, or by another that is not foreign,
+    # each with that constant's repr or that function's name.
     rearranged: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def add(self, label: str, origin: "_Origin | None") -> None:
+        """Record the code that was found at `label`, unless it has no foreign origin."""
         if origin and origin.package:
             self.of_packages.setdefault(origin.package, set()).add(label)
         elif origin:
@@ -52,6 +59,7 @@ class Patches:
 
     @property
     def user_sources(self) -> set[str]:
+        """The digests of the source of the user's own patches."""
         sources = set()
         for code in self.of_user.values():
             if isinstance(code, FunctionType):
@@ -68,16 +76,27 @@ class _Origin(NamedTuple):
     package: str | None
 
 
-# For each module and harness: what the module held when it was last examined, and its patches.
-_examined: dict[tuple[ModuleType, str], tuple[list[Any], list[tuple[str, _Origin | str]]]] = {}
+class _Examined(NamedTuple):
+    """What a module held when it was last examined, and the patches among that."""
+
+    values: list[Any]
+    foreign: list[tuple[str, _Origin]]
+    rearranged: dict[str, str]
+
+
+# A model is identified for each direct call, so an unchanged module is not examined again.
+_examined: dict[tuple[ModuleType, str], _Examined] = {}
 
 
 def find_patches(modules: Sequence[ModuleType], attributes: Attributes, harness: str) -> Patches:
-    """Look at the functions and classes of these modules, and at the objects that a model holds."""
+    """Return the foreign code in these modules, and in the attributes of a model.
+
+    `harness` is the name of the harness's top-level package.
+    """
     patches = Patches()
     of_harness = [module for module in modules if package_of(module.__name__) == harness]
     for label, value in attributes.objects().items():
-        origin = _origin(value, harness)
+        origin = _foreign_origin(value, harness)
         # A backend holds many objects of libraries. Only a function that it did not import counts.
         if origin and origin.package:
             is_imported = any(_imports(module, origin.package) for module in of_harness)
@@ -85,41 +104,50 @@ def find_patches(modules: Sequence[ModuleType], attributes: Attributes, harness:
                 continue
         patches.add(label, origin)
     for label, value in attributes.replaced_methods().items():
-        # accelerate replaces `forward` to move tensors, and evalcache a few methods to watch them.
-        function = getattr(value, "func", value)
-        placer = package_of(getattr(function, "__globals__", {}).get("__name__"))
-        is_routine = placer in _REPLACE_METHODS and not getattr(value, "keywords", None)
-        unexplained = None if is_routine else _Origin(type(value), None)
-        patches.add(label, _origin(value, harness) or unexplained)
+        origin = _foreign_origin(value, harness)
+        if not (origin or _is_routine_replacement(value)):
+            origin = _Origin(type(value), None)
+        patches.add(label, origin)
     for module in modules:
-        for label, found in _patches_in(module, harness):
-            if isinstance(found, str):
-                patches.rearranged[label] = found
-            else:
-                patches.add(label, found)
+        found = _examine(module, harness)
+        for label, origin in found.foreign:
+            patches.add(label, origin)
+        patches.rearranged |= found.rearranged
     return patches
 
 
-def _patches_in(module: ModuleType, harness: str) -> list[tuple[str, _Origin | str]]:
-    """A model is identified for each direct call, so an unchanged module is not examined again."""
+def _is_routine_replacement(method: Any) -> bool:
+    """Return whether a framework or evalcache made this method, and bound no keyword to it."""
+    function = getattr(method, "func", method)
+    package = package_of(getattr(function, "__globals__", {}).get("__name__"))
+    return package in _MAY_REPLACE_METHODS and not getattr(method, "keywords", None)
+
+
+def _examine(module: ModuleType, harness: str) -> _Examined:
     members = list(_members(module))
     values = [value for _, _, value in members]
-    before, found = _examined.get((module, harness), ([], []))
-    if len(values) == len(before) and all(map(operator.is_, values, before)):
-        return found
-    found = []
+    last = _examined.get((module, harness))
+    if last and len(values) == len(last.values) and all(map(operator.is_, values, last.values)):
+        return last
+    found = _Examined(values, [], {})
     for owner, name, value in members:
-        origin = _origin(value, harness, package_of(module.__name__)) if _is_code(value) else None
-        if origin and not _came_with(module, owner, name, origin):
-            found.append((f"{owner or module.__name__}.{name}", origin))
-        elif stand_in := _stand_in(module, owner, name, value):
-            found.append((f"{owner or module.__name__}.{name}", stand_in))
-    _examined[module, harness] = values, found
+        label = f"{owner or module.__name__}.{name}"
+        origin = None
+        if _is_code(value):
+            origin = _foreign_origin(value, harness, package_of(module.__name__))
+        if origin and not _is_put_there_by_module(module, owner, name, origin):
+            found.foreign.append((label, origin))
+        elif replacement := _describe_replacement(module, owner, name, value):
+            found.rearranged[label] = replacement
+    _examined[module, harness] = found
     return found
 
 
 def _members(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
-    """Yield what is in a module, its classes and its registries, each with its owner and name."""
+    """Yield what is in a module, its classes and its registries, each with its owner and name.
+
+    The owner is the name of the class or the registry, and is "" at the top level of the module.
+    """
     for name, value in list(vars(module).items()):
         kind, registries = type(value), []
         if name.startswith("__"):
@@ -137,8 +165,11 @@ def _members(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
                 yield from ((name, str(key), each) for key, each in entries if _is_code(each))
 
 
-def _stand_in(module: ModuleType, owner: str, name: str, value: Any) -> str | None:
-    """Describe a constant or a library's other function that stands where a `def` once did."""
+def _describe_replacement(module: ModuleType, owner: str, name: str, value: Any) -> str | None:
+    """Describe a constant or another function that has replaced a `def` of the module's source.
+
+    Return None if the value is no such replacement, or if the module itself assigned it.
+    """
     place = f"{owner}.{name}" if owner else name
     if type(value) in (FunctionType, BuiltinFunctionType):
         described = value.__qualname__
@@ -174,8 +205,11 @@ def _is_code(value: Any) -> bool:
     return callable(value) or issubclass(type(value), descriptors)
 
 
-def _origin(value: Any, harness: str, home: str = "") -> _Origin | None:
-    """Return None for code of the harness, of the frameworks, or of the `home` package."""
+def _foreign_origin(value: Any, harness: str, home: str = "") -> _Origin | None:
+    """Return the foreign code behind a value, looking through wrappers and descriptors.
+
+    Return None if there is none. The code of the `home` package does not count as foreign.
+    """
     kind = type(value)
     if issubclass(kind, wrapt.FunctionWrapper):
         inner = [value._self_wrapper, value.__wrapped__]
@@ -183,21 +217,27 @@ def _origin(value: Any, harness: str, home: str = "") -> _Origin | None:
         inner = [value.fget]
     elif issubclass(kind, MethodType | classmethod | staticmethod):
         inner = [value.__func__]
-    elif issubclass(kind, (*_PARTIALS, functools.cached_property)):
+    elif issubclass(kind, functools.partial | functools.partialmethod | functools.cached_property):
         inner = [value.func]
     else:
         code = value if issubclass(kind, FunctionType | type) else kind
-        if origin := _author(code, (harness, home)):
+        if origin := _origin_by_module(code, (harness, home)):
             return origin
         # A decorator of the frameworks may stand around a patch.
         wrapped = vars(value).get("__wrapped__") if kind is FunctionType else None
         inner = [wrapped] if wrapped else []
-    origin = next(filter(None, (_origin(each, harness, home) for each in inner)), None)
+    for each in inner:
+        if origin := _foreign_origin(each, harness, home):
+            return origin
     # Binding other arguments to a library's own method changes it too.
-    return origin or (_Origin(kind, None) if kind is functools.partialmethod else None)
+    return _Origin(kind, None) if kind is functools.partialmethod else None
 
 
-def _author(code: Any, native: tuple[str, ...]) -> _Origin | None:
+def _origin_by_module(code: Any, native: tuple[str, ...]) -> _Origin | None:
+    """Return whose a function or a class is, or None if it is not foreign.
+
+    `native` names further packages whose code is not foreign.
+    """
     # functools.wraps gives a patch the module name of what it replaces, but not its globals.
     if isinstance(code, FunctionType):
         scope = code.__globals__
@@ -209,7 +249,7 @@ def _author(code: Any, native: tuple[str, ...]) -> _Origin | None:
     if package == "unittest":  # A mock stands for code of the user's.
         return _Origin(code, None)
     is_generated = package.startswith("namedtuple_")
-    if package in _NO_PATCH or package in native or is_generated:
+    if package in _NEVER_A_PATCH or package in native or is_generated:
         return None
     if is_standard_library(package, file):
         return None
@@ -219,8 +259,8 @@ def _author(code: Any, native: tuple[str, ...]) -> _Origin | None:
     return _Origin(code, package if is_library else None)
 
 
-def _came_with(module: ModuleType, owner: str, name: str, origin: _Origin) -> bool:
-    """Whether the module's own source put this foreign code there, by an import or a decorator."""
+def _is_put_there_by_module(module: ModuleType, owner: str, name: str, origin: _Origin) -> bool:
+    """Return whether the module's own source put this code there, by an import or a decorator."""
     source, name = _source_of(module), re.escape(name)
     if origin.package:
         if _imports(module, origin.package):

@@ -1,4 +1,4 @@
-"""What a model runs on."""
+"""Finds the versions of installed packages, and the name of the hardware that a model runs on."""
 
 import functools
 import importlib.metadata
@@ -8,6 +8,7 @@ from typing import Any
 
 @functools.cache
 def version_of(package: str) -> str | None:
+    """Return the version of a distribution, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -22,5 +23,7 @@ def version_of_module(name: str) -> str | None:
 
 
 def hardware(device: Any) -> str:
-    is_gpu = device.type == "cuda"
-    return str(sys.modules["torch"].cuda.get_device_name(device) if is_gpu else device.type)
+    """Return the model name of a CUDA device, and the type of any other, such as "cpu"."""
+    if device.type == "cuda":
+        return str(sys.modules["torch"].cuda.get_device_name(device))
+    return str(device.type)

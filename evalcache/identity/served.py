@@ -1,4 +1,4 @@
-"""The evidence of which model answers at a name and URL, as it stands in a model's identity."""
+"""Defines how the evidence about a server goes into the identity of the model that it serves."""
 
 import dataclasses
 from typing import Any
@@ -11,24 +11,31 @@ from evalcache.keys import ModelIdentity
 
 # A model's key holds each fact about its server under this prefix.
 SERVER = "server."
-# An answer for which there is no evidence is keyed by the run that got it, so no other run hits it.
+# These fields hold a run's id, so that no other run hits its answers. The first is keyed if nothing
+# identifies the server, and the second if a request links to content that may change.
 SERVER_RUN, LINKS_RUN = f"{SERVER}run", "links.run"
-# How long a look holds, where requests come one at a time. Answers are checked again when stored.
+# Where requests come one at a time, a server is asked what it serves at most this often. It is
+# asked again before their answers are stored.
 LOOK_SECONDS = 0.5
 
 
 class ServerFingerprint(msgspec.Struct, frozen=True, array_like=True):
-    """What a server was found to be. Stores and packs hold these, so fields may only be added."""
+    """All the evidence of which model answers under one name at one URL.
 
+    Stores and packs hold these as arrays, so a field may only be added, and only at the end.
+    """
+
+    # What goes into the model's key.
     facts: dict[str, Any]
     # Whether its weights and settings are both known. Then it is the same model at any address.
     verified: bool
+    # How the model was identified, in words for the run's summary.
     how: str
     # False if nothing shows that a later run would meet the same model.
     has_evidence: bool = True
     # The model that its replies name: "" if they name none, and None before the first reply.
     snapshot: str | None = None
-    # Whether a run must ask what the name stands for.
+    # Whether the name is an alias, so that each run must ask which snapshot it stands for.
     is_alias: bool = False
     # A verified model's key holds no address. These digests say which ones have served here.
     verified_here: list[str] = []
@@ -37,12 +44,13 @@ class ServerFingerprint(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def keyed(self) -> dict[str, Any]:
+        """The facts, under the names that they have in a model's key."""
         return {SERVER + name: value for name, value in self.facts.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Served:
-    """How a served model's identity came about."""
+    """The parts from which a served model's identity was built."""
 
     server: Server
     fingerprint: ServerFingerprint
@@ -53,25 +61,30 @@ class Served:
 
     @property
     def without_address(self) -> dict[str, Any]:
-        keyed: dict[str, Any] = _without(dict(self.described.keyed), self.server.origin)
+        """The keyed fields of `described`, with the server's scheme and host cut from each URL."""
+        keyed: dict[str, Any] = _without_origin(dict(self.described.keyed), self.server.origin)
         return keyed
 
 
 def with_links(run: Run, model: ModelIdentity) -> ModelIdentity:
-    """Return the identity for requests that only point at their content."""
+    """Return the model's identity for requests that link to content, such as an image's URL.
+
+    That content may change unseen, so the identity holds the run's id and no later run hits it.
+    """
     if run.off or model.doubt:
         return model
     return dataclasses.replace(model, keyed={**model.keyed, LINKS_RUN: run.id})
 
 
 def lacks_evidence(model: ModelIdentity) -> bool:
+    """Return whether an identity holds a run's id, so that its answers hit only in that run."""
     return SERVER_RUN in model.keyed or LINKS_RUN in model.keyed
 
 
-def _without(value: Any, origin: str) -> Any:
+def _without_origin(value: Any, origin: str) -> Any:
     if type(value) is dict:
-        return {name: _without(member, origin) for name, member in value.items()}
+        return {name: _without_origin(member, origin) for name, member in value.items()}
     if type(value) is list:
-        return [_without(member, origin) for member in value]
+        return [_without_origin(member, origin) for member in value]
     is_address = isinstance(value, str) and f"{value}/".startswith(f"{origin}/")
     return value.removeprefix(origin) if is_address else value

@@ -1,4 +1,8 @@
-"""Which of a server's flags and variables are keyed. One that is not named here is."""
+"""Decides which of a server's flags and environment variables go into its model's key.
+
+Every flag is keyed unless it is a secret or this file lists it. So is every variable that starts
+with a server's prefix, such as VLLM_.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +11,7 @@ from typing import Any
 from evalcache.identity.config import EXECUTION, OPERATIONAL
 from evalcache.identity.secrets import is_secret
 
-# They say where a server listens, what it logs and calls its model, and how it shares its hardware.
+# These say where a server listens, what it logs and calls its model, and how it uses its hardware.
 _UNKEYED = re.compile(
     "|".join(sorted(OPERATIONAL | EXECUTION))
     + r"|(.*_)?(host|port|ip)|uds|dist_init_addr|root_path|ssl_.*|api_key_file|(allowed_)?origins"
@@ -17,17 +21,21 @@ _UNKEYED = re.compile(
     r"|(no_|skip_server_)?warmup|(no_)?mmap|mlock|num_parallel|max_(queue|loaded_models)"
     r"|max_running_requests|cache|cpu_kvcache_space|cpu_omp_threads_bind"
 )
-# How each server's environment variables begin. llama.cpp reads any of its flags from one.
+# Each server's variables begin with one of these. llama.cpp reads any flag from a LLAMA_ARG_ one.
 _VARIABLE = re.compile(r"(LLAMA_ARG|LLAMA|OLLAMA|VLLM|SGLANG|SGL)_(.+)")
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
 def keyed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a server's reported options that go into the key."""
     return {name: value for name, value in options.items() if _is_keyed(name, value)}
 
 
 def keyed_words(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """Return a command line's words, and then its server's variables, less the unkeyed ones."""
+    """Return the keyed words of a command line, and then each keyed variable's name and value.
+
+    A flag that is left out takes the words after it along, up to the next flag.
+    """
     words, is_kept = [], True
     for word in command:
         if flag := _FLAG.fullmatch(word):

@@ -1,4 +1,4 @@
-"""A model's server, and how to send it a question of evalcache's own."""
+"""Describes a model's server, and sends it evalcache's own requests, such as for its models."""
 
 import dataclasses
 import functools
@@ -20,10 +20,16 @@ _API_PATH = re.compile(r"(/v1|/api)?(/chat/completions|/completions|/generate|/c
 _NOT_FORWARDED = re.compile(
     r"accept.*|connection|content-.*|expect|idempotency-key|transfer-encoding|x-evalcache-.*", re.I
 )
+# Besides server errors, these statuses mean that a request may succeed another time.
+_TEMPORARY_STATUSES = (407, 408, 425, 429)
+_NOT_IMPLEMENTED = 501
 
 
 class LookFailed(Exception):
-    """A server did not say what it serves. That is not the same as having nothing to say."""
+    """A server failed to answer one of evalcache's own requests, so what it serves is not known.
+
+    A server that merely lacks the route does not raise this. `status` is None if no reply came.
+    """
 
     def __init__(self, status: int | None = None) -> None:
         super().__init__(f"it answered with status {status}" if status else "it did not answer")
@@ -35,12 +41,15 @@ class LookFailed(Exception):
         return self.status in (None, 502, 503, 504)
 
 
-# By the id of its process, each function that has a child send a question. See `hooks.courier`.
+# Some servers can be reached only with the TLS context of the user's client, which lives in another
+# process. Under that process's id, this holds a function that has it send a request for us.
 couriers: dict[int, Callable[[Question], Fetched]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Server:
+    """One model at one server, and how the user's client reaches it."""
+
     # The address before the API's own paths. It is empty if the client does not show it.
     root: str
     # The name under which the run asks for its model, and the SGLang adapters that it picks.
@@ -51,11 +60,12 @@ class Server:
     # False if the run sends bare text, which does not pass through the chat template.
     applies_template: bool = True
     connection: Connection = dataclasses.field(default=Connection(), compare=False)
-    # Whether it has disclosed something before. Then a refusal does not mean that it has nothing.
+    # Whether it has described itself before. Then a 401 or 403 is a failure, and no missing route.
     has_disclosed: bool = dataclasses.field(default=False, compare=False)
 
     @staticmethod
     def at(url: str, model: str, connection: Connection, **details: Any) -> "Server":
+        """Return the server behind an API's base URL or endpoint. `details` sets other fields."""
         try:
             parts = urlsplit(without_secrets(url))
         except ValueError:
@@ -64,19 +74,25 @@ class Server:
         return Server(root if parts.scheme else "", model, connection=connection, **details)
 
     def after_disclosure(self) -> "Server":
+        """Return a copy for a server that is known to describe itself when it is asked."""
         return dataclasses.replace(self, has_disclosed=True)
 
     @property
     def origin(self) -> str:
+        """Its scheme, host and port, such as http://localhost:8000."""
         return "://".join(urlsplit(self.root)[:2])
 
     @property
     def is_hosted(self) -> bool:
+        """Whether it is the API of a known provider, such as OpenAI."""
         return is_provider_host(urlsplit(self.root).hostname or "")
 
     def ask(self, path: str, body: Any = None, timeout: float = _TIMEOUT_SECONDS) -> Any:
-        """Return the reply's JSON, else its text, or an empty dict if there is no such page."""
-        # Our questions go under urllib's name, so that a server's log tells them from the run's.
+        """GET a path below `root`, or POST `body` to it, and try once more after an error status.
+
+        Return the reply's JSON, else its text, or an empty dict if there is no such route.
+        """
+        # Our requests have urllib's user agent, so that a server's log tells them from the run's.
         headers = {k: v for k, v in self.connection.headers.items() if k.lower() != "user-agent"}
         send = functools.partial(self.send, self.root + path, body, headers, timeout)
         try:
@@ -92,7 +108,10 @@ class Server:
             return text
 
     def send(self, url: str, body: Any, headers: Mapping[str, str], timeout: float) -> str:
-        """Return the reply's text, or "" if the server turns down this kind of request."""
+        """Send one request over the client's connection, and return the reply's text.
+
+        Return "" if the server turns down this kind of request. Raise LookFailed if it fails.
+        """
         headers = {k: v for k, v in headers.items() if not _NOT_FORWARDED.fullmatch(k)}
         data = None if body is None else json.dumps(body).encode()
         url = re.sub(r"(?<=://)[^/]*@", "", url, count=1)  # Its password is among the headers.
@@ -100,7 +119,11 @@ class Server:
         question = Question(url, data, headers | {"Content-Type": "application/json"}, timeout)
         courier = couriers.get(self.connection.courier or 0)
         status, text = courier(question) if courier else fetch(self.connection, question)
-        is_refused = status in (401, 403) and self.has_disclosed
-        if status is None or is_refused or status in (407, 408, 425, 429) or 500 <= status != 501:
+        if status is None or self._is_failure(status):
             raise LookFailed(status)
         return text
+
+    def _is_failure(self, status: int) -> bool:
+        if status in (401, 403):
+            return self.has_disclosed
+        return status in _TEMPORARY_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED)

@@ -1,4 +1,4 @@
-"""Digests of the source that a model runs: the files of its classes, and edits to its packages."""
+"""Hashes the source that a model runs: the files of its classes, and edits to its packages."""
 
 import base64
 import csv
@@ -28,6 +28,7 @@ _class_digests: weakref.WeakKeyDictionary[type, frozenset[str]] = weakref.WeakKe
 
 
 def file_digest(path: str | Path) -> str:
+    """Return a digest of a file's bytes. This reads it whole, so it is not meant for weights."""
     return digest("source", Path(path).read_bytes())
 
 
@@ -35,27 +36,31 @@ _harness_file_digest = functools.cache(file_digest)
 
 
 def is_installed(file: str) -> bool:
-    """Whether a package manager put the file there. An editable install does not count."""
+    """Return whether a package manager put the file there. An editable install does not count."""
     path = Path(file)
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
         return True
     # `pip install --target` can fill any folder, and leaves its records there.
-    return any(path in _recorded_in(folder) for folder in path.parents if str(folder) in sys.path)
+    return any(
+        path in _installed_files_in(folder) for folder in path.parents if str(folder) in sys.path
+    )
 
 
 @functools.cache
-def _recorded_in(folder: Path) -> frozenset[Path]:
+def _installed_files_in(folder: Path) -> frozenset[Path]:
     """Return the files that an installer has recorded in a folder."""
     records = map(importlib.metadata.PathDistribution, folder.glob("*.dist-info"))
     return frozenset(folder / file for record in records for file in record.files or ())
 
 
 def is_standard_library(package: str, file: str | None) -> bool:
-    # A script of the user's may well be called `code.py` or `trace.py`.
+    """Return whether a module, given by its package and its file, is the standard library's."""
+    # The name is not enough: a script of the user's may well be called `code.py` or `trace.py`.
     return package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
 
 
 def package_of(module_name: object) -> str:
+    """Return the top-level package in a module's dotted name."""
     return str(module_name).partition(".")[0]
 
 
@@ -76,7 +81,7 @@ def class_sources(cls: type, skipped_packages: Collection[str]) -> set[str]:
         if package in skipped_packages or is_standard_library(package, file):
             continue
         if base not in _class_digests:
-            _class_digests[base] = frozenset(_read_class(base, file))
+            _class_digests[base] = frozenset(_digests_of_class(base, file))
         sources |= _class_digests[base]
     return sources
 
@@ -88,14 +93,15 @@ def function_source(function: FunctionType) -> str:
         return file_digest(file)
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     plain_defaults = settings_among({str(at): value for at, value in enumerate(defaults)})
-    return digest("bytecode", _compiled(function.__code__) + list(plain_defaults.items()))
+    return digest("bytecode", _describe_code(function.__code__) + list(plain_defaults.items()))
 
 
 @functools.cache
 def edited_source(package: str, unrelated: str) -> str | None:
     """Return a digest of the package's Python files that no installer put there, if it has any.
 
-    In a clone that is all of them. `unrelated` matches the paths that cannot affect a model.
+    In a clone that is all of them. `unrelated` is a regular expression for the package's top-level
+    files and folders that cannot affect a model.
     """
     spec = importlib.util.find_spec(package)
     if not (spec and spec.submodule_search_locations):
@@ -103,10 +109,8 @@ def edited_source(package: str, unrelated: str) -> str | None:
     root = Path(next(iter(spec.submodule_search_locations)))
     record = _installation_record(package, root)
     installed_at = record.stat().st_mtime if record else -1
-    tops = [path for path in root.iterdir() if not re.fullmatch(unrelated, path.name)]
-    files = [file for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top])]
     # An installer writes the record last, so only a newer file needs to be read.
-    newer = [f for f in files if f.suffix == ".py" and f.stat().st_mtime > installed_at]
+    newer = [file for file in _python_files(root, unrelated) if file.stat().st_mtime > installed_at]
     recorded = {}
     if record and newer:
         recorded = {row[0]: row[1] for row in csv.reader(record.read_text("utf-8").splitlines())}
@@ -115,11 +119,22 @@ def edited_source(package: str, unrelated: str) -> str | None:
     return digest("edited source", edited)[:16] if edited else None
 
 
+def _python_files(root: Path, unrelated: str) -> Iterator[Path]:
+    for path in root.iterdir():
+        if re.fullmatch(unrelated, path.name):
+            continue
+        if path.is_dir():
+            yield from (file for file in path.rglob("*.py") if file.suffix == ".py")
+        elif path.suffix == ".py":
+            yield path
+
+
 def _installation_record(package: str, root: Path) -> Path | None:
     return next(root.parent.glob(f"{package}-*.dist-info/RECORD"), None)
 
 
 def _record_hash(file: Path) -> str:
+    """Return a file's hash as an installer writes it into RECORD."""
     sha256 = hashlib.sha256(file.read_bytes()).digest()
     return "sha256=" + base64.urlsafe_b64encode(sha256).decode().rstrip("=")
 
@@ -129,7 +144,8 @@ def _module_file(cls: type) -> str | None:
     return file if file and Path(file).is_file() else None
 
 
-def _read_class(cls: type, file: str | None) -> Iterator[str]:
+def _digests_of_class(cls: type, file: str | None) -> Iterator[str]:
+    """Yield digests of the files that define a class or, in a notebook, of its compiled code."""
     if file:
         yield file_digest(file)
         if is_installed(file):
@@ -146,10 +162,12 @@ def _read_class(cls: type, file: str | None) -> Iterator[str]:
             yield digest("constants", constants)
 
 
-def _compiled(code: CodeType) -> list[Any]:
+def _describe_code(code: CodeType) -> list[Any]:
+    """Return a function's bytecode, names and constants, which hold no line numbers or paths."""
+
     def spelled_out(constant: object) -> Any:
         if isinstance(constant, CodeType):
-            return _compiled(constant)
+            return _describe_code(constant)
         # The order of a set differs between processes.
         return ascii(sorted(map(ascii, constant)) if isinstance(constant, frozenset) else constant)
 

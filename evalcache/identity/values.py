@@ -1,4 +1,4 @@
-"""Tells a setting from the other things that a model may hold."""
+"""Tells a model's settings from the other objects that it holds, and copies and compares them."""
 
 import enum
 import sys
@@ -10,11 +10,12 @@ from evalcache.canonical import encode_key
 
 _SCALARS = (str, bytes, int, float, PurePath, enum.Enum)
 _NUMBERS = frozenset({type(None), bool, int, float})
-_COMMON = _NUMBERS | {str, bytes}
+_BUILT_IN_SCALARS = _NUMBERS | {str, bytes}
 
 
 def is_scalar(value: object) -> bool:
-    if type(value) in _COMMON:
+    """Return whether a value is None, a number, text, bytes, a path, an enum or a torch dtype."""
+    if type(value) in _BUILT_IN_SCALARS:
         return True
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     extra = (getattr(numpy, "generic", ()), getattr(torch, "dtype", ()))
@@ -22,16 +23,17 @@ def is_scalar(value: object) -> bool:
 
 
 def is_setting(value: Any) -> bool:
-    """Plain data, as opposed to a client, a lock or a network."""
+    """Return whether a value is plain data: a scalar, or nested containers of scalars."""
     kind = type(value)
     if issubclass(kind, dict):
         return is_setting(list(value)) and is_setting(list(value.values()))
     if issubclass(kind, list | tuple | set | frozenset):
-        return _COMMON.issuperset(map(type, value)) or all(map(is_setting, value))
+        return _BUILT_IN_SCALARS.issuperset(map(type, value)) or all(map(is_setting, value))
     return is_scalar(value)
 
 
 def are_numbers(values: Iterable[Any]) -> bool:
+    """Return whether each value is a bool, an int, a float or None, as in a list of token ids."""
     return _NUMBERS.issuperset(map(type, values))
 
 
@@ -58,7 +60,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]
 
 
 def detached(value: Any) -> Any:
-    """A copy that later edits of lists and dicts do not reach."""
+    """Return a copy of a value's dicts, lists, tuples and sets, which later edits do not reach."""
     if isinstance(value, dict):
         return {key: detached(member) for key, member in value.items()}
     if type(value) in (list, tuple, set):

@@ -1,23 +1,35 @@
-"""Names the weights behind a folder or a Hub name, without loading them."""
+"""Identifies the weights behind a local path or a Hugging Face Hub name, without loading them."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.errors import IdentityError
 from evalcache.identity.files import FileDigests
 
+_WEIGHT_SUFFIXES = {".safetensors", ".gguf", ".pt", ".pth", ".bin", ".ckpt", ".onnx"}
+# A Hub repository's commit is found by fetching the first of these small files that it has.
 _HUB_ENTRY_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "params.json")
+# A config's `auto_map` names a class in another repository as "ORG/REPO--module.Class".
 _CODE_IN_OTHER_REPO = re.compile(r'"([\w.-]+/[\w.-]+)--[\w.]+"')
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint's id, and where its files are."""
+
+    # Parts such as "files:DIGEST" or "commit:HASH", joined by "+".
+    id: str
+    path: Path
 
 
 def locate(
     name: str, digests: FileDigests, subfolder: str = "", entry: str = "", **hub_options: Any
-) -> tuple[str, Path]:
-    """The id and place of what `from_pretrained(name)` would load, with any base or remote code.
+) -> Checkpoint:
+    """Find and identify what `from_pretrained(name)` would load.
 
+    The id also covers an adapter's base model, and any other repository whose code the model runs.
     `entry` names a file that the Hub repository holds, if it may have no config.
     """
     path = Path(name).expanduser()
@@ -30,29 +42,34 @@ def locate(
         parts = [f"commit:{path.name}"]
         if edits := digests.of_edits_in_snapshot(path):
             parts.append(f"edits:{edits}")
-    hub_options.pop("revision", None)
+    hub_options.pop("revision", None)  # It is a revision of this repository, and not of the others.
     parts += [
-        locate(other, digests, **hub_options)[0]
-        for other in _dependencies(path / subfolder)
+        locate(other, digests, **hub_options).id
+        for other in _other_checkpoints_used(path / subfolder)
         if other != name
     ]
-    return "+".join(parts), path
+    return Checkpoint("+".join(parts), path)
 
 
 def is_checkpoint(value: object) -> bool:
+    """Return whether a value is the path of a weights file, or of a folder with one or a config."""
     if not isinstance(value, str | Path) or not value:
         return False
-    path, weights = Path(value), {".safetensors", ".gguf", ".pt", ".pth", ".bin", ".ckpt", ".onnx"}
+    path = Path(value)
     try:
         if path.is_dir():
-            return any(f.suffix in weights or f.name == "config.json" for f in path.iterdir())
-        return path.suffix in weights and path.is_file()
-    except (OSError, ValueError):  # A prompt, say, too long to be a path.
+            files = path.iterdir()
+            return any(f.suffix in _WEIGHT_SUFFIXES or f.name == "config.json" for f in files)
+        return path.suffix in _WEIGHT_SUFFIXES and path.is_file()
+    except (OSError, ValueError):  # A text such as a prompt may be too long to be a path.
         return False
 
 
 def _hub_snapshot(repo: str, subfolder: str, entry: str, options: dict[str, Any]) -> Path:
-    """Fetch one small file as the loader would, so the commit is its commit, online or not."""
+    """Return the folder in the Hub's cache that the loader would use. Its name is the commit.
+
+    This fetches one small file as the loader does, so both get the same commit, online or not.
+    """
     try:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
@@ -79,7 +96,8 @@ def _hub_snapshot(repo: str, subfolder: str, entry: str, options: dict[str, Any]
     ) from reason
 
 
-def _dependencies(folder: Path) -> Iterator[str]:
+def _other_checkpoints_used(folder: Path) -> Iterator[str]:
+    """Yield the name of an adapter's base model, and of each repository whose code is used."""
     adapter = folder / "adapter_config.json"
     if adapter.is_file():
         try:

@@ -17,11 +17,11 @@ def render(
     filters: Mapping[str, Callable[..., str]] | None = None,
     **values: Any,
 ) -> bytes:
-    """Renders NAME.html from the package's `templates` folder, with NAME.css and NAME.js inside.
+    """Render NAME.html from the package's `templates` folder, with NAME.css and NAME.js inside.
 
     The template extends `base.html`. The page's Content-Security-Policy allows just that style and
     that script, so a template cannot use `style` attributes or event handlers. `scripts` names
-    the files that go before NAME.js, and `filters` adds filters for the template.
+    the files that go before NAME.js. The template gets `filters`, and `values` as its variables.
     """
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in (package, __package__)])
     environment = jinja2.Environment(
@@ -40,7 +40,7 @@ def render(
     style = source("base.css") + source(f"{name}.css")
     script = Markup("\n").join(map(source, [*scripts, f"{name}.js"]))
     policy = (
-        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+        f"default-src 'none'; style-src {_policy_hash(style)}; script-src {_policy_hash(script)}; "
         "base-uri 'none'; form-action 'none'"
     )
     page = environment.get_template(f"{name}.html").render(
@@ -50,5 +50,6 @@ def render(
     return page.encode(errors="replace")
 
 
-def _digest(text: str) -> str:
+def _policy_hash(text: str) -> str:
+    """Return the hash by which a Content-Security-Policy allows an inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
