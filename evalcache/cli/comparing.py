@@ -186,10 +186,11 @@ def _print_query(task: str, query: Any) -> None:
 
 def _print_differences(differences: list[dict[str, Any]]) -> None:
     from evalcache.canonical import jsonable
+    from evalcache.identity.wording import describe_change
 
     for each in differences:
-        if each["field"].rpartition(".")[2] in ("weights", "files"):
-            output.line(f"    {each['field']} differ")
+        if words := describe_change(each["field"], each["first"], each["second"]):
+            output.wrapped(words, "    ", "      ")
         else:
             output.line(f"    {each['field']}:")
             explain.print_diff(jsonable(each["first"]), jsonable(each["second"]))

@@ -1,4 +1,4 @@
-"""`evalcache ls`, `show` and `export`."""
+"""Defines the commands that look inside a store: `evalcache ls`, `show` and `export`."""
 
 import json
 import time
@@ -38,35 +38,24 @@ def ls(
 
 
 def _print_tasks(tasks: list[dict[str, Any]]) -> None:
-    from rich.console import Console
     from rich.filesize import decimal
-    from rich.padding import Padding
-    from rich.table import Column, Table
-    from rich.text import Text
 
-    from evalcache.hooks.stderr import printable
-
-    migrated = any(task["migrated"] for task in tasks)
-    numbers = ["rows", *(["migrated"] if migrated else []), "size", "age"]
-    table = Table(
-        Column("task", overflow="fold"),
-        Column("splits", overflow="fold"),
-        *(Column(name, justify="right", no_wrap=True) for name in numbers),
-        box=None,
-        pad_edge=False,
-    )
+    numbers = ["rows", "migrated", "size", "age"]
+    if not any(task["migrated"] for task in tasks):
+        numbers.remove("migrated")
+    rows = []
     for task in tasks:
-        splits = ", ".join(f"{name} {rows:,}" for name, rows in task["splits"].items() if name)
-        cells = [
-            "?" if task["name"] is None else task["name"] or "-",
-            splits or "-",
-            f"{task['rows']:,}",
-            *([f"{task['migrated']:,}"] if migrated else []),
-            decimal(task["bytes"]),
-            output.age(time.time() - task["newest"]) if task["newest"] else "?",
-        ]
-        table.add_row(*(Text(printable(cell)) for cell in cells))
-    Console().print(Padding(table, (0, 0, 0, 2), expand=False))
+        splits = ", ".join(f"{name} {count:,}" for name, count in task["splits"].items() if name)
+        # A task has no name and no time if all its files are damaged.
+        name = "?" if task["name"] is None else task["name"]
+        cells = {
+            "rows": f"{task['rows']:,}",
+            "migrated": f"{task['migrated']:,}",
+            "size": decimal(task["bytes"]),
+            "age": output.age(time.time() - task["newest"]) if task["newest"] else "?",
+        }
+        rows.append([name or "-", splits or "-", *(cells[title] for title in numbers)])
+    output.table(["task", "splits"], numbers, rows)
 
 
 def show(
@@ -86,17 +75,22 @@ def show(
         raise StoreError(f"That entry is damaged. Run: {layout.command(files, 'verify --fix')}")
     if as_json:
         output.print_json(record)
-        return
+    else:
+        _print_entry(record)
 
+
+def _print_entry(record: dict[str, Any]) -> None:
     def picked(*names: str) -> dict[str, Any]:
         return {name: record[name] for name in names}
 
+    params = _with_words_for_digests(record["params"] or {})
+    model_fields = _with_words_for_digests(record["model_fields"] or {})
     response = record["response"]
     sections = {
         "Entry": picked("key", "sample_id", "draw"),
-        "Request": picked("task", "split", "method", "query", "choices") | (record["params"] or {}),
+        "Request": picked("task", "split", "method", "query", "choices") | params,
         "Response": response if isinstance(response, dict) else {"value": response},
-        "Model": picked("model", "model_id", "verified") | (record["model_fields"] or {}),
+        "Model": picked("model", "model_id", "verified") | model_fields,
         "Origin": picked("time", "source", "file") | (record["execution"] or {}),
     }
     for title, fields in sections.items():
@@ -104,6 +98,12 @@ def show(
         for name, value in fields.items():
             if value is not None and value != []:
                 _print_field(str(name), value)
+
+
+def _with_words_for_digests(fields: dict[str, Any]) -> dict[str, Any]:
+    from evalcache.identity.wording import describe_digest
+
+    return {name: describe_digest(str(name), value) or value for name, value in fields.items()}
 
 
 def _print_field(name: str, value: Any) -> None:
@@ -130,8 +130,6 @@ def export(
 ) -> None:
     """Write the entries to a JSONL, parquet or CSV file. Exits 1 if the store is damaged."""
     from evalcache.hooks.stderr import say
-    from evalcache.owner.report import narrowed
-    from evalcache.runs import recorded
     from evalcache.store import catalog, layout, records
     from evalcache.store.export import export as write
     from evalcache.terminal import counting, plural
@@ -140,20 +138,12 @@ def export(
     if run is None:
         with output.existing_store(store) as files:
             partitions = catalog.survey(files, model, task)
-            with counting("rows", total := catalog.total_rows(partitions)) as advance:
-                rows = write(
-                    records.stored(files, partitions, damaged.append), file, total, advance
-                )
+            total = catalog.total_rows(partitions)
+            stored = records.stored(files, partitions, damaged.append)
+            with counting("rows", total) as advance:
+                rows = write(stored, file, total, advance)
     else:
-        with recorded.opened(store, run) as source:
-            record = source.record
-            chosen = narrowed(record, model, task)["models"]
-            wanted = {
-                (each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]
-            }
-            found = (each for each in source.placed_rows() if each[:2] in wanted)
-            with counting("rows", record["requests"]) as advance:
-                rows = write(found, file, record["requests"], advance)
+        rows = _export_run(store, run, model, task, file)
     if as_json:
         output.print_json({"file": str(file), "rows": rows, "damaged_segments": len(damaged)})
     else:
@@ -161,3 +151,21 @@ def export(
     if damaged:
         say(f"WARNING: Damage cost rows or fields. Run: {layout.command(files, 'verify --fix')}")
         raise typer.Exit(1)
+
+
+def _export_run(
+    store: str | None, name: str, model: str | None, task: str | None, file: Path
+) -> int:
+    """Write the entries that one run used, and return their number."""
+    from evalcache.owner.report import narrowed
+    from evalcache.runs import recorded
+    from evalcache.store.export import export as write
+    from evalcache.terminal import counting
+
+    with recorded.opened(store, name) as run:
+        chosen = narrowed(run.record, model, task)["models"]
+        wanted = {(each["id"], str(entry["name"])) for each in chosen for entry in each["tasks"]}
+        found = (each for each in run.placed_rows() if (each.model_id, each.task) in wanted)
+        total = run.record["requests"]
+        with counting("rows", total) as advance:
+            return write(found, file, total, advance)

@@ -1,4 +1,4 @@
-"""`evalcache usage`."""
+"""Defines `evalcache usage`, which prints what a store's runs have spent and saved."""
 
 import time
 from typing import Annotated, Any
@@ -35,25 +35,13 @@ def usage(
 
 
 def _print_models(models: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.padding import Padding
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    from evalcache.hooks.stderr import printable
     from evalcache.terminal import as_dollars
 
-    numbers = ("tokens spent", "spent", "tokens saved", "saved")
-    table = Table(
-        Column("model", overflow="fold"),
-        *(Column(name, justify="right", no_wrap=True) for name in numbers),
-        box=None,
-        pad_edge=False,
-    )
+    rows = []
     for model in models:
-        cells = [printable(model["name"])]
+        cells = [model["name"]]
         for amount in (model["spent"], model["saved"]):
             cells.append(f"{amount['input_tokens'] + amount['output_tokens']:,}")
             cells.append("-" if amount["dollars"] is None else as_dollars(amount["dollars"]))
-        table.add_row(*map(Text, cells))
-    Console().print(Padding(table, (0, 0, 0, 2), expand=False))
+        rows.append(cells)
+    output.table(["model"], ["tokens spent", "spent", "tokens saved", "saved"], rows)

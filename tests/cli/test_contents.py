@@ -3,15 +3,26 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
 
 import evalcache
 from evalcache import Model, Request, Store, sample_id
+from evalcache.identity.config import build_identity
 from tests.support.stores import MODEL, answer, as_json, command, fill, requests, segments
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07 \x9b2J \u202e \ud800"
+
+
+def keyed_by(more_facts):
+    """Give each `Model` further keyed facts, such as a harness or a server would add."""
+
+    def build(*arguments, facts, **options):
+        return build_identity(*arguments, facts=facts | more_facts, **options)
+
+    return mock.patch("evalcache._api.build_identity", build)
 
 
 @pytest.fixture
@@ -194,3 +205,21 @@ def test_explain_shows_an_edit_with_its_white_space(any_store):
     with pytest.raises(evalcache.ReplayMissError, match="prompt changed"):
         run("{}\tQuestion: why?\nAnswer:", replay=True, report="replay.json")
     assert "\u2192Question" in command("explain", "replay.json", "--task", "t")[1]
+
+
+def test_show_says_what_each_digest_stands_for(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    like_a_digest = "#" + "c" * 16
+    with keyed_by({"source": ["a" * 16, "b" * 16], "server.probe": "d" * 16}):
+        request = Request(like_a_digest, params={"style": "Very terse", "seed": 0})
+        Store().put(Model("m"), [request], [like_a_digest])
+    key = Store().to_dataframe()["key"][0]
+    assert {
+        "  source: (a digest of the model's source code, in 2 parts)",
+        "  server.probe: (a digest of the server's log-probabilities for a few fixed prompts)",
+        "  style: (stored only as a digest)",
+        "  seed: 0",
+        f"  query: {like_a_digest}",
+        f"  value: {like_a_digest}",
+    } <= set(command("show", key)[1].splitlines())
+    assert as_json("show", key)["model_fields"]["source"] == ["a" * 16, "b" * 16]

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import statistics
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from evalcache import Model, Request, Store
 from evalcache.runs.score_statistics import critical_t
 from tests.adapters.contract.job import CLIENTS, Job
 from tests.adapters.contract.job import run as run_with
+from tests.cli.test_contents import keyed_by
 from tests.support import harness, inspect_runs, lm_eval_runs
 from tests.support.openai_server import prompt_of
 from tests.support.stores import as_json, command
@@ -149,3 +151,39 @@ def test_each_harness_s_own_results_are_read(name, api_server):
         ("what is two", 1, 0)
     ]
     assert result["metrics"][0]["difference"] == pytest.approx(-1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        (
+            {"source": ["a" * 16]},
+            {"source": ["b" * 16]},
+            "source differs (the model's source code)",
+        ),
+        (
+            {"server.probe": "a" * 16},
+            {"server.probe": "b" * 16},
+            "server.probe differs (the server",
+        ),
+        (
+            {},
+            {"source_of.lm_eval": "b" * 16},
+            "only in the second run (the edited files of lm_eval)",
+        ),
+        (
+            {"config.style": "Terse"},
+            {},
+            "only in the first run (its value is stored only as a digest)",
+        ),
+    ],
+)
+def test_a_changed_digest_is_told_in_words_and_kept_in_the_json(old, new, line, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    for tag, facts in (("old", old), ("new", new)):
+        with keyed_by(facts):
+            run(tag, ["q"])
+    text = command("diff", "old", "new")[1]
+    assert line in text
+    assert not re.search("[0-9a-f]{16}", text)
+    assert re.search("[0-9a-f]{16}", str(diff()[1]["models"][0]["differences"]))
