@@ -16,7 +16,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalcache.atomic import whole_or_nothing as whole_or_nothing
+from evalcache.atomic import whole_or_nothing
 from evalcache.canonical import jsonable
 from evalcache.errors import EvalcacheError
 from evalcache.store.records import COLUMNS, Placed, records

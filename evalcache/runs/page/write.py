@@ -3,13 +3,13 @@
 import dataclasses
 from pathlib import Path
 
+from evalcache.atomic import whole_or_nothing
 from evalcache.errors import InputError
 from evalcache.pages.render import render
 from evalcache.runs.comparison import Comparison
 from evalcache.runs.page import overview, table
 from evalcache.runs.page.charts import build_charts
 from evalcache.runs.score_files import normalise_task
-from evalcache.store.export import whole_or_nothing
 from evalcache.terminal import as_dollars, plural
 
 
