@@ -70,7 +70,7 @@ def test_the_option_that_explain_prints_makes_it_hit_and_replay(post, scripted, 
 def test_a_hit_repeats_the_ignored_field_of_its_own_request(scripted):
     scripted.respond = lambda path, body: completion("a") | {"metadata": body["metadata"]}
     for label in ("The first session", "The second session"):
-        body = {"messages": [turn("user", "q")], "metadata": {"label": label}}
+        body = {"model": "m", "messages": [turn("user", "q")], "metadata": {"label": label}}
         with evalcache.session(ignore_field="metadata.label"):
             reply = requests.post(f"{scripted.url}/chat/completions", json=body).json()
     assert (reply["metadata"], scripted.take_count()) == ({"label": label}, 1)

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import structs
+
 from evalcache.canonical import hasher
 from evalcache.hooks.messages import Fail, Failure
 from evalcache.identity.served import LINKS_RUN, SERVER
@@ -65,8 +67,9 @@ class FailureCounter:
 
         Unless that attempt `is_replayed`, a replay goes straight to the call's last outcome.
         """
+        name = request_name(model, structs.replace(entry, is_lone=True))
         with self._lock:
-            if earlier := self._by_request.get(request_name(model, entry)):
+            if earlier := self._by_request.get(name):
                 counted = earlier.pop()
                 counted.count_as_retried()
                 if not is_replayed:

@@ -173,10 +173,8 @@ class Explainer:
         most_bytes = _MORE_BYTES + 2 * sum(len(miss.entry.request) for miss in misses)
         clues = {miss.entry.clues for miss in misses}
         found = neighbours.rows_with_clues(store, model.id, clues, before, most_bytes)
-        missed_keys = {miss.entry.key for miss in misses}
         rows = list(itertools.islice(found, len(misses) + _MORE_ROWS))
         rows = [row for row in rows if row.time < before or row.clues in clues]
-        rows = [row for row in rows if row.key not in missed_keys]
         if not rows:
             return
         # These are filed under their query's clue, and under both their clues.
@@ -199,7 +197,7 @@ class Explainer:
             if dropped:
                 near += questions.like(miss.entry.query, own[4:])
             for row in {row.key: row for row in near if row.time < miss.time}.values():
-                if reason := _reason_beside(miss.entry, row):
+                if row.key != miss.entry.key and (reason := _reason_beside(miss.entry, row)):
                     yield miss, reason
 
 
