@@ -1,4 +1,4 @@
-"""Patching a harness's modules as they load."""
+"""Tools to patch a harness's modules, and to check that what is patched is still there."""
 
 import contextlib
 import dataclasses
@@ -18,10 +18,12 @@ from evalcache.errors import AttachError
 from evalcache.hooks.exits import explained
 from evalcache.hooks.sessions import current
 
-# Given a new object, a function that runs its constructor, and the arguments by name.
-Around = Callable[[Any, Callable[[], None], dict[str, Any]], None]
+# Builds an object. It gets the new object, a function that runs the real constructor on it, and
+# the constructor's arguments by name.
+ConstructorHook = Callable[[Any, Callable[[], None], dict[str, Any]], None]
 
 _WATCHED = "_evalcache_watched"
+_BACKEND_MODULE = re.compile(r"\.(models|_providers)\.")
 
 
 def patch_on_import(patches: Mapping[str, Callable[[Any], None]]) -> None:
@@ -31,11 +33,15 @@ def patch_on_import(patches: Mapping[str, Callable[[Any], None]]) -> None:
 
 
 def in_runs(function: Any, wrapper: Callable[..., Any]) -> Any:
-    """`wrapper(real, instance, args, kwargs)` stands around the function, inside a run only."""
+    """Return `function`, wrapped so that inside a run its calls go to `wrapper`.
+
+    The wrapper is called as `wrapper(real, instance, args, kwargs)`. Outside a run it is skipped.
+    """
     return wrapt.FunctionWrapper(function, wrapper, enabled=_is_in_a_run)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace the function `name` of a class or module for good, wrapped as by `in_runs`."""
     wrapt.patch_function_wrapper(owner, name, enabled=_is_in_a_run)(wrapper)
 
 
@@ -45,16 +51,22 @@ def _is_in_a_run() -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Harness:
-    """Checks that what an adapter patches is still there."""
+    """The versions of a harness that an adapter supports, and the names that it needs from them.
+
+    Each check raises AttachError, since a patch that silently failed would leave calls uncached or
+    wrongly keyed.
+    """
 
     name: str
     # The oldest and the newest version that are tested.
     oldest: str
     supported: str
-    # Each private name that the adapter uses, and the versions that should have it.
+    # Each private name that the adapter uses, as "module:attribute", and the versions that should
+    # have it, such as ">=0.4.12". An empty string means all versions.
     private: Mapping[str, str]
 
     def moved(self, what: str) -> AttachError:
+        """Return the error for a harness that has changed. `what` says how."""
         return AttachError(
             f"Cannot attach to this {self.name}: {what}. Nothing was evaluated. "
             "Install a version that evalcache supports: "
@@ -62,7 +74,11 @@ class Harness:
         )
 
     def check(self) -> None:
-        """Before inference. A name in a backend's module counts only once that is loaded."""
+        """Raise if the installed version is too old, or lacks one of the `private` names.
+
+        Call this before inference. A name in a backend's module is checked only if that module is
+        loaded, since it may need packages that are not installed.
+        """
         from packaging.specifiers import SpecifierSet
 
         def is_among(versions: str) -> bool:
@@ -76,14 +92,16 @@ class Harness:
             raise self.moved(f"{version} is older than {self.oldest}")
         for path, versions in self.private.items():
             module = path.partition(":")[0]
-            is_unused = re.search(r"\.(models|_providers)\.", module) and module not in sys.modules
+            is_unused_backend = _BACKEND_MODULE.search(module) and module not in sys.modules
+            if is_unused_backend or not is_among(versions):
+                continue
             try:
-                if is_among(versions) and not is_unused:
-                    pkgutil.resolve_name(path)
+                pkgutil.resolve_name(path)
             except (ImportError, AttributeError):
                 raise self.moved(f"it has no {path.replace(':', '.')}") from None
 
     def require(self, module: Any, name: str, *members: str) -> Any:
+        """Return the module's attribute `name`, or raise if that lacks one of `members`."""
         owner = getattr(module, name, None)
         for member in members:
             if not hasattr(owner, member):
@@ -91,6 +109,7 @@ class Harness:
         return owner
 
     def require_modules(self, names: Iterable[str]) -> None:
+        """Raise unless each of these modules has a source file. None is imported."""
         for name in names:
             package, *parts = name.split(".")
             root = Path(next(iter(sys.modules[package].__path__)))
@@ -100,21 +119,20 @@ class Harness:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a while."""
-    own = vars(owner)
-    had, before = name in own, own.get(name)
+    """Set an attribute within this block. Afterwards, restore it or remove it again."""
+    was_set, before = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if had:
+        if was_set:
             setattr(owner, name, before)
         else:
             delattr(owner, name)
 
 
-def watch_constructors(base: Any, around: Around) -> None:
-    """Put `around` in charge of building the objects of every subclass, later ones included."""
+def watch_constructors(base: Any, around: ConstructorHook) -> None:
+    """Have `around` build every object of `base` and its subclasses, even those defined later."""
 
     def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
         owner: Any = next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
@@ -125,12 +143,14 @@ def watch_constructors(base: Any, around: Around) -> None:
     base.__new__ = staticmethod(__new__)
 
 
-def _watched(construct: Any, around: Around) -> Any:
+def _watched(construct: Any, around: ConstructorHook) -> Any:
+    """Return an `__init__` that names its arguments, and leaves the construction to `around`."""
+
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
             bound = inspect.signature(construct).bind(self, *args, **kwargs)
-        except TypeError:  # The constructor words it better.
+        except TypeError:  # The arguments do not fit. Let the constructor raise its own error.
             construct(self, *args, **kwargs)
             return
         arguments = dict(list(bound.arguments.items())[1:])

@@ -1,8 +1,9 @@
-"""What the three harnesses share in identifying a model: whose code it runs, and on whose word.
+"""Identifies the code that a model runs, and decides whether the model may be cached.
 
-A built-in backend is known by its weights, settings and code. Code of the user's could read
-anything, so a model that runs some is cached only if the user names it, with a `cache_key()` method
-or with --model-version. Any other passes through.
+A built-in backend is known by its weights, settings and code. The user's own code could read
+anything, so a model that runs some is cached only if the user names its state, with a `cache_key()`
+method or with --model-version. Any other model passes through: it answers uncached. All three
+adapters share these rules.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from evalcache.identity.source import class_sources, edited_source, harness_sour
 from evalcache.identity.values import is_setting, settings_among
 from evalcache.keys import ModelIdentity
 
+# Why a model whose class the user wrote is not cached.
 OWN_CLASS = "it is a model of your own"
 
 # The libraries that compute a local model's answers, and the parts of them that never do.
@@ -56,27 +58,34 @@ class HarnessCode:
     helper_modules: re.Pattern[str]
 
     def own_sources(self, cls: type) -> set[str]:
-        """Return digests of the files that define a class, other than the harness's."""
+        """Return digests of the files that define a class and its bases.
+
+        The files of the harness, of evalcache and of torch are left out.
+        """
         return class_sources(cls, {self.package, "evalcache", "torch"})
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelCode:
-    """The code that one model runs."""
+    """What is known of the code that one model runs."""
 
     # What goes into the model's key.
     facts: dict[str, Any]
     # The keyed source digests that come from the harness's files, and not from the user's.
     harness_sources: set[str]
-    # Why it counts as the user's own model, if it does.
+    # Why it counts as the user's own model, as a clause for a message. None if it does not.
     why_own: str | None
 
 
 def code_of(
     cls: type, harness: HarnessCode, attributes: Attributes, *, is_local: bool, is_built_in: bool
 ) -> ModelCode:
-    """A local model also runs the code of libraries, and a client that of its SDK."""
-    of_harness = harness_sources(cls, harness.package, harness.shared_modules)
+    """Identify the code that a model of class `cls` runs, with any edits and monkey patches.
+
+    That is the code of its class and of the harness's helpers. A local model also runs that of
+    libraries such as transformers, and an API client that of its SDK.
+    """
+    harness_digests = harness_sources(cls, harness.package, harness.shared_modules)
     bases = [base.__module__ for base in cls.__mro__]
     names = {name for name in bases if package_of(name) == harness.package}
     names |= {*harness.shared_modules, *filter(harness.helper_modules.fullmatch, list(sys.modules))}
@@ -87,10 +96,10 @@ def code_of(
     else:
         names |= set(filter(_SDK_MODULE.fullmatch, list(sys.modules)))
     modules = list(filter(None, map(sys.modules.get, sorted(names))))
-    # The objects of the user's own class are covered by the user's word.
+    # What a model of the user's class holds is covered by its cache_key() or --model-version.
     patches = find_patches(modules, attributes if is_built_in else Attributes(), harness.package)
 
-    sources = of_harness | harness.own_sources(cls) | patches.user_sources
+    sources = harness_digests | harness.own_sources(cls) | patches.user_sources
     facts: dict[str, Any] = {"source": sorted(source[:16] for source in sources)}
     for package, patched in patches.of_packages.items():
         facts[f"patched_by.{package}"] = [version_of_module(package), *sorted(patched)]
@@ -103,11 +112,11 @@ def code_of(
     if patches.of_user:
         facts["patches"] = sorted(patches.of_user)
         why_own = why_own or f"it runs code of your own, as {min(patches.of_user)}"
-    return ModelCode(facts, of_harness, why_own)
+    return ModelCode(facts, harness_digests, why_own)
 
 
 def has_cache_key(cls: type) -> bool:
-    """Whether its objects have a `cache_key()` that can be called with no arguments."""
+    """Return whether objects of this class have a `cache_key()` that takes no arguments."""
     method = getattr(cls, "cache_key", None)
     if not callable(method):
         return False
@@ -120,7 +129,10 @@ def has_cache_key(cls: type) -> bool:
 
 
 def declared_key(model: Any) -> dict[str, Any]:
-    """Return what a model's `cache_key()` says, as a setting. It is empty if that says nothing."""
+    """Return the result of a model's `cache_key()`, as a setting for its identity.
+
+    The dict is empty if the model has no such method, or if that returns None.
+    """
     declared = without_secrets(model.cache_key()) if has_cache_key(type(model)) else None
     if declared is None:
         return {}
@@ -129,7 +141,10 @@ def declared_key(model: Any) -> dict[str, Any]:
 
 
 def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of the plain data among a constructor's arguments, and in their configs."""
+    """Return a copy of the plain data among the arguments of a user's model class.
+
+    Config objects, namespaces and dicts are opened, so that the plain data inside them counts too.
+    """
     opened = dict(arguments)
     for name, value in arguments.items():
         if isinstance(value, argparse.Namespace | SimpleNamespace | dict) and not is_setting(value):
@@ -139,18 +154,24 @@ def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def runs_own_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
-    """Code of the user's may read any part of a request, so all of it must be keyed."""
+    """Return whether a model is of the user's class, or has been patched by the user's code.
+
+    Such code may read any part of a request, so the whole request must be keyed.
+    """
     return not is_built_in or "patches" in model.keyed
 
 
 def unidentified(name: str, doubt: str | None = None) -> ModelIdentity:
-    """Return an identity that only names the model, for one that is not cached."""
+    """Return an identity that only names a model which is not cached. `doubt` says why not."""
     name = without_credentials(without_secrets(name))
     return ModelIdentity(name, {"name": name}, {}, verified=False, doubt=doubt)
 
 
 def let_pass_through(run: Run, model: ModelIdentity) -> None:
-    """Announce a model that is about to answer uncached, or refuse it under a guard."""
+    """Warn that a model is about to answer uncached.
+
+    Raises IdentityError under a guard, such as --replay, which could not stop that model's calls.
+    """
     remedy = "give its class a cache_key() method, or name its state with: --model-version NAME"
     if guard := run.guard:
         message = (
@@ -168,10 +189,13 @@ def let_pass_through(run: Run, model: ModelIdentity) -> None:
 
 
 def local_runtime(device: Any, *engines: str) -> dict[str, Any]:
+    """Return the package versions, the number of ranks and the hardware that run a local model."""
     versions = {name: version_of(name) for name in ("torch", "transformers", *engines)}
     where = hardware(device) if hasattr(device, "type") else None
     return versions | {"ranks": world_size(), "machine": platform.machine(), "hardware": where}
 
 
 def autocast_facts() -> dict[str, Any]:
-    return {"autocast": asked} if (asked := memory.autocast()) else {}
+    """Return the active `torch.autocast` settings as facts for an identity, if there are any."""
+    settings = memory.autocast()
+    return {"autocast": settings} if settings else {}

@@ -1,6 +1,7 @@
-"""The seams in transformers: where a harness loads a config or a tokenizer by a model's name.
+"""Patches transformers where a harness loads a config or a tokenizer by a model's name.
 
-A run notes those names, for a pack. A pack's replay loads them from the pack.
+A pack is an export of a run, which can be replayed without the model's weights. A run notes which
+of these small files it loaded, so that a pack can include them. A replay loads them from the pack.
 """
 
 import contextlib
@@ -15,7 +16,8 @@ from evalcache.errors import IdentityError
 from evalcache.hooks.sessions import current
 from evalcache.identity.checkpoints import note_use, stand_in
 
-SEAMS = {
+# The classes whose `from_pretrained` is patched, by module.
+_LOADERS = {
     "transformers.models.auto.configuration_auto": "AutoConfig",
     "transformers.models.auto.tokenization_auto": "AutoTokenizer",
     "transformers.models.auto.processing_auto": "AutoProcessor",
@@ -25,8 +27,9 @@ SEAMS = {
 
 @functools.cache
 def attach() -> None:
+    """Patch transformers' loaders, and the date in its chat templates."""
     dates.attach()
-    patch_on_import({module: functools.partial(_patch, name) for module, name in SEAMS.items()})
+    patch_on_import({module: functools.partial(_patch, name) for module, name in _LOADERS.items()})
 
 
 def _patch(name: str, module: Any) -> None:
@@ -34,6 +37,7 @@ def _patch(name: str, module: Any) -> None:
 
 
 def _load(real: Any, _: Any, args: Any, options: Any) -> Any:
+    """Load from a pack if one stands in for this name. Else load as usual, and note the files."""
     run = current()
     if not (run and args and isinstance(args[0], str | os.PathLike)) or run.off:
         return real(*args, **options)
@@ -44,12 +48,13 @@ def _load(real: Any, _: Any, args: Any, options: Any) -> Any:
         return real(packed["folder"], *args[1:], **options)
     loaded = real(*args, **options)
     with contextlib.suppress(OSError, ValueError, IdentityError):
-        if folder := _folder(name, options):
+        if folder := _local_folder(name, options):
             note_use(run, name, folder, {})
     return loaded
 
 
-def _folder(name: str, options: dict[str, Any]) -> Path | None:
+def _local_folder(name: str, options: dict[str, Any]) -> Path | None:
+    """Return the folder that a model was loaded from: its own, or one in the Hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     subfolder = options.get("subfolder") or ""
@@ -57,8 +62,7 @@ def _folder(name: str, options: dict[str, Any]) -> Path | None:
         return Path(name, subfolder)
     where = {key: options.get(key) for key in ("cache_dir", "revision")}
     for file in ("config.json", "tokenizer_config.json"):
-        if isinstance(
-            path := try_to_load_from_cache(name, Path(subfolder, file).as_posix(), **where), str
-        ):
+        path = try_to_load_from_cache(name, Path(subfolder, file).as_posix(), **where)
+        if isinstance(path, str):
             return Path(path).parent
     return None

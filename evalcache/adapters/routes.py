@@ -1,4 +1,4 @@
-"""Where an API client will send its calls, and which of a server's models they pick."""
+"""Works out which server an API client will call, and which of that server's models."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from evalcache.hooks.fetch import Connection
 from evalcache.identity.hosted import provider_url
 from evalcache.identity.servers import Server
 
-# The call that resolves an alias. OpenAI's Responses API takes no smaller limit.
+# The prompt and token limit of the small call that asks which dated snapshot a model's name stands
+# for. OpenAI's Responses API takes no smaller limit.
 SMALL_PROMPT, SMALL_TOKENS = "Hi", 16
 
 _ROUTING_VARIABLE = re.compile(
@@ -18,7 +19,7 @@ _ROUTING_VARIABLE = re.compile(
 _DEPLOYMENT_VARIABLE = re.compile(
     r".*_(API_VERSION|PROJECT|LOCATION|REGION|REGION_NAME|(PROJECT|SPACE|ACCOUNT|TENANT)_ID)"
 )
-# How a provider's variables begin, where that is not its own name.
+# The prefixes of a provider's environment variables, beside the provider's own name.
 _PREFIXES = {
     "bedrock": ("AWS",),
     "huggingface": ("HF",),
@@ -28,7 +29,11 @@ _PREFIXES = {
 
 
 def litellm_route(name: str, base_url: str | None) -> dict[str, Any]:
-    """Where LiteLLM will send the calls. With no `base_url`, its globals and variables decide."""
+    """Return where LiteLLM will send a model's calls, as facts for the model's identity.
+
+    These are the model's `name` after aliases, each `url` that could apply, and the variables that
+    pick a `deployment`. With no `base_url`, LiteLLM's globals and the environment decide the URL.
+    """
     import litellm
 
     name = litellm.model_alias_map.get(name, name)
@@ -44,10 +49,12 @@ def litellm_route(name: str, base_url: str | None) -> dict[str, Any]:
             if value and variable.startswith(prefixes) and pattern.fullmatch(variable):
                 yield variable, value
 
-    urls = [default_url, litellm.api_base, *dict(variables(_ROUTING_VARIABLE)).values()]
+    urls: list[str | None] = [base_url]
+    if not base_url:
+        urls = [default_url, litellm.api_base, *dict(variables(_ROUTING_VARIABLE)).values()]
     return {
         "name": name,
-        "url": [url.rstrip("/") for url in dict.fromkeys([base_url] if base_url else urls) if url],
+        "url": [url.rstrip("/") for url in dict.fromkeys(urls) if url],
         "deployment": dict(variables(_DEPLOYMENT_VARIABLE)),
     }
 
@@ -69,7 +76,9 @@ def litellm_server(route: dict[str, Any], api_key: str | None) -> Server:
 
 
 def adapters_in(bodies: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
-    """Return the SGLang adapters that calls with these fields pick."""
-    picked = [body.get("lora_path") for body in bodies]
-    names = [name for each in picked for name in (each if isinstance(each, list) else [each])]
+    """Return the LoRA adapters that these request bodies pick with SGLang's `lora_path`."""
+    names: list[Any] = []
+    for body in bodies:
+        picked = body.get("lora_path")
+        names += picked if isinstance(picked, list) else [picked]
     return tuple(sorted({str(name) for name in names if name}))

@@ -9,14 +9,19 @@ from evalcache.hooks.sessions import current
 
 
 def note(files: Iterable[Any]) -> None:
-    """Note the files that are on this machine. A URL is left out, as it may hold a credential."""
+    """Record these result files in the current run, if they are on this machine.
+
+    A URL is left out, as it may hold a credential.
+    """
     paths = (Path(os.fspath(file).removeprefix("file://")) for file in files)
-    if (found := [str(path.absolute()) for path in paths if path.is_file()]) and (run := current()):
+    found = [str(path.absolute()) for path in paths if path.is_file()]
+    run = current()
+    if run and found:
         run.note({"score_files": found})
 
 
 def around_lm_eval(real: Any, tracker: Any, args: Any, kwargs: Any) -> Any:
-    """Stand around `EvaluationTracker.save_results_samples`, which writes one task's file."""
+    """Wrap lm-eval's `EvaluationTracker.save_results_samples`, and note the file that it writes."""
     result = real(*args, **kwargs)
     if tracker.output_path and (date := getattr(tracker, "date_id", None)):
         given, model = Path(tracker.output_path), tracker.general_config_tracker
@@ -27,7 +32,7 @@ def around_lm_eval(real: Any, tracker: Any, args: Any, kwargs: Any) -> Any:
 
 
 def around_lighteval(real: Any, tracker: Any, args: Any, kwargs: Any) -> Any:
-    """Stand around `EvaluationTracker.save_details`, which fills a new folder."""
+    """Wrap lighteval's `EvaluationTracker.save_details`, and note the files that it writes."""
     result = real(*args, **kwargs)
     if find_folder := getattr(tracker, "_get_details_sub_folder", None):
         folder = Path(find_folder(args[0] if args else kwargs["date_id"]))

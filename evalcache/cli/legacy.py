@@ -1,4 +1,7 @@
-"""`evalcache audit`, `repair` and `migrate`."""
+"""The commands `audit`, `repair` and `migrate`, for the files of lighteval's own cache.
+
+This file parses their arguments and prints their results. `evalcache.legacy.jobs` does the work.
+"""
 
 import shlex
 import sys
@@ -10,6 +13,7 @@ import typer
 
 from evalcache.cli import options, output
 from evalcache.errors import EvalcacheError
+from evalcache.terminal import plural
 
 Words = Annotated[
     list[str] | None,
@@ -19,36 +23,39 @@ Words = Annotated[
         "usual lighteval command. The command's evaluation is not run.",
     ),
 ]
-_QUERY_SHOWN = 100
+_LONGEST_SHOWN_QUERY = 100
 
 
 def audit(words: Words = None, as_json: options.Json = False) -> None:
     """Check a stock lighteval cache, or results. Changes nothing."""
     from evalcache.legacy import jobs
-    from evalcache.terminal import plural
 
-    path, command = _split(words)
+    path, command = _path_and_command(words)
     result = jobs.audit(path, command)
     if as_json:
         output.print_json(result)
     else:
-        for file in result["files"]:
-            if file["findings"] or not file["skipped"]:
-                _print_audit(file)
-        checked = [file for file in result["files"] if not file["skipped"]]
-        output.line(
-            f"{plural(len(checked), 'file')} checked, {plural(len(result['findings']), 'finding')}."
-        )
-        if skipped := len(result["files"]) - len(checked):
-            output.line(f"{plural(skipped, 'file')} of other models, tasks or configs skipped.")
-        if command and not checked:
-            output.wrapped(result["findings"][-1]["detail"], "")
-        elif not command and any("verdicts" in file for file in checked):
-            output.line("To check which question each row answers, add: -- YOUR LIGHTEVAL COMMAND")
+        _print_audit(result, has_command=command is not None)
     raise typer.Exit(1 if result["findings"] else 0)
 
 
-def _print_audit(file: dict[str, Any]) -> None:
+def _print_audit(result: dict[str, Any], *, has_command: bool) -> None:
+    for file in result["files"]:
+        if file["findings"] or not file["skipped"]:
+            _print_audited_file(file)
+    checked = [file for file in result["files"] if not file["skipped"]]
+    output.line(
+        f"{plural(len(checked), 'file')} checked, {plural(len(result['findings']), 'finding')}."
+    )
+    if skipped := len(result["files"]) - len(checked):
+        output.line(f"{plural(skipped, 'file')} of other models, tasks or configs skipped.")
+    if has_command and not checked:
+        output.wrapped(result["findings"][-1]["detail"], "")
+    elif not has_command and any("verdicts" in file for file in checked):
+        output.line("To check which question each row answers, add: -- YOUR LIGHTEVAL COMMAND")
+
+
+def _print_audited_file(file: dict[str, Any]) -> None:
     output.line(file["path"])
     verdicts = ", ".join(f"{n:,} {name}" for name, n in (file.get("verdicts") or {}).items() if n)
     output.line(f"  rows: {file['rows']:,}" + (f" ({verdicts})" if verdicts else ""))
@@ -57,7 +64,11 @@ def _print_audit(file: dict[str, Any]) -> None:
     for example in file["examples"]:
         for role in ("asked", "answered"):
             split, query = example[role]["split"], str(example[role]["query"] or "(no current doc)")
-            shown = query if len(query) <= _QUERY_SHOWN else f"... {query[-_QUERY_SHOWN:]}"
+            shown = (
+                query
+                if len(query) <= _LONGEST_SHOWN_QUERY
+                else f"... {query[-_LONGEST_SHOWN_QUERY:]}"
+            )
             output.wrapped(f"[{split}] {shown}" if split else shown, f"    {role + ':':<10}")
     for metric, score in file.get("scores", {}).items():
         if score["low"] is None:
@@ -78,14 +89,14 @@ def repair(
 ) -> None:
     """Make a stock lighteval cache safe for stock lighteval, in place."""
     from evalcache.legacy import jobs
-    from evalcache.terminal import plural
 
-    path, command = _split(words)
+    path, command = _path_and_command(words)
     steps = jobs.plan_undo(path) if undo else jobs.plan_repair(path, command)
     changes = [step for step in steps if step["action"] != "none"]
-    for step in [] if as_json else steps:
-        if step["action"] != "none" or step["note"]:
-            _print_step(step)
+    if not as_json:
+        for step in steps:
+            if step["action"] != "none" or step["note"]:
+                _print_step(step)
     if not dry_run:
         jobs.carry_out(changes)
     errors = [step for step in changes if step.get("error")]
@@ -129,34 +140,40 @@ def migrate(
 ) -> None:
     """Import the provable rows of a stock lighteval cache into a store."""
     from evalcache.legacy import jobs
-    from evalcache.terminal import plural
 
-    path, command = _split(words)
+    path, command = _path_and_command(words)
     if not command:
         raise EvalcacheError("Rows are proved against your docs. Add: -- YOUR LIGHTEVAL COMMAND")
     result = jobs.migrate(path, command, store, trust_model, model_version)
     if as_json:
         output.print_json(result)
     else:
-        for file in result["files"]:
-            if file["refusal"]:
-                output.line(file["path"])
-                output.wrapped(file["refusal"], "  ")
-        output.line(f"Imported {plural(result['imported'], 'row')} into {result['store']}")
-        if result["already_stored"]:
-            output.line(f"{result['already_stored']:>9,}  already stored")
-        for reason, count in result["left"].items():
-            hint = " (add --trust-model)" if reason in ("sampled", "another task config") else ""
-            output.line(f"{count:>9,}  left behind: {reason}{hint}")
-        if result["imported"]:
-            flags = shlex.join(["--store", store]) + " " if store else ""
-            output.line(f"To use them, run: evalcache run {flags}-- YOUR LIGHTEVAL COMMAND")
+        _print_migration(result, store)
     rescued = result["imported"] or result["already_stored"]
     raise typer.Exit(0 if rescued and not any(file["refusal"] for file in result["files"]) else 1)
 
 
-def _split(words: list[str] | None) -> tuple[Path, Callable[[], int] | None]:
-    """The parser drops the `--`, which is all that tells a PATH from a COMMAND."""
+def _print_migration(result: dict[str, Any], store: str | None) -> None:
+    for file in result["files"]:
+        if file["refusal"]:
+            output.line(file["path"])
+            output.wrapped(file["refusal"], "  ")
+    output.line(f"Imported {plural(result['imported'], 'row')} into {result['store']}")
+    if result["already_stored"]:
+        output.line(f"{result['already_stored']:>9,}  already stored")
+    for reason, count in result["left"].items():
+        hint = " (add --trust-model)" if reason in ("sampled", "another task config") else ""
+        output.line(f"{count:>9,}  left behind: {reason}{hint}")
+    if result["imported"]:
+        flags = shlex.join(["--store", store]) + " " if store else ""
+        output.line(f"To use them, run: evalcache run {flags}-- YOUR LIGHTEVAL COMMAND")
+
+
+def _path_and_command(words: list[str] | None) -> tuple[Path, Callable[[], int] | None]:
+    """Return the PATH among the arguments, and a function that runs their COMMAND, if any.
+
+    Only `--` tells the two apart. The parser drops it, so this finds it in `sys.argv`.
+    """
     from evalcache.legacy.stock import resolve
 
     words = words or []
@@ -168,6 +185,7 @@ def _split(words: list[str] | None) -> tuple[Path, Callable[[], int] | None]:
 
 
 def _runner(command: list[str]) -> Callable[[], int]:
+    """Return a function that runs a command. Its output goes to stderr, to keep `--json` clean."""
     from evalcache.cli.process import run_command
 
     def run() -> int:

@@ -1,4 +1,4 @@
-"""The three commands on stock caches, from finding the files to their results."""
+"""The work of `audit`, `repair` and `migrate`, from finding the files to the results."""
 
 import tempfile
 from collections import Counter
@@ -22,6 +22,7 @@ from evalcache.terminal import tracked
 
 # Runs the user's lighteval command, and returns its exit status.
 Command = Callable[[], int]
+# The result for each file, by its path.
 Results = dict[str, dict[str, Any]]
 
 _OTHER_MODEL = "another model config"
@@ -32,18 +33,22 @@ _NO_MATCH = (
 
 
 def audit(root: Path, command: Command | None) -> dict[str, Any]:
-    caches, published = stock.find_files(root), details.find_files(root)
-    _require_files(root, caches or published)
-    judged = _ask(command, "audit", root) if command else {}
+    """Check the cache files and details files under `root`. Return the `findings` and `files`.
+
+    With a `command`, each row is also checked against that command's docs.
+    """
+    caches, details_files = stock.find_files(root), details.find_files(root)
+    _require_files(root, caches or details_files)
+    judged = _run_in_command(command, "audit", root) if command else {}
     files: list[dict[str, Any]] = []
     for file in tracked(caches, len(caches)):
-        known = judged.get(str(file.path), {"skipped": _OTHER_MODEL if command else None})
-        if "skipped" in known:
-            known = auditing.report(file, auditing.read(file, None), None) | known
-        files.append({"skipped": None} | known)
-    for path in tracked(published, len(published)):
-        known = judged.get(str(path)) or details.report(path, prompter_from_config)
-        files.append({"skipped": None} | known)
+        result = judged.get(str(file.path), {"skipped": _OTHER_MODEL if command else None})
+        if "skipped" in result:
+            result = auditing.report(file, auditing.read(file, None), None) | result
+        files.append({"skipped": None} | result)
+    for path in tracked(details_files, len(details_files)):
+        result = judged.get(str(path)) or details.report(path, prompter_from_config)
+        files.append({"skipped": None} | result)
 
     checked = [file for file in files if not file["skipped"]]
     findings = [{"path": f["path"], **finding} for f in checked for finding in f["findings"]]
@@ -53,10 +58,18 @@ def audit(root: Path, command: Command | None) -> dict[str, Any]:
 
 
 def plan_repair(root: Path, command: Command | None) -> list[dict[str, Any]]:
+    """Return a step for each cache file under `root`, as `repair.plan` makes it.
+
+    With a `command`, only that command's files are planned for.
+    """
     files = stock.find_files(root)
     _require_files(root, files or stock.find_files(root, backups=True))
     if command and files:
-        steps = [step for step in _ask(command, "repair", root).values() if "skipped" not in step]
+        steps = [
+            step
+            for step in _run_in_command(command, "repair", root).values()
+            if "skipped" not in step
+        ]
         # After a repair, all that belonged to the command may lie in backups.
         if not (steps or any(file.is_backup for file in stock.find_files(root, backups=True))):
             raise EvalcacheError(_NO_MATCH)
@@ -69,13 +82,14 @@ def plan_repair(root: Path, command: Command | None) -> list[dict[str, Any]]:
 
 
 def plan_undo(root: Path) -> list[dict[str, Any]]:
+    """Return a "restore" step for each file under `root` that has a backup."""
     names = (str(file.path) for file in stock.find_files(root, backups=True))
     originals = {name.rpartition(stock.BACKUP)[0] for name in names} - {""}
     return [{"path": path, "action": "restore"} for path in sorted(originals)]
 
 
 def carry_out(steps: list[dict[str, Any]]) -> None:
-    """Notes an `error` in each step that fails, and goes on."""
+    """Carry out the steps of a repair or an undo. A step that fails gets an `error`."""
     for step in steps:
         try:
             if step["action"] == "restore":
@@ -89,18 +103,22 @@ def carry_out(steps: list[dict[str, Any]]) -> None:
 def migrate(
     root: Path, command: Command, store: str | None, trust: bool, model_version: str | None
 ) -> dict[str, Any]:
+    """Import the proved rows under `root` into a store, and return the counts.
+
+    With `trust`, no row is computed again as a check, and sampled rows are imported too.
+    """
     sources, location = stock.find_files(root, backups=True), store_location(store)
     _require_files(root, sources)
     open_store(location)
-    done = _ask(command, "migrate", root, location, trust, model_version)
+    migrated = _run_in_command(command, "migrate", root, location, trust, model_version)
     files = []
     for file in sources:
-        known = done.get(str(file.path), {"skipped": _OTHER_MODEL})
-        if "skipped" in known:
+        result = migrated.get(str(file.path), {"skipped": _OTHER_MODEL})
+        if "skipped" in result:
             reading = auditing.read(file, None)
-            left = Counter({known["skipped"]: len(reading.ids)})
-            known = outcome(file, reading, left) | {"refusal": None}
-        files.append(known)
+            left = Counter({result["skipped"]: len(reading.ids)})
+            result = outcome(file, reading, left) | {"refusal": None}
+        files.append(result)
     return {
         "store": location,
         "imported": sum(file["imported"] for file in files),
@@ -115,7 +133,7 @@ def _require_files(root: Path, found: list[Any]) -> None:
         raise EvalcacheError(f"There are no lighteval cache files in {root}.")
 
 
-def _ask(
+def _run_in_command(
     command: Command,
     action: str,
     root: Path,
@@ -123,19 +141,19 @@ def _ask(
     trust: bool = False,
     model_version: str | None = None,
 ) -> Results:
-    """Have the user's command do the job in place of its evaluation."""
+    """Run the user's command, and have it do `action` in place of its evaluation."""
     job = {
-        "function": "evalcache.legacy.child:do_job",
+        "function": "evalcache.legacy.in_command:do_job",
         "action": action,
         "path": str(root),
         "trust": trust,
     }
     with tempfile.TemporaryDirectory(prefix="evalcache-") as folder:
         owner = of_this_process()
-        asked = Run(
+        options = Run(
             store or folder, model_version=model_version, command_line=True, replacement_job=job
         )
-        run = owner.open(asked)
+        run = owner.open(options)
         owner.start_serving()
         try:
             with entered(run):

@@ -1,7 +1,7 @@
 """Makes stock cache files safe for stock lighteval, in place, and undoes that.
 
-A backup lies beside its file. Its name holds its number and a digest of what replaced it, so that
-an undo can tell whether lighteval has added rows since.
+A backup lies beside its file. Its name holds its number and a digest of the file that replaced it,
+so that an undo can tell whether lighteval has added rows since.
 """
 
 import contextlib
@@ -10,37 +10,42 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from blake3 import blake3
 
 from evalcache.errors import EvalcacheError
-from evalcache.legacy.audit import Reading, Task, assign
+from evalcache.legacy.audit import Reading, Task, assign_docs
 from evalcache.legacy.stock import BACKUP, KEPT, CacheFile
 
-_WAY_OUT = "Use `evalcache migrate` and `evalcache run`, or apply evalcache's patches to lighteval."
-_NEEDS_MORE = (
+_REMEDY = "Use `evalcache migrate` and `evalcache run`, or apply evalcache's patches to lighteval."
+_SEVERAL_SPLITS = (
     "Row numbers cannot tell this task's splits apart, so no stock cache can be right for it. "
-    + _WAY_OUT
+    + _REMEDY
 )
 
 
 def plan(file: CacheFile, reading: Reading, task: Task | None, stamp: list[int]) -> dict[str, Any]:
-    """`ids` holds the new id of each row, or None for a row that is set aside."""
+    """Return the step that repairs a file. This changes nothing.
+
+    The step's `action` is "none", "rewrite" or "set_aside". Its `ids` hold the new id of each row,
+    or None for a row that is set aside. `stamp` is the file's `stamp_of` from before it was read.
+    """
     step: dict[str, Any] = {"path": str(file.path), "rows": len(reading.ids), "stamp": stamp}
     step |= {"kept": 0, "renumbered": 0, "set_aside": {}, "note": None}
     if reading.error:
         return step | {"action": "set_aside", "note": f"It cannot be read: {reading.error}."}
     # Keeping one of two rows with an id would turn a loud crash into a silently wrong score.
-    if task.shares_ids if task else reading.repeated_ids():
+    has_several_splits = task.shares_ids if task else bool(reading.repeated_ids())
+    if has_several_splits:
         aside = {"several splits": len(reading.ids)}
-        return step | {"action": "set_aside", "set_aside": aside, "note": _NEEDS_MORE}
+        return step | {"action": "set_aside", "set_aside": aside, "note": _SEVERAL_SPLITS}
 
     if reading.dropped:
-        step["note"] = f"Stock lighteval drops such responses, even fresh ones. {_WAY_OUT}"
-    assigned = assign(reading, task) if task else {}
+        step["note"] = f"Stock lighteval drops such responses, even fresh ones. {_REMEDY}"
+    assigned = assign_docs(reading, task) if task else {}
     ids: list[str | None] = []
     reasons: Counter[str] = Counter()
     for row, (defect, match) in enumerate(zip(reading.defects, reading.matches, strict=True)):
@@ -53,7 +58,12 @@ def plan(file: CacheFile, reading: Reading, task: Task | None, stamp: list[int])
             ids.append(reading.ids[row])
     kept = len(ids) - reasons.total()
     renumbered = sum(new not in (None, old) for old, new in zip(reading.ids, ids, strict=True))
-    action = "none" if not (reasons or renumbered) else "rewrite" if kept else "set_aside"
+    if not (reasons or renumbered):
+        action = "none"
+    elif kept:
+        action = "rewrite"
+    else:
+        action = "set_aside"
     return step | {
         "action": action,
         "kept": kept,
@@ -64,6 +74,7 @@ def plan(file: CacheFile, reading: Reading, task: Task | None, stamp: list[int])
 
 
 def stamp_of(path: Path) -> list[int]:
+    """Return a file's size and modification time, which show a later change, or [] on an error."""
     try:
         stat = path.stat()
     except OSError:
@@ -72,10 +83,11 @@ def stamp_of(path: Path) -> list[int]:
 
 
 def carry_out(step: dict[str, Any]) -> None:
+    """Rewrite a file or set it aside, as a step from `plan` says, and keep a backup."""
     path = Path(step["path"])
     if stamp_of(path) != step["stamp"]:
         raise EvalcacheError("It changed meanwhile. Stop the job that writes it, and repair again.")
-    number = max((n for n, _, _ in _backups(path)), default=0) + 1
+    number = max((backup.number for backup in _backups(path)), default=0) + 1
     if step["action"] == "set_aside":
         path.rename(f"{path}{BACKUP}{number}-none")
         return
@@ -90,24 +102,36 @@ def carry_out(step: dict[str, Any]) -> None:
 
 
 def undo(path: Path) -> str | None:
-    """Put the oldest backup back. Returns where rows that were added since have been kept."""
+    """Put a file's oldest backup back.
+
+    If lighteval has added rows since a repair, that file is kept too, and its new path is returned.
+    """
     kept = None
-    for _, replacement, backup in sorted(_backups(path), reverse=True):
-        if path.exists() and (now := _digest(path)) not in (replacement, _digest(backup)):
-            kept = f"{path}{KEPT}{now}"
+    for backup in sorted(_backups(path), reverse=True):
+        digest = _digest(path) if path.exists() else None
+        if digest and digest not in (backup.replaced_by, _digest(backup.path)):
+            kept = f"{path}{KEPT}{digest}"
             path.replace(kept)
-        backup.replace(path)
+        backup.path.replace(path)
     return kept
 
 
-def _backups(path: Path) -> Iterator[tuple[int, str, Path]]:
+class _Backup(NamedTuple):
+    number: int
+    # The digest of the file that took its place, or "none".
+    replaced_by: str
+    path: Path
+
+
+def _backups(path: Path) -> Iterator[_Backup]:
     for backup in path.parent.glob(f"{path.name}{BACKUP}*"):
-        number, _, replacement = backup.name.rpartition(BACKUP)[2].partition("-")
+        number, _, replaced_by = backup.name.rpartition(BACKUP)[2].partition("-")
         if number.isdigit():
-            yield int(number), replacement, backup
+            yield _Backup(int(number), replaced_by, backup)
 
 
 def _rewrite(source: BinaryIO, target: BinaryIO, ids: list[str | None]) -> None:
+    """Copy a parquet file with these ids for its rows, and drop each row whose id is None."""
     parquet, done = pq.ParquetFile(source), 0
     schema = parquet.schema_arrow
     with pq.ParquetWriter(target, schema) as writer:
@@ -120,6 +144,7 @@ def _rewrite(source: BinaryIO, target: BinaryIO, ids: list[str | None]) -> None:
 
 @contextlib.contextmanager
 def _temporary(path: Path, role: str) -> Iterator[tuple[Path, BinaryIO]]:
+    """Open a temporary file beside `path`. It is synced at the end, or deleted on an error."""
     # A fixed name, so that the next repair clears what a kill left.
     temporary = path.with_name(f".{path.stem}.{role}.tmp")
     try:

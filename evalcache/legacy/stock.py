@@ -1,6 +1,7 @@
-"""Finds and reads stock cache files. This needs no harness.
+"""Finds and reads the files of lighteval's own ("stock") cache, without importing lighteval.
 
-They lie at <model>/<model hash>/<task>/<task hash>/<METHOD>.parquet.
+They lie at <model>/<model hash>/<task>/<task hash>/<METHOD>.parquet. Each row has a `sample_id`,
+which is a doc's row number, and a `sample`, which is the response.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ import pyarrow.parquet as pq
 from evalcache.errors import EvalcacheError
 
 DEFAULT_ROOT = "~/.cache/huggingface/lighteval"
-# Stock lighteval scans for *.parquet, so it never sees these.
+# What `repair` appends to the name of a backup, and of a newer file that an undo has moved aside.
+# Stock lighteval scans for *.parquet, so it never sees either.
 BACKUP, KEPT = ".evalcache-backup-", ".evalcache-kept-"
 RESPONSE_FIELDS = frozenset({
     "argmax_logits_eq_gold", "input", "input_tokens", "logits", "logprobs", "output_tokens",
@@ -31,15 +33,22 @@ _BATCH_ROWS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class CacheFile:
+    """A cache file, and what its path says about it."""
+
     path: Path
+    # Empty if the path does not show it.
     model_hash: str
+    # As "name|shots".
     task: str
+    # None if lighteval 0.11 wrote the file.
     task_hash: str | None
+    # "GENERATIVE", "LOGPROBS" or "PERPLEXITY".
     method: str
     is_backup: bool
 
 
 def resolve(given: str | None) -> Path:
+    """Return the absolute form of the user's PATH, or the default. Raises if nothing is there."""
     path = Path(given or DEFAULT_ROOT).expanduser().absolute()
     if not (path.exists() or (_NAME.fullmatch(path.name) and find_files(path, backups=True))):
         raise EvalcacheError(f"There is nothing at {path}. Name a cache folder or file.")
@@ -47,7 +56,7 @@ def resolve(given: str | None) -> Path:
 
 
 def walk(root: Path) -> Iterator[Path]:
-    """Through links too, as lighteval reads through them, but no folder twice."""
+    """Yield every file below `root`. Follow links, as lighteval does, but enter no folder twice."""
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
         real = Path(folder).resolve()
@@ -58,7 +67,10 @@ def walk(root: Path) -> Iterator[Path]:
 
 
 def find_files(root: Path, *, backups: bool = False) -> list[CacheFile]:
-    """`root` may be a file that repair has set aside, and then only its backups are there."""
+    """Return the cache files at or below `root`, and with `backups` also those of `repair`.
+
+    `root` may name a file that `repair` has set aside, of which only the backups exist.
+    """
     paths = walk(root) if root.is_dir() else sorted(root.parent.glob(f"{glob.escape(root.name)}*"))
     found = (_parse(path, match) for path in paths if (match := _NAME.fullmatch(path.name)))
     return [file for file in found if backups or not file.is_backup]
@@ -79,26 +91,25 @@ def _parse(path: Path, name: re.Match[str]) -> CacheFile:
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Raises one of `segment.UNPARSED` if the file cannot be read."""
+    """Yield a parquet file's rows. Raises one of `segment.UNPARSED` if it cannot be read."""
     with path.open("rb") as file:
         for batch in pq.ParquetFile(file, pre_buffer=False).iter_batches(_BATCH_ROWS):
             yield from batch.to_pylist()
 
 
 def defect(row: dict[str, Any]) -> str | None:
-    """`malformed`, `failed`, or None for a row that holds an answer."""
+    """Return "malformed" or "failed" for a bad row, and None for one that holds an answer."""
     sample = row.get("sample")
     if not (isinstance(row.get("sample_id"), str) and isinstance(sample, dict)):
         return "malformed"
-    if not RESPONSE_FIELDS.issuperset(sample) or None in (
-        sample.get("text"),
-        sample.get("logprobs"),
-    ):
+    lacks_fields = sample.get("text") is None or sample.get("logprobs") is None
+    if lacks_fields or not RESPONSE_FIELDS.issuperset(sample):
         return "malformed"
     return "failed" if is_failure(sample) else None
 
 
 def is_failure(sample: dict[str, Any]) -> bool:
+    """Return whether a response is what lighteval stores for a failed API call."""
     text = sample["text"]
     # Only API backends record a list of messages, and "" is what they give when retries run out.
     from_api = isinstance(sample.get("input"), list)
@@ -106,6 +117,12 @@ def is_failure(sample: dict[str, Any]) -> bool:
 
 
 def is_dropped(sample: dict[str, Any], method: str) -> bool:
-    """Whether stock lighteval leaves this response out, and shifts the later ones up."""
-    guessed = "LOGPROBS" if sample["logprobs"] else "GENERATIVE" if sample["text"] else None
-    return guessed != method
+    """Return whether stock lighteval leaves this response out, and shifts the later ones up.
+
+    It guesses a response's method from its content, and drops the response if it guesses wrong.
+    """
+    if sample["logprobs"]:
+        return method != "LOGPROBS"
+    if sample["text"]:
+        return method != "GENERATIVE"
+    return True

@@ -1,3 +1,5 @@
+"""Runs `audit`, `repair` and `migrate` without the slow start of a new lighteval process."""
+
 import json
 
 import pytest
@@ -9,11 +11,13 @@ from tests.support.stores import command
 
 
 class Commands:
+    """Replaces the lighteval command after `--` with a Pipeline that is built in this process."""
+
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
 
     def __call__(self, model, *tasks, **selection):
-        """Returns the words to append to a command."""
+        """Set the Pipeline's model and tasks, and return the words to append to a command."""
 
         def run(words, stdout):
             start.install()
@@ -26,7 +30,7 @@ class Commands:
 
 
 def run_json(name, *arguments):
-    """The exit status and JSON of a command."""
+    """Run an evalcache command with --json, and return its exit status and its JSON."""
     status, output = command(name, "--json", *arguments)
     return status, json.loads(output[output.index('{\n  "') :])
 

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 from lighteval.metrics.metrics import Metrics
 
-from evalcache.legacy import repair
 from tests.adapters.lighteval.test_litellm import remote
 from tests.legacy.in_process import kinds, run_json
 from tests.support.checkpoints import CONTEXT, save_tiny_model
@@ -327,7 +326,7 @@ def test_a_repair_that_dies_at_any_step_loses_nothing(model, usual_command, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as dying:
-        dying.setattr(Path if step == "replace" else repair.shutil, step, die)
+        dying.setattr(Path if step == "replace" else shutil, step, die)
         assert command("repair", CACHE, *words)[0] != 0
     assert original.items() <= tree(CACHE).items()
     assert [command(name, CACHE, *words)[0] for name in ("repair", "audit")] == [0, 0]

@@ -1,12 +1,13 @@
-"""Cuts a plan's misses into backend calls, each of which is a checkpoint."""
+"""Cuts a plan's misses into chunks. Each is one call to the backend, and is stored when it ends."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterator
 
 from evalcache.adapters.client.plan import Plan
 from evalcache.keys import Entry
 
+# The default sizes, in requests: for a local model, for an engine such as vLLM, and for an API.
 LOCAL_CHUNK = 256
 ENGINE_CHUNK = 4096
 _API_CHUNK = 64
@@ -15,12 +16,19 @@ _CALLS_PER_WORKER = 4
 
 
 def api_chunk(workers: int) -> int:
+    """Return the chunk size for an API client that makes `workers` calls at once."""
     return max(_API_CHUNK, _CALLS_PER_WORKER * workers)
 
 
 def local_chunk(batch: object, size: int = LOCAL_CHUNK) -> int:
-    """Whole batches, so that chunking leaves each batch as it was."""
-    return -(-size // batch) * batch if type(batch) is int and batch > 0 else size
+    """Round `size` up to whole batches, so that no chunk but the last ends in a short batch.
+
+    `batch` is the backend's batch size. It is ignored unless it is a positive integer, since it may
+    be "auto" or None.
+    """
+    if type(batch) is int and batch > 0:
+        return math.ceil(size / batch) * batch
+    return size
 
 
 def make_chunks(
@@ -29,7 +37,12 @@ def make_chunks(
     group: Callable[[int], Hashable] = lambda index: None,
     length: Callable[[int], int] = lambda index: 0,
 ) -> list[list[int]]:
-    """Chunks of like length whose requests share a `group`, longest first. Size 0 is no limit."""
+    """Cut a plan's pending requests into chunks, and return the indices in each.
+
+    The requests of a chunk have the same `group`. Within a group they go by task, and then by
+    `length` with the longest first. Rechecks get chunks of their own. --checkpoint-every overrides
+    `default_size`, and a size of 0 means no limit.
+    """
     chosen = plan.run.checkpoint_every
     size = default_size if chosen is None else chosen
     entries, rechecks = plan.entries, set(plan.rechecks)
@@ -40,25 +53,32 @@ def make_chunks(
     chunks: list[list[int]] = []
     for members in groups.values():
         members.sort(key=length, reverse=True)
-        members.sort(key=lambda index: str(entries[index].task))  # Each in a chunk costs a file.
+        # Each task in a chunk is stored as a file of its own, so keep tasks together.
+        members.sort(key=lambda index: str(entries[index].task))
         chunks.append([])
-        for piece in _pieces(entries, members, max(size, _API_CHUNK)):
+        for piece in _unsplittable_pieces(entries, members, max(size, _API_CHUNK)):
             if 0 < size <= len(chunks[-1]):
                 chunks.append([])
             chunks[-1] += piece
     return [sorted(chunk) for chunk in chunks]
 
 
-def _pieces(entries: list[Entry], members: list[int], most: int) -> Iterable[Sequence[int]]:
-    """Repeats of a request stay in one call, or a backend that seeds each would give copies.
+def _unsplittable_pieces(
+    entries: list[Entry], members: list[int], most: int
+) -> Iterator[list[int]]:
+    """Yield the lists of requests that must not be split between chunks.
 
-    Only more than `most` are cut up, to have checkpoints.
+    Repeats of a request stay in one call, or a backend that seeds each call would give copies. More
+    than `most` repeats are split all the same, so that a kill does not lose them all.
     """
     if not any(entries[index].draw for index in members):
-        return zip(members)
-    repeats = defaultdict(list)
+        yield from ([index] for index in members)
+        return
+    by_request = defaultdict(list)
     for index in members:
-        repeats[entries[index].request].append(index)
-    return chain.from_iterable(
-        zip(same) if len(same) > most else [same] for same in repeats.values()
-    )
+        by_request[entries[index].request].append(index)
+    for repeats in by_request.values():
+        if len(repeats) > most:
+            yield from ([index] for index in repeats)
+        else:
+            yield repeats

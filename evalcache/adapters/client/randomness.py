@@ -1,7 +1,7 @@
-"""New random numbers for a resumed run.
+"""Gives a resumed run new random numbers.
 
-A seeded script starts its streams again when it resumes, so its new draws would be copies of the
-stored ones.
+A seeded script starts its random streams from the beginning when it resumes. Left alone, its new
+samples would be copies of the stored ones.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 
 def reseed(key: bytes) -> None:
-    """Move the global streams to a place that depends on `key` and on where they stand."""
+    """Reseed `random`, NumPy and torch from `key` and from each stream's present state."""
     salt = int.from_bytes(key[:7], "big")
     random.seed(random.getrandbits(62) ^ salt)
     if numpy := sys.modules.get("numpy"):
@@ -22,7 +22,7 @@ def reseed(key: bytes) -> None:
 
 @contextlib.contextmanager
 def fresh_stream(key: bytes) -> Iterator[None]:
-    """Sample from streams of this block's own."""
+    """Reseed the global random streams from `key` within this block, and then restore them."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):

@@ -1,4 +1,4 @@
-"""Asks the run's owner who answers at a model's server."""
+"""Asks the run's owner which model really answers at an API client's server."""
 
 import dataclasses
 import os
@@ -19,16 +19,18 @@ def as_served(
     is_named: bool = False,
     max_age: float = 0,
 ) -> ModelIdentity:
-    """Add the evidence about a server to the identity of its client.
+    """Return an API client's identity, with the evidence about its server added.
 
-    `small_call` asks for a few tokens, and returns the model that the reply names.
+    The owner may need `small_call`, which asks the model for a few tokens and returns the snapshot
+    that the reply names. `is_named` says that the user has named the model's state. Evidence that
+    is up to `max_age` seconds old is reused.
     """
     if run.off or model.doubt:
         return model
     connection = courier.for_owner(run, server.root, server.connection)
     server = dataclasses.replace(server, connection=connection)
-    asked = messages.Identify(model, server, os.getpid(), is_named, max_age, bool(small_call))
-    return run.ask(asked, small_call)
+    message = messages.Identify(model, server, os.getpid(), is_named, max_age, bool(small_call))
+    return run.ask(message, small_call)
 
 
 def accepts(run: Run, model: ModelIdentity, snapshot: str) -> bool:

@@ -1,9 +1,10 @@
-"""For a harness whose ranks each hold a part of the requests.
+"""Shares out the work of a harness whose ranks each hold a part of the requests, as lm-eval's do.
 
-They pool them into one plan and split each chunk evenly, so no rank idles or leaves the others
-waiting in a collective, and no key depends on the number of ranks.
+The ranks pool their requests into one plan, and split each chunk of misses evenly. So no rank idles
+or leaves the others waiting in a collective, and no key depends on the number of ranks.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,45 +16,53 @@ T = TypeVar("T")
 
 
 class Shards:
-    """Ranks that run one model between them name the same shard."""
+    """The data-parallel shards of an evaluation, as seen from the rank whose shard is `shard`.
 
-    def __init__(self, ranks: Ranks, own: int) -> None:
+    Ranks that run one copy of the model between them give the same shard number.
+    """
+
+    def __init__(self, ranks: Ranks, shard: int) -> None:
         self._ranks = ranks
-        self._own = own
-        self._of_rank = ranks.each(lambda: own)
-        self._names = sorted(set(self._of_rank))
-        self.count = len(self._names)
+        self._shard = shard
+        self._shard_of_rank = ranks.each(lambda: shard)
+        self._all_shards = sorted(set(self._shard_of_rank))
+        self.count = len(self._all_shards)
 
     def pool(self, items: list[T], portable: Callable[[T], T]) -> list[T]:
-        """The items of all shards. This rank's own stay the objects that they are."""
+        """Return the items of all shards, in shard order.
+
+        Those of other shards arrive as `portable` copies. This rank's stay the same objects.
+        """
         if self.count == 1:
             return items
-        parts = self._by_shard(lambda: list(map(portable, items))) | {self._own: items}
-        return [item for name in self._names for item in parts[name]]
+        parts = self._by_shard(lambda: list(map(portable, items))) | {self._shard: items}
+        return [item for number in self._all_shards for item in parts[number]]
 
     def share(self, chunk: list[int]) -> list[int]:
-        """This rank's part of a chunk, padded to the length of the others'."""
+        """Return this rank's part of a chunk, padded with the last request to an even length."""
         size = self._share_size(chunk)
-        own = chunk[self._names.index(self._own) * size :][:size]
-        return own + chunk[-1:] * (size - len(own))
+        start = self._all_shards.index(self._shard) * size
+        part = chunk[start : start + size]
+        return part + chunk[-1:] * (size - len(part))
 
     def join(self, chunk: list[int], reply: Callable[[], Sequence[Any]]) -> list[Any]:
-        """The responses to a chunk, from each rank's reply to its share."""
+        """Return the responses to a whole chunk. On each rank, `reply` gives those to its share."""
         parts = self._by_shard(reply)
         if self.count == 1:
-            return list(parts[self._own])
+            return list(parts[self._shard])
         if {len(part) for part in parts.values()} != {self._share_size(chunk)}:
             raise ResponseError(
                 "A rank returned too few or too many responses. They cannot be matched up, so "
                 "none was stored. Make the model return one for each request, in order."
             )
-        return [value for name in self._names for value in parts[name]][: len(chunk)]
+        return [value for number in self._all_shards for value in parts[number]][: len(chunk)]
 
     def salted(self, key: bytes) -> bytes:
-        return hasher("shard").update(key + str(self._own).encode()).digest()
+        """Mix this shard's number into `key`, so that each shard samples from another seed."""
+        return hasher("shard").update(key + str(self._shard).encode()).digest()
 
     def _share_size(self, chunk: list[int]) -> int:
-        return -(-len(chunk) // self.count)
+        return math.ceil(len(chunk) / self.count)
 
     def _by_shard(self, work: Callable[[], T]) -> dict[int, T]:
-        return dict(zip(self._of_rank, self._ranks.each(work), strict=True))
+        return dict(zip(self._shard_of_rank, self._ranks.each(work), strict=True))

@@ -1,6 +1,28 @@
-"""Every place where evalcache reaches into lighteval, and the check that each is still there.
+"""Patches lighteval, and checks that each thing it patches is still there.
 
-The patches stay for the life of the process. Outside a run, they leave lighteval as it was.
+The patches stay for the life of the process. Outside a run, lighteval behaves as it did without
+them, which the comments call "stock".
+
+| Seam                                 | What the patch does                                       |
+|--------------------------------------|-----------------------------------------------------------|
+| `LightevalModel`                     | Sends request methods through the cache                   |
+| The constructor of each model        | Notes the config, and may put off loading weights         |
+| `SampleCache.__init__`               | Turns lighteval's own cache off                           |
+| `LightevalTask._get_docs_from_split` | Notes each doc's split                                    |
+| `Registry`'s list of tasks           | Sorts the tasks                                           |
+| `Pipeline.__init__`                  | Loads local weights if there is a miss, and keeps secrets |
+|                                      | out of the results; or runs a job of `evalcache.legacy`   |
+| `Pipeline._init_tasks_and_requests`  | Ignores --max-samples for such a job                      |
+| `Pipeline._init_model`               | Checks the version, and lets the model load later         |
+| `Pipeline._run_model`                | Looks up every request before inference                   |
+| `EvaluationTracker.save_results`     | Adds the run's stamp                                      |
+| `EvaluationTracker.save_details`     | Notes the files that it writes                            |
+| `main_inspect.inspect_ai_eval_set`   | Corrects options that Inspect would refuse                |
+| LiteLLM's `Cache.__init__`           | Turns off the disk cache that lighteval asks for          |
+
+`seeds.py` patches `random` and NumPy, and `adapters/pretrained.py` patches transformers. Other
+files of this package replace a model's methods for the length of a call. `_LIGHTEVAL` lists the
+private names that they need.
 """
 
 import itertools
@@ -14,9 +36,9 @@ import wrapt
 
 from evalcache.adapters import pretrained, score_files
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
-from evalcache.adapters.lighteval import construction, evaluation, models, seeds
+from evalcache.adapters.lighteval import construction, evaluation, interception, seeds
 from evalcache.adapters.lighteval.requests import METHODS, RowId
-from evalcache.adapters.lighteval.state import HOLLOW, State, inside
+from evalcache.adapters.lighteval.state import DISABLED_CACHE, State, is_model_working
 from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.sessions import current
@@ -45,6 +67,7 @@ _JUDGE = "lighteval.metrics.utils.llm_as_judge"
 
 
 def attach() -> None:
+    """Patch each of lighteval's modules as it loads. Raises AttachError if one is missing."""
     seams = {
         "lighteval.models.abstract_model": _patch_models,
         "lighteval.utils.cache_management": _patch_stock_cache,
@@ -63,12 +86,14 @@ def attach() -> None:
 
 def _patch_models(module: Any) -> None:
     base = _LIGHTEVAL.require(module, "LightevalModel", *METHODS, "is_async", "cleanup")
-    if unknown := {m for m in base.__abstractmethods__ if callable(getattr(base, m))} - {*METHODS}:
+    abstract_methods = {name for name in base.__abstractmethods__ if callable(getattr(base, name))}
+    if unknown := abstract_methods - {*METHODS}:
         raise _LIGHTEVAL.moved(f"its models have a request method {min(unknown)}")
-    models.intercept(base)
+    interception.intercept(base)
 
 
 def _patch_stock_cache(module: Any) -> None:
+    """Turn SampleCache off, after checking that `@cached` does nothing for a model without one."""
     cache = _LIGHTEVAL.require(module, "SampleCache", "_init_registry")
     decorate = _LIGHTEVAL.require(module, "cached", "__call__")
     try:
@@ -79,10 +104,10 @@ def _patch_stock_cache(module: Any) -> None:
         raise _LIGHTEVAL.moved("its @cached does not step aside for a model with no cache")
 
     def build(real: Any, self: Any, args: Any, kwargs: Any) -> None:
-        if current() or inside.get():
+        if current() or is_model_working.get():
             # The real one makes folders and reads every stored row.
             config = args[0] if args else kwargs["model_config"]
-            vars(self).update({HOLLOW: True, "model_config": config})
+            vars(self).update({DISABLED_CACHE: True, "model_config": config})
         else:
             real(*args, **kwargs)
 
@@ -90,6 +115,8 @@ def _patch_stock_cache(module: Any) -> None:
 
 
 def _patch_task(module: Any) -> None:
+    """Load a task one split at a time, since nothing else knows which split a doc is from."""
+
     def read_each_split(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
         splits, *rest = args or [kwargs.pop("splits")]
         docs = []
@@ -121,8 +148,8 @@ def _patch_pipeline(module: Any) -> None:
             finally:
                 if state := State.find(vars(self).get("model")):
                     state.joining_pipeline = False
-            if job := run.replacement_job:
-                pkgutil.resolve_name(job["function"])(self, self._evalcache_limit, run, job)
+            if job := run.replacement_job:  # `audit`, `repair` or `migrate`: evaluate nothing.
+                pkgutil.resolve_name(job["function"])(self, self._evalcache_max_samples, run, job)
                 raise SystemExit(0)
             evaluation.load_if_needed(self, run)
         _hide_secrets(self.evaluation_tracker.general_config_logger)
@@ -131,7 +158,7 @@ def _patch_pipeline(module: Any) -> None:
         if (run := current()) and run.replacement_job:
             # A stored row may answer a doc that --max-samples leaves out today.
             parameters = self.pipeline_parameters
-            self._evalcache_limit, parameters.max_samples = parameters.max_samples, None
+            self._evalcache_max_samples, parameters.max_samples = parameters.max_samples, None
         real(*args, **kwargs)
 
     def build_model(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -171,35 +198,42 @@ def _patch_tracker(module: Any) -> None:
 
 
 def _patch_eval_command(module: Any) -> None:
-    """`lighteval eval` passes three options that Inspect does not know, and Inspect refuses."""
+    """Correct three options that `lighteval eval` passes on, and that Inspect would refuse."""
     names = {"frequence_penalty": "frequency_penalty", "log_probs": "logprobs"}
 
-    def mend(real: Any, _: None, args: Any, options: Any) -> Any:
+    def correct_options(real: Any, _: None, args: Any, options: Any) -> Any:
         options = {names.get(name, name): value for name, value in options.items()}
         if options.get("response_format") is None:
             options.pop("response_format", None)
         return real(*args, **options)
 
     if hasattr(module, "inspect_ai_eval_set"):
-        wrap(module, "inspect_ai_eval_set", mend)
+        wrap(module, "inspect_ai_eval_set", correct_options)
 
 
 def _hide_secrets(logger: Any) -> None:
-    """lighteval writes the model's config, API key included, into its results file."""
+    """Take secrets, such as the API key, out of the config that lighteval puts in its results."""
     config = logger.model_config
-    if hasattr(config, "model_copy"):
-        changes = {
-            name: None if is_secret(name, value, is_setting=True) else without_secrets(value, name)
-            for name, value in config
-            if isinstance(value, str | dict)
-            and (is_secret(name, value, is_setting=True) or without_secrets(value, name) != value)
-        }
-        if changes:
-            logger.model_config = config.model_copy(update=changes)
+    if not hasattr(config, "model_copy"):
+        return
+    changes: dict[str, Any] = {}
+    for name, value in config:
+        if not isinstance(value, str | dict):
+            continue
+        if is_secret(name, value, is_setting=True):
+            changes[name] = None
+        elif (cleaned := without_secrets(value, name)) != value:
+            changes[name] = cleaned
+    if changes:
+        logger.model_config = config.model_copy(update=changes)
 
 
 def _patch_litellm_cache(module: Any) -> None:
-    """lighteval's backend and its judge would create ./.litellm_cache, and answer from it."""
+    """Stop lighteval from creating ./.litellm_cache, which would answer misses with old data.
+
+    The judge loses that cache only if the run caches HTTP calls. A cache that the user's code
+    creates is left alone.
+    """
 
     def build(real: Any, self: Any, args: Any, kwargs: Any) -> None:
         frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)

@@ -1,4 +1,8 @@
-"""Notes what a model is built from, and lets a Pipeline's model wait for its first miss."""
+"""Notes what each lighteval model is built from, and puts off its constructor where it can.
+
+A model that a Pipeline builds from a config is only constructed at its first miss, or when other
+code first uses it. So a fully cached run never loads the weights.
+"""
 
 import contextlib
 import copy
@@ -30,7 +34,7 @@ _pipeline_config: ContextVar[Any] = ContextVar("evalcache_pipeline_config", defa
 
 @contextlib.contextmanager
 def deferring(config: Any) -> Iterator[None]:
-    """A model that is built from this config may wait for its first miss before it loads."""
+    """Within this block, let the model that is built from `config` put off its constructor."""
     token = _pipeline_config.set(config)
     try:
         yield
@@ -39,30 +43,33 @@ def deferring(config: Any) -> Iterator[None]:
 
 
 def watch(base: Any) -> None:
+    """Take charge of constructing every subclass of `base`, which is `LightevalModel`."""
+
     def around(model: Any, construct: Callable[[], None], arguments: dict[str, Any]) -> None:
         run, state = current(), State.find(model)
         if not run or (state and state.busy):
             construct()
         else:
             with explained():
-                _begin(model, construct, arguments, run)
+                _build(model, construct, arguments, run)
 
     watch_constructors(base, around)
 
 
-def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
+def _build(model: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run) -> None:
+    """Note a model's config, arguments and checkpoints. Call `construct` now, or on demand."""
     cls, state = type(model), State.of(model)
     backend = backend_of(cls)
     identity.CODE.own_sources(cls)  # Read its files now, before anyone can edit them.
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
-    plain = own_arguments({name: v for name, v in arguments.items() if v is not config})
-    state.config, state.arguments = config, plain
+    plain_arguments = own_arguments({name: v for name, v in arguments.items() if v is not config})
+    state.config, state.arguments = config, plain_arguments
     state.baseline, state.untouched = None, False
 
     def find_checkpoints() -> dict[str, str] | None:
         if run.off or (config is None and backend is not CUSTOM):
             return None
-        return identity.find_checkpoints(cls, config or {}, plain, run)
+        return identity.find_checkpoints(cls, config or {}, plain_arguments, run)
 
     def require_same_files() -> None:
         if find_checkpoints() != state.checkpoints:
@@ -82,12 +89,12 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
             require_same_files()
 
     state.checkpoints = find_checkpoints()
-    if run.off or not _may_wait(cls, config):
+    if run.off or not _may_load_later(cls, config):
         load()
         return
 
     def load_later() -> None:
-        with _as_it_was(config, original):
+        with _original_values(config, original):
             require_same_files()
             load()
 
@@ -100,19 +107,26 @@ def _begin(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
     state.built_with = identity.copy_of_fields(config)
 
 
-def _may_wait(cls: type, config: Any) -> bool:
+def _may_load_later(cls: type, config: Any) -> bool:
+    """Return whether a model's constructor can be put off.
+
+    It cannot if the class has a `cache_key()`, which needs the finished object.
+    """
     if config is None or config is not _pipeline_config.get() or has_cache_key(cls):
         return False
     backend = backend_of(cls)
     if backend is CUSTOM:
         # Under torchrun it may start the process group, which the first lookup needs.
         return os.environ.get("WORLD_SIZE", "1") == "1"
-    return backend.can_wait and is_built_in(cls)
+    return backend.can_load_later and is_built_in(cls)
 
 
 @contextlib.contextmanager
-def _as_it_was(config: Any, original: dict[str, Any]) -> Iterator[None]:
-    """A script may have edited the config since, to build its next Pipeline."""
+def _original_values(config: Any, original: dict[str, Any]) -> Iterator[None]:
+    """Give a config its original values within this block.
+
+    A script may have edited it since, to build its next Pipeline.
+    """
     edits = {name: value for name, value in vars(config).items() if original.get(name) != value}
     vars(config).update({name: original.get(name) for name in edits})
     try:

@@ -1,15 +1,15 @@
-"""Which model a lighteval model object is."""
+"""Makes the identity of a lighteval model: all that decides its answers, apart from the docs."""
 
 import functools
 import os
 import platform
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.adapters.client.ranks import world_size
 from evalcache.adapters.client.served import as_served
 from evalcache.adapters.dates import date_facts
-from evalcache.adapters.lighteval import api, backends, live
+from evalcache.adapters.lighteval import api, backends, introspection
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
 from evalcache.adapters.lighteval.state import State, attributes_of, own
 from evalcache.adapters.models import (
@@ -31,12 +31,14 @@ from evalcache.identity.runtime import hardware, version_of
 from evalcache.identity.values import changes, detached
 from evalcache.keys import ModelIdentity
 
+# Where lighteval keeps the code that shapes a model's answers.
 CODE = HarnessCode(
     "lighteval",
     ("lighteval.data", "lighteval.models.model_input", "lighteval.tasks.prompt_manager"),
     unrelated="logging|metrics|tasks",
     helper_modules=re.compile(r"lighteval\.models\.utils"),
 )
+# The fields of nanotron's config that only choose the tasks and the logging.
 _NANOTRON_RUN_OPTIONS = re.compile(
     r"lighteval_config\.(logging\..*|tasks\.(tasks|custom_tasks|max_samples|dataset_loading.*))"
 )
@@ -44,6 +46,10 @@ _TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "
 
 
 def identify(model: Any, run: Run) -> ModelIdentity:
+    """Identify a model by its weights, settings and code, and an API client by its server too.
+
+    If the model must not be cached, the result's `doubt` says why.
+    """
     state, cls = State.of(model), type(model)
     backend, config, built_in = backend_of(cls), config_of(model), is_built_in(cls)
     name = getattr(config, "model_name", None) or getattr(config, "endpoint_name", None)
@@ -62,13 +68,16 @@ def identify(model: Any, run: Run) -> ModelIdentity:
 
     facts: dict[str, Any] = {"harness": f"lighteval {version_of('lighteval')}"}
     facts["backend"] = cls.__qualname__
-    facts |= code.facts | ({} if backend.is_remote else autocast_facts())
+    facts |= code.facts
+    if not backend.is_remote:
+        facts |= autocast_facts()
     fields = _with_edits(state.built_with, copy_of_fields(config))
     fields.pop("model_definition_file_path", None)
     with state.working():
-        in_memory, doubt = ({}, None) if declared and not built_in else _in_memory(model, run)
+        # The cache_key() of a user's class stands for all that it holds in memory.
+        in_memory = _InMemory({}) if declared and not built_in else _in_memory(model)
         if backend.checkpoint_fields or backend.name == "endpoint":
-            facts |= date_facts(run, live.chat_template(model, config))
+            facts |= date_facts(run, introspection.chat_template(model, config))
     _add_checkpoints(model, run, fields, facts)
     _add_backend_facts(model, backend, fields, facts)
     if not built_in:
@@ -76,7 +85,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
 
     identity = build_identity(
         name,
-        fields | in_memory | declared,
+        fields | in_memory.fields | declared,
         facts=facts,
         runtime=_runtime(model, backend),
         verified=not (code.why_own or backend.is_remote or "loaded_unseen" in facts),
@@ -84,7 +93,7 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         version=run.model_version,
         readdress=run.behind_proxies,
         harness_code=code.harness_sources,
-        doubt=None if is_named else doubt,
+        doubt=None if is_named else in_memory.doubt,
         policy=COMMON.for_class(is_built_in=built_in),
     )
     if not backend.is_remote:
@@ -102,8 +111,9 @@ def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run
             found[field] = checkpoint_id(run, name, **_load_options(field, fields))
     if backend is backends.NANOTRON:
         found["checkpoint_path"] = checkpoint_id(run, arguments["checkpoint_path"])
-        for field in (f for f in fields if f.endswith("tokenizer_name_or_path") and fields[f]):
-            found[field] = checkpoint_id(run, fields[field])
+        for field, value in fields.items():
+            if field.endswith("tokenizer_name_or_path") and value:
+                found[field] = checkpoint_id(run, value)
     elif not is_built_in(cls) and not backend.is_remote:
         for field, value in {**arguments, **fields}.items():
             if field not in found and is_checkpoint(run, value):
@@ -113,11 +123,13 @@ def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run
 
 
 def copy_of_fields(config: Any) -> dict[str, Any]:
+    """Return a config's fields by their dotted names, as a copy that later edits cannot reach."""
     fields: dict[str, Any] = detached(config_fields(config or {}))
     return fields
 
 
 def _with_edits(built: dict[str, Any] | None, now: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that a model was built with, and apart from them any edited since."""
     if built is None:
         return now
     return built | {f"edited.{name}": value for name, value in changes(built, now).items()}
@@ -127,11 +139,12 @@ def _add_checkpoints(model: Any, run: Run, fields: dict[str, Any], facts: dict[s
     """Key weights by their content, in place of the fields that say where they are."""
     cls, checkpoints = type(model), State.of(model).checkpoints
     backend = backend_of(cls)
-    is_loaded_from_files = backend.checkpoint_fields and not live.modules(model)
+    is_loaded_from_files = backend.checkpoint_fields and not introspection.modules(model)
     if checkpoints is None and (is_loaded_from_files or backend is backends.CUSTOM):
-        # Built before we were watching: the files may have changed since they were loaded.
+        # It was built before the run began, so the files may have changed since they were loaded.
         checkpoints = find_checkpoints(cls, config_of(model), {}, run)
-        facts |= {"loaded_unseen": True} if checkpoints else {}
+        if checkpoints:
+            facts["loaded_unseen"] = True
     for field, checkpoint in (checkpoints or {}).items():
         facts["weights" if field == "model_name" else f"weights.{field}"] = checkpoint
         fields.pop(field, None)
@@ -144,12 +157,13 @@ def _arguments(model: Any) -> dict[str, Any]:
     """Return what a model of the user's was built from, beside its config."""
     state = State.of(model)
     if state.arguments is None and not has_cache_key(type(model)):
-        # We did not see its constructor. What that left behind stands for its arguments.
+        # The constructor ran before the run began, so the attributes stand for its arguments.
         state.arguments = own_arguments(attributes_of(model).values)
     return {f"argument.{name}": value for name, value in (state.arguments or {}).items()}
 
 
 def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the Hub options with which the backend will load what `field` names."""
     if field == "base_model":
         return {}
     revision = "/".join(filter(None, [fields.get("revision"), fields.get("subfolder")]))
@@ -161,24 +175,34 @@ def _load_options(field: str, fields: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _in_memory(model: Any, run: Run) -> tuple[dict[str, Any], str | None]:
-    """What the model's config and files do not tell, and any reason to doubt even that."""
+class _InMemory(NamedTuple):
+    """What a model holds in memory that its config and files do not tell."""
+
+    fields: dict[str, Any]
+    # Why even these fields may miss a change of its weights, if they may.
+    doubt: str | None = None
+
+
+def _in_memory(model: Any) -> _InMemory:
     state = State.of(model)
-    if live.was_overwritten(model):
+    if introspection.was_overwritten(model):
         state.untouched = False
     if state.load or state.untouched:
-        return {}, None
+        return _InMemory({})
     if state.was_deferred and not is_built_in(type(model)):
-        return {}, None  # The user vouches for it, so a warm run need not load it.
-    now = live.snapshot(model)
+        # The user has named its state. A warm run never loads it, and must find the same key.
+        return _InMemory({})
+    now = introspection.snapshot(model)
     before = state.baseline or {}
     changed = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
-    return changed, next(filter(None, map(memory.blind_spot, live.modules(model).values())), None)
+    blind_spots = map(memory.blind_spot, introspection.modules(model).values())
+    return _InMemory(changed, next(filter(None, blind_spots), None))
 
 
 def _add_backend_facts(
     model: Any, backend: Backend, fields: dict[str, Any], facts: dict[str, Any]
 ) -> None:
+    """Add the facts that only this backend needs, and drop the fields that it must not key."""
     members = own(model)
     is_parallel = backend.name == "vllm" and fields.get("data_parallel_size", 1) > 1
     if is_parallel and fields.get("max_model_length") is None:
@@ -204,6 +228,6 @@ def _runtime(model: Any, backend: Backend) -> dict[str, Any]:
     if not backend.is_remote:
         runtime |= {"ranks": world_size(), "machine": platform.machine()}
     # The config says "cuda" wherever it runs.
-    if accelerator := live.accelerator(model):
+    if accelerator := introspection.accelerator(model):
         runtime["hardware"] = hardware(accelerator.device)
     return runtime

@@ -1,6 +1,6 @@
-"""The seeds that a script has given to the random streams. A sampled request is keyed by them.
+"""Records the seeds that the user's script sets, since they are part of a sampled request's key.
 
-A seed that a model gives while it works does not count: a warm run would never see it.
+A seed that a model sets while it works does not count: a warm run would never see it.
 """
 
 import contextlib
@@ -13,23 +13,26 @@ from typing import Any
 from evalcache.adapters.hooks import patch_on_import
 from evalcache.identity.values import is_setting
 
-# An unseeded torch draws itself a seed of 64 bits, and people's seeds are shorter.
+# An unseeded torch picks a random seed of 64 bits. The seeds that people choose are smaller.
 _LARGEST_USUAL_SEED = 2**32
 
-# By module, the seed that it was given last. Only torch can say that later by itself.
-_given: dict[str, Any] = {}
-# For a seed of torch's that the script did not choose, the script's own last seed, if any.
+# The last seed of `random` and of NumPy, by module name. Unlike torch, they cannot be asked for it.
+_last_seeds: dict[str, Any] = {}
+# Maps each torch seed that the script did not choose to the last one that it did choose, or None.
 _scripts_torch_seed: dict[int, int | None] = {}
 _is_recording: ContextVar[bool] = ContextVar("evalcache_records_seeds", default=True)
 
 
 def attach() -> None:
-    patch_on_import({"random": _record_seeds, "numpy.random": _record_seeds, "torch": _note_start})
+    """Start to record the seeds of `random`, NumPy and torch."""
+    patch_on_import(
+        {"random": _record_seeds, "numpy.random": _record_seeds, "torch": _ignore_default_seed}
+    )
 
 
 def in_use(*, of_torch: bool, of_others: bool) -> dict[str, Any]:
-    """Return the seeds of the streams that a model may sample from, by the name of each."""
-    seeds = dict(_given) if of_others else {}
+    """Return the script's seeds by library: torch's if `of_torch`, and the rest if `of_others`."""
+    seeds = dict(_last_seeds) if of_others else {}
     if of_torch and (seed := _torch_seed()) is not None:
         seeds["torch"] = _scripts_torch_seed.get(seed, seed)
     return {name: seed for name, seed in sorted(seeds.items()) if seed is not None}
@@ -37,15 +40,16 @@ def in_use(*, of_torch: bool, of_others: bool) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """Leave out the seeds that are given in this block."""
+    """Ignore the seeds that are set in this block."""
     before, token = _torch_seed(), _is_recording.set(False)
     try:
         yield
     finally:
         _is_recording.reset(token)
-        if (after := _torch_seed()) is not None and after != before:
-            scripts = None if before is None else _scripts_torch_seed.get(before, before)
-            _scripts_torch_seed[after] = scripts
+        after = _torch_seed()
+        if after is not None and after != before:
+            chosen = None if before is None else _scripts_torch_seed.get(before, before)
+            _scripts_torch_seed[after] = chosen
 
 
 def _torch_seed() -> int | None:
@@ -64,12 +68,13 @@ def _record_seeds(module: Any) -> None:
             # lighteval gives the same seeds in every run, and so they tell no two runs apart.
             is_lightevals = sys._getframe(1).f_globals.get("__name__", "").startswith("lighteval.")
             plain = given if is_setting(given) else repr(given)
-            _given[module.__name__] = None if is_lightevals else plain
+            _last_seeds[module.__name__] = None if is_lightevals else plain
         return real(*args, **kwargs)
 
     module.seed = seed
 
 
-def _note_start(torch: Any) -> None:
+def _ignore_default_seed(torch: Any) -> None:
+    """Ignore the seed that torch has picked for itself, which differs in every process."""
     if (seed := torch.initial_seed()) >= _LARGEST_USUAL_SEED:
         _scripts_torch_seed[seed] = None

@@ -1,7 +1,8 @@
-"""Makes the transformers backend answer a doc the same way in any company.
+"""Makes the transformers backend answer a doc the same way, whichever docs share its call.
 
-It cuts every prompt of a call to a length that it takes from one doc, the longest in characters.
-Misses and chunks are other calls than the uncached one, so they would be cut at other lengths.
+The backend cuts every prompt of a call to one length, which it takes from the doc with the most
+characters. evalcache calls it with only the misses, in chunks, so it would choose other lengths
+than in an uncached run. This file works out the uncached run's lengths, and enforces them.
 """
 
 import contextlib
@@ -19,25 +20,27 @@ _TOKENIZER_BATCH = 1024
 
 @dataclasses.dataclass(frozen=True)
 class PromptLimit:
-    # Where lighteval would cut this doc's prompt, given all the docs at once.
+    """Where lighteval would cut one doc's prompt, if it were given all the docs at once."""
+
     tokens: int
+    # Whether the prompt is longer than that.
     cuts: bool
-    # Set if the prompt leaves too little room to generate. It would shorten the answers of its
-    # whole batch, so it goes only with prompts of its own length.
+    # The prompt's length, if that leaves too little room to generate. It would shorten the answers
+    # of its whole batch, so it shares a call only with prompts of the same length.
     crowded_length: int | None
 
 
 def without_weights(cls: Any, config: Any) -> Any:
-    """The model as its constructor builds it, tokenizer and prompts included, but hollow."""
+    """Build a model with its tokenizer and prompt manager, and an empty network."""
     import torch
 
     model = object.__new__(cls)
 
     def create_nothing() -> Any:
         config.model_parallel = model.init_model_parallel(config.model_parallel)[0]
-        hollow = torch.nn.Module()
-        hollow.weight = torch.nn.Parameter(torch.zeros(1))
-        return hollow
+        empty = torch.nn.Module()
+        empty.weight = torch.nn.Parameter(torch.zeros(1))
+        return empty
 
     with State.of(model).working(), replaced(model, "_create_auto_model", create_nothing):
         model.__init__(config)
@@ -45,6 +48,7 @@ def without_weights(cls: Any, config: Any) -> Any:
 
 
 def prompt_limits(model: Any, docs: Sequence[Any]) -> list[PromptLimit] | None:
+    """Return each doc's limit, or None if the model uses continuous batching."""
     if model.continuous_batching:
         return None
     prompts = [model.prompt_manager.prepare_prompt(doc) for doc in docs]
@@ -75,7 +79,7 @@ def prompt_limits(model: Any, docs: Sequence[Any]) -> list[PromptLimit] | None:
 
 
 def forced_limit(model: Any) -> int | None:
-    """From 0.13 on, lighteval also takes `max_new_tokens` as the limit for prompts."""
+    """Return the model's `max_new_tokens` if lighteval also cuts prompts to it, as 0.13 does."""
     reads_it = "generation_config_dict" in type(model)._padded_greedy_until.__code__.co_names
     limit: int | None = model.generation_config_dict.get("max_new_tokens") if reads_it else None
     return limit
@@ -97,14 +101,19 @@ class _CuttingAt:
         return getattr(self._tokenizer, name)
 
 
-def pinned(model: Any, limit: PromptLimit) -> contextlib.AbstractContextManager[None]:
+def cutting_prompts_at(model: Any, limit: PromptLimit) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which the model cuts its prompts at `limit`."""
     return replaced(model, "_tokenizer", _CuttingAt(model._tokenizer, limit.tokens))
 
 
-def probing_once(
+def reusing_batch_sizes(
     model: Any, found: dict[int, int], limit: PromptLimit | None
 ) -> contextlib.AbstractContextManager[None]:
-    """Reuse a batch size that was found for inputs at least as long."""
+    """Return a context in which the model does not repeat its search for a batch size.
+
+    `found` holds the sizes so far by input length. One that was found for inputs at least as long
+    is reused.
+    """
     probe = model._get_batch_size
 
     def _get_batch_size(max_input_length: int, override_bs: int | None, **options: Any) -> Any:

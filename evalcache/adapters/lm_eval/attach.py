@@ -1,4 +1,16 @@
-"""Every place where evalcache reaches into lm-eval. Outside a run, they change nothing."""
+"""Patches lm-eval. Outside a run, the patches change nothing.
+
+| Seam in `lm_eval`                      | What the patch does                                     |
+|----------------------------------------|---------------------------------------------------------|
+| The constructor of each `api.model.LM` | Notes the arguments, and may put off loading weights    |
+| `evaluator.simple_evaluate`            | Turns `--use_cache` off, and notes the random seeds     |
+| `evaluator.evaluate`                   | Turns `--cache_requests` off, puts a `CachedLM` in the  |
+|                                        | model's place, and adds the run's stamp to the results  |
+| `EvaluationTracker`                    | Notes the files that `save_results_samples` writes      |
+
+`adapters/pretrained.py` patches transformers. Other files of this package replace a model's methods
+for the length of a call. `_LM_EVAL` lists the private names that they need.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -7,8 +19,8 @@ from typing import Any
 from evalcache.adapters import pretrained, score_files
 from evalcache.adapters.hooks import Harness, in_runs, patch_on_import, watch_constructors, wrap
 from evalcache.adapters.lm_eval import construction
-from evalcache.adapters.lm_eval.evaluation import CachedLM, seeds
-from evalcache.adapters.lm_eval.identity import describe
+from evalcache.adapters.lm_eval.evaluation import CachedLM, random_seeds
+from evalcache.adapters.lm_eval.identity import identify
 from evalcache.adapters.lm_eval.inner_calls import caching_inner_models
 from evalcache.adapters.lm_eval.requests import METHODS
 from evalcache.adapters.lm_eval.state import State
@@ -37,11 +49,12 @@ _LM_EVAL = Harness(
 )
 _SEEDS = ("random_seed", "numpy_random_seed", "torch_random_seed")
 
-# Given the real function, its arguments by name, and the run's settings.
+# Takes a function's place. It gets the real function, its arguments by name, and the current run.
 _Around = Callable[[Callable[..., Any], dict[str, Any], Any], Any]
 
 
 def attach() -> None:
+    """Patch each of lm-eval's modules as it loads. Raises AttachError if one is missing."""
     seams = {"lm_eval.api.model": _patch_models, "lm_eval.evaluator": _patch_evaluator}
     with explained():
         _LM_EVAL.require_modules(seams)
@@ -51,7 +64,7 @@ def attach() -> None:
 
 def _patch_models(module: Any) -> None:
     base = _LM_EVAL.require(module, "LM", *METHODS, "rank", "world_size")
-    watch_constructors(base, construction.around)
+    watch_constructors(base, construction.build_model)
 
 
 def _patch_tracker(module: Any) -> None:
@@ -60,55 +73,65 @@ def _patch_tracker(module: Any) -> None:
 
 
 def _patch_evaluator(module: Any) -> None:
-    def simple_evaluate(real: Callable[..., Any], given: dict[str, Any], _: Run) -> Any:
-        if given["use_cache"] is not None:
-            given["use_cache"] = None
+    def simple_evaluate(real: Callable[..., Any], arguments: dict[str, Any], _: Run) -> Any:
+        if arguments["use_cache"] is not None:
+            arguments["use_cache"] = None
             _say_use_cache_is_off()
-        token = seeds.set([given[name] for name in _SEEDS])
+        token = random_seeds.set([arguments[name] for name in _SEEDS])
         try:
-            with construction.by_name(isinstance(given["model"], str)):
-                return real(**given)
+            with construction.building_by_name(isinstance(arguments["model"], str)):
+                return real(**arguments)
         finally:
-            seeds.reset(token)
+            random_seeds.reset(token)
 
-    def evaluate(real: Callable[..., Any], given: dict[str, Any], run: Run) -> Any:
+    def evaluate(real: Callable[..., Any], arguments: dict[str, Any], run: Run) -> Any:
         _LM_EVAL.check()
-        if given["cache_requests"] or given["rewrite_requests_cache"]:
-            given.update(cache_requests=False, rewrite_requests_cache=False)
+        if arguments["cache_requests"] or arguments["rewrite_requests_cache"]:
+            arguments.update(cache_requests=False, rewrite_requests_cache=False)
             say("--cache_requests is off: it would bring back prompts from before an edit")
-        lm, tasks = given["lm"], given["task_dict"]
+        lm, tasks = arguments["lm"], arguments["task_dict"]
         if isinstance(lm, module.lm_eval.api.model.CachingLM):
             lm = lm.lm
             _say_use_cache_is_off()
-        if (model := describe(lm, run)).doubt:
+        model = identify(lm, run)
+        if model.doubt:
             let_pass_through(run, model)
             if load := State.of(lm).load:
                 load()
             with caching_inner_models(lm, run):
-                results = real(**given | {"lm": lm})
+                results = real(**arguments | {"lm": lm})
         else:
-            results = real(**given | {"lm": CachedLM(lm, model, _each_task(module, tasks), run)})
+            cached = CachedLM(lm, model, _flat_tasks(module, tasks), run)
+            results = real(**arguments | {"lm": cached})
         if results:
             results["evalcache"] = run.ask(Stamp())
         return results
 
-    _wrap(module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS)
-    _wrap(module, "evaluate", evaluate, "lm", "task_dict", "cache_requests")
+    _wrap_inside_decorator(
+        module, "simple_evaluate", simple_evaluate, "model", "use_cache", *_SEEDS
+    )
+    _wrap_inside_decorator(module, "evaluate", evaluate, "lm", "task_dict", "cache_requests")
 
 
-def _each_task(evaluator: Any, given: Any) -> list[Any]:
+def _flat_tasks(evaluator: Any, task_dict: Any) -> list[Any]:
+    """Return a flat list of the tasks in `evaluate`'s `task_dict`, whose form varies by version."""
     if not hasattr(evaluator, "_handle_back_comp"):
-        return [output.task for output in evaluator.get_task_list(given)]
-    tasks = given["tasks"] if "tasks" in given else evaluator._handle_back_comp(given)[1]
-    return list(tasks.values())
+        return [output.task for output in evaluator.get_task_list(task_dict)]
+    if "tasks" in task_dict:
+        return list(task_dict["tasks"].values())
+    return list(evaluator._handle_back_comp(task_dict)[1].values())
 
 
 def _say_use_cache_is_off() -> None:
     say("--use_cache is off: it would serve one model's responses for another")
 
 
-def _wrap(module: Any, name: str, around: _Around, *parameters: str) -> None:
-    """Patch inside the function's decorator, as a script may have imported the function already."""
+def _wrap_inside_decorator(module: Any, name: str, around: _Around, *parameters: str) -> None:
+    """Put `around` in the place of a decorated function, which must take these `parameters`.
+
+    A script may have imported the function already, so rebinding its name would not reach that
+    script. This swaps the function inside its decorator's closure.
+    """
     public = _LM_EVAL.require(module, name, "__wrapped__")
     real = public.__wrapped__
     signature = inspect.signature(real)

@@ -1,9 +1,9 @@
-"""Which model an lm-eval model object is."""
+"""Makes the identity of an lm-eval model: all that decides its answers, apart from the request."""
 
 import contextlib
 import functools
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalcache.adapters.client.served import as_served
 from evalcache.adapters.lm_eval import api, backends
@@ -30,14 +30,17 @@ from evalcache.identity.values import changes
 from evalcache.keys import ModelIdentity
 
 # These only say where to find weights, which are keyed by their content.
-_WHEREABOUTS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
-_UNSEEN = "its weights cannot be found, or were loaded before the session began"
+_WEIGHT_LOCATIONS = ("pretrained", "peft", "delta", "revision", "tokenizer_revision")
+_WEIGHTS_NOT_FOUND = "its weights cannot be found, or were loaded before the session began"
 # The provider of each client that shows no `base_url`.
 _PROVIDERS = {"AnthropicLM": "anthropic", "TextSynthLM": "textsynth", "WatsonxLLM": "watsonx"}
 
 
-def describe(lm: Any, run: Run) -> ModelIdentity:
-    """Identify a model by its object. An API's client also needs `with_server`."""
+def identify(lm: Any, run: Run) -> ModelIdentity:
+    """Identify a model by its weights, settings and code. An API client also needs `with_server`.
+
+    If the model must not be cached, the result's `doubt` says why.
+    """
     cls, state, name = type(lm), State.of(lm), _name(lm)
     if run.off:
         return unidentified(name)
@@ -47,8 +50,8 @@ def describe(lm: Any, run: Run) -> ModelIdentity:
     if not (built_in or is_named):
         return unidentified(name, OWN_CLASS)
     # No other code can reach a model that lm-eval has built from its name.
-    is_only_its_files = state.is_its_files and state.as_built is None
-    attributes = Attributes() if is_only_its_files else attributes_of(lm)
+    is_out_of_reach = state.is_built_from_files and state.as_built is None
+    attributes = Attributes() if is_out_of_reach else attributes_of(lm)
     code = code_of(cls, CODE, attributes, is_local=backends.loads_files(cls), is_built_in=built_in)
     if code.why_own and not is_named:
         return unidentified(name, code.why_own)
@@ -60,22 +63,33 @@ def describe(lm: Any, run: Run) -> ModelIdentity:
         facts["weights" if field == "pretrained" else f"weights.{field}"] = checkpoint
     if backends.extends(cls, "LiteLLMChatCompletion"):
         facts["route"] = litellm_route(lm.model, None)  # It never passes its base_url on.
-    arguments, seen = (_of_built_in if built_in else _of_own_class)(lm, attributes)
-    sees_weights = is_only_its_files or bool(attributes.modules)
-    is_blind = backends.loads_files(cls) and not (attributes.modules or state.checkpoints)
+    runtime = {}
+    if is_local:
+        facts |= autocast_facts()
+        runtime = local_runtime(vars(lm).get("_device"), *backends.engine_packages(cls))
+    if built_in:
+        keyed = _keyed_for_built_in(lm, attributes)
+    else:
+        keyed = _keyed_for_user_class(lm, attributes)
+    arguments = _without(keyed.arguments, state.checkpoints)
+    sees_weights = is_out_of_reach or bool(attributes.modules)
+    if is_named:
+        doubt = None
+    elif backends.loads_files(cls) and not (attributes.modules or state.checkpoints):
+        doubt = _WEIGHTS_NOT_FOUND
+    else:
+        doubt = attributes.blind_spot
     return build_identity(
         name,
-        {f"argument.{k}": v for k, v in _without(arguments, state.checkpoints).items()}
-        | seen
-        | declared,
-        facts=facts | (autocast_facts() if is_local else {}),
-        runtime=local_runtime(vars(lm).get("_device"), *backends.engines(cls)) if is_local else {},
+        {f"argument.{k}": v for k, v in arguments.items()} | keyed.attributes | declared,
+        facts=facts,
+        runtime=runtime,
         verified=is_local and sees_weights and not code.why_own,
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
         harness_code=code.harness_sources,
-        doubt=None if is_named else _UNSEEN if is_blind else attributes.blind_spot,
+        doubt=doubt,
         policy=POLICY.for_class(is_built_in=built_in),
     )
 
@@ -83,7 +97,10 @@ def describe(lm: Any, run: Run) -> ModelIdentity:
 def with_server(
     lm: Any, model: ModelIdentity, settings: Iterable[Mapping[str, Any]], run: Run
 ) -> ModelIdentity:
-    """Add the evidence of who answers an API's client. `settings` are those of its requests."""
+    """Add the evidence about an API client's server to its identity.
+
+    `settings` are the generation settings of its requests, which may pick a LoRA adapter.
+    """
     if run.off or not backends.is_remote(type(lm)):
         return model
     if route := model.keyed.get("route"):
@@ -99,28 +116,34 @@ def with_server(
     return as_served(run, model, server, small_call if shows_replies else None, is_named=is_named)
 
 
-def _of_built_in(lm: Any, attributes: Attributes) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the arguments and the attributes that are keyed."""
+class _Keyed(NamedTuple):
+    """The constructor's arguments and the object's attributes that go into a model's key."""
+
+    arguments: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+def _keyed_for_built_in(lm: Any, attributes: Attributes) -> _Keyed:
     state = State.of(lm)
-    arguments, seen = state.arguments or {}, attributes.settings() | attributes.digests()
+    arguments, values = state.arguments or {}, attributes.settings() | attributes.digests()
     if state.as_built is not None:
-        seen = changes(state.as_built, seen)
+        values = changes(state.as_built, values)
     elif backends.is_remote(type(lm)):
-        # What it was given is in its attributes, and then needs no second place in the key.
-        arguments = _without(arguments, [*seen, "pretrained"])
-    if state.is_its_files or attributes.modules:
-        return _without(arguments, _WHEREABOUTS), _without(seen, _WHEREABOUTS)
-    return arguments, seen
+        # A client keeps its arguments as attributes, so they need no second place in the key.
+        arguments = _without(arguments, [*values, "pretrained"])
+    if state.is_built_from_files or attributes.modules:
+        return _Keyed(_without(arguments, _WEIGHT_LOCATIONS), _without(values, _WEIGHT_LOCATIONS))
+    return _Keyed(arguments, values)
 
 
-def _of_own_class(lm: Any, attributes: Attributes) -> tuple[dict[str, Any], dict[str, Any]]:
+def _keyed_for_user_class(lm: Any, attributes: Attributes) -> _Keyed:
     state = State.of(lm)
     if has_cache_key(type(lm)):
-        return state.arguments or {}, {}
+        return _Keyed(state.arguments or {}, {})
     if state.arguments is None:
-        # We did not see its constructor. What that left behind stands for its arguments.
+        # The constructor ran before the run began, so the attributes stand for its arguments.
         state.arguments = own_arguments(attributes.values)
-    return state.arguments, attributes.weights()
+    return _Keyed(state.arguments, attributes.weights())
 
 
 def _url(lm: Any) -> str:
@@ -131,17 +154,18 @@ def _url(lm: Any) -> str:
 
 def _connection(lm: Any) -> Connection:
     headers: dict[str, str] = {}
-    with contextlib.suppress(ValueError):  # It has no key, and will say so itself.
+    with contextlib.suppress(ValueError):  # It has no API key. Its first call will say so.
         headers = getattr(lm, "header", None) or {}
     verify = vars(lm).get("ca_cert_path") or vars(lm).get("verify_certificate", True)
     return Connection(headers, verify=verify)
 
 
 def _engine_facts(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the behaviour that depends on arguments which are not keyed themselves."""
+    """Return facts about an engine's behaviour that depend on arguments which are not keyed."""
     facts = {}
     has_length = arguments.get("max_length") or arguments.get("max_model_len")
-    if backends.engines(cls) and int(arguments.get("data_parallel_size", 1)) > 1 and not has_length:
+    is_parallel = backends.engine_packages(cls) and int(arguments.get("data_parallel_size", 1)) > 1
+    if is_parallel and not has_length:
         facts["length_from_config"] = True  # With no engine at hand, it cuts prompts elsewhere.
     if backends.extends(cls, "SGLangLM") and "gemma" in str(arguments.get("pretrained")).lower():
         facts["bos_for_its_name"] = True

@@ -1,4 +1,4 @@
-"""Caches the calls that a model which passes through makes to other lm-eval models."""
+"""Caches the calls that an uncached model, such as a user's wrapper, makes to other models."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
 from evalcache.adapters.lm_eval.evaluation import Evaluation
-from evalcache.adapters.lm_eval.identity import describe
+from evalcache.adapters.lm_eval.identity import identify
 from evalcache.adapters.lm_eval.requests import METHODS, new_instance
 from evalcache.hooks.computing import Caller, caller
 from evalcache.hooks.run import Run
@@ -18,14 +18,15 @@ from evalcache.hooks.run import Run
 
 @contextlib.contextmanager
 def caching_inner_models(outer: Any, run: Run) -> Iterator[None]:
-    """Within this block, the request methods of every model but `outer` go through the cache."""
+    """Within this block, send the requests to every model but `outer` through the cache."""
     # A wrapper that asks the same again wants another sample.
     drawn = Counter[bytes]()
 
     def answer(lm: Any, method: str, requests: Sequence[Any], *args: Any, **options: Any) -> Any:
         # Ranks would have to make the same calls in step, which a wrapper need not do.
         is_plain = not args and options.keys() <= {"disable_tqdm"} and lm.world_size == 1
-        if not (is_plain and requests) or (model := describe(lm, run)).doubt:
+        model = identify(lm, run) if is_plain and requests else None
+        if model is None or model.doubt:
             return object.__getattribute__(lm, method)(requests, *args, **options)
         instances = [
             new_instance(method, each.args, getattr(each, "task_name", None), each)

@@ -14,7 +14,7 @@ from evalcache.hooks.run import Run
 
 @contextlib.contextmanager
 def counting_replies(lm: Any, meter: Meter) -> Iterator[None]:
-    """Count what an API says of each call, as its reply is parsed."""
+    """Within this block, count the tokens that an API reports in each reply that is parsed."""
 
     def counting(parse: Any) -> Any:
         def count_and_parse(outputs: Any, **options: Any) -> Any:
@@ -24,16 +24,16 @@ def counting_replies(lm: Any, meter: Meter) -> Iterator[None]:
 
         return count_and_parse
 
-    names = ("parse_generations", "parse_logprobs")
     with contextlib.ExitStack() as stack:
-        for name in names if backends.extends(type(lm), "TemplateAPI") else ():
-            stack.enter_context(replaced(lm, name, counting(getattr(lm, name))))
+        if backends.extends(type(lm), "TemplateAPI"):
+            for name in ("parse_generations", "parse_logprobs"):
+                stack.enter_context(replaced(lm, name, counting(getattr(lm, name))))
         yield
 
 
 def count_local(lm: Any, meter: Meter, instances: Sequence[Any], responses: Sequence[Any]) -> None:
-    """Count with a local model's own tokenizer. A context counts once for each of its choices."""
-    if not (backends.extends(type(lm), "HFLM") or backends.engines(type(lm))):
+    """Count a local model's tokens with its tokenizer. A context counts once for each choice."""
+    if not (backends.extends(type(lm), "HFLM") or backends.engine_packages(type(lm))):
         return
 
     @functools.cache
@@ -48,8 +48,11 @@ def count_local(lm: Any, meter: Meter, instances: Sequence[Any], responses: Sequ
     meter.add({"input_tokens": read, "output_tokens": written}, len(instances))
 
 
-def in_waves(lm: Any, run: Run, chunk: list[int]) -> list[list[int]]:
-    """Cut a chunk into the calls that an API gets at once, if --max-dollars is checked between."""
+def split_for_budget(lm: Any, run: Run, chunk: list[int]) -> list[list[int]]:
+    """Under --max-dollars, cut a chunk into as many requests as an API client sends at once.
+
+    The budget is checked before each part. With no budget, the chunk stays whole.
+    """
     if not (run.has_dollar_budget and backends.extends(type(lm), "TemplateAPI")):
         return [chunk]
     size = max(1, lm._concurrent) * max(1, lm._batch_size) * lm.world_size

@@ -1,4 +1,4 @@
-"""lm-eval's instances as our requests, and its responses as plain data."""
+"""Turns lm-eval's `Instance`s into evalcache's requests, and its responses into plain data."""
 
 import copy
 import json
@@ -16,13 +16,15 @@ from evalcache.keys import Request
 METHODS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
 
 
-class Asked(NamedTuple):
+class InstanceInSplit(NamedTuple):
+    """An lm-eval `Instance` with the split of its doc, which the instance does not know."""
+
     instance: Any
     split: str
 
 
 class FailedScore(float):
-    """A log-likelihood that is not stored, and neither is any sum that it is part of."""
+    """A log-likelihood from a failed call. It is not stored, nor is any sum that includes it."""
 
     def __add__(self, other: float) -> "FailedScore":
         return FailedScore(float(self) + other)
@@ -31,28 +33,35 @@ class FailedScore(float):
 
 
 def new_instance(method: str, arguments: Any, task: str | None = None, like: Any = None) -> Any:
-    """Return a request of lm-eval's own type. It takes its doc from the one that it is `like`."""
+    """Return a new lm-eval `Instance`, with the doc and index of the instance `like`, if given."""
     kind = sys.modules["lm_eval.api.instance"].Instance
     doc, index = getattr(like, "doc", {}), getattr(like, "idx", 0)
     return kind(method, doc, tuple(arguments), index, (task, getattr(like, "doc_id", None), 1))
 
 
 def has_links(instance: Any) -> bool:
-    """Whether it gives an image only by its URL, or has a setting that points at something."""
-    attached = [each.get("visual") for each in instance.args[2:] if isinstance(each, Mapping)]
-    images = [
-        one for each in attached for one in (each if isinstance(each, list | tuple) else [each])
-    ]
+    """Return whether an image or a setting of the request links to content that is not keyed."""
+    images: list[Any] = []
+    for attachment in instance.args[2:]:
+        if isinstance(attachment, Mapping):
+            visual = attachment.get("visual")
+            images += visual if isinstance(visual, list | tuple) else [visual]
     settings = {k: v for k, v in generation_settings(instance).items() if k != "until"}
     return links_among(images).has_unseen or (bool(settings) and links_in(settings).has_unseen)
 
 
 def split_of(task: Any) -> str:
+    """Return the name of the split that lm-eval evaluates for a task."""
     name = "test_split" if task.has_test_docs() else "validation_split"
     return str(getattr(task.config, name, None) or "")
 
 
-def to_request(asked: Asked, extras: Mapping[str, Any], *, custom: bool) -> Request:
+def to_request(asked: InstanceInSplit, extras: Mapping[str, Any], *, custom: bool) -> Request:
+    """Return the request that is keyed for an instance.
+
+    `extras` holds whatever else shapes the response, such as seeds. If the model runs `custom`
+    code, the whole doc is keyed too, since that code may read it.
+    """
     instance = asked.instance
     query, *rest = instance.args
     params: dict[str, Any] = dict(extras)
@@ -66,7 +75,7 @@ def to_request(asked: Asked, extras: Mapping[str, Any], *, custom: bool) -> Requ
         params |= {f"gen_kwargs.{k}": v for k, v in without_credentials(rest.pop(0)).items()}
     if rest:
         params["attachments"] = list(map(_attachments, rest))
-    if custom:  # It may read anything.
+    if custom:
         params |= {"doc": instance.doc, "idx": instance.idx}
     return Request(
         query,
@@ -79,6 +88,7 @@ def to_request(asked: Asked, extras: Mapping[str, Any], *, custom: bool) -> Requ
 
 
 def _attachments(given: Any) -> Any:
+    """Return a multimodal request's extra argument, with its images in a form that can be keyed."""
     images = given.get("visual") if isinstance(given, Mapping) else None
     if images is None:
         return given
@@ -90,31 +100,43 @@ def _attachments(given: Any) -> Any:
 
 
 def generation_settings(instance: Any) -> Mapping[str, Any]:
-    settings = instance.args[1:2] if instance.request_type == "generate_until" else ()
-    return settings[0] if settings and isinstance(settings[0], Mapping) else {}
+    """Return a request's `gen_kwargs`, which are empty unless it is a generation."""
+    if instance.request_type != "generate_until" or len(instance.args) < 2:
+        return {}
+    settings = instance.args[1]
+    return settings if isinstance(settings, Mapping) else {}
 
 
 def is_sampled(instance: Any) -> bool:
+    """Return whether a request asks for a random sample, and not for the greedy answer."""
     settings = generation_settings(instance)
     return bool(settings.get("do_sample") or float(settings.get("temperature") or 0))
 
 
 def length(instance: Any) -> int:
-    """Of the context alone, so that the choices of a question stay side by side."""
+    """Return the length by which to sort a request into a chunk.
+
+    Only the context counts, so that the choices of a question stay side by side.
+    """
     context = instance.args[0]
     return len(getattr(context, "prompt", context))
 
 
 def for_backend(instance: Any) -> Any:
-    """A copy, as backends edit generation settings, which would reach only a cold run's log."""
-    twin = copy.copy(instance)
+    """Return a copy of an instance to send to the model.
+
+    Backends edit generation settings. On the original, those edits would show in a cold run's log
+    and not in a warm run's.
+    """
+    duplicate = copy.copy(instance)
     if generation_settings(instance):
         context, settings, *rest = instance.args
-        twin.arguments = (context, copy.deepcopy(settings), *rest)
-    return twin
+        duplicate.arguments = (context, copy.deepcopy(settings), *rest)
+    return duplicate
 
 
 def to_values(reply: Any) -> list[Any]:
+    """Return a model's responses as plain data, with each failure in the form of `is_failure`."""
     if isinstance(reply, str | bytes | Mapping) or not hasattr(reply, "__iter__"):
         raise ResponseError(
             f"The model returned a {type(reply).__name__}, so nothing of that call was stored. "
@@ -124,8 +146,11 @@ def to_values(reply: Any) -> list[Any]:
 
 
 def _to_value(response: Any) -> Any:
-    if response is None or isinstance(response, Failed):
-        return _failure(None if response is None else "".join(response), response)
+    # `"".join` turns a subclass of str into a plain str.
+    if response is None:
+        return _failure(None, None)
+    if isinstance(response, Failed):
+        return _failure("".join(response), response)
     if isinstance(response, FailedScore):
         return _failure(float(response), None)
     if isinstance(response, tuple):
@@ -140,13 +165,15 @@ def _failure(plain: Any, mark: Any) -> dict[str, Any]:
 
 
 def is_failure(value: Any) -> bool:
+    """Return whether a value from `to_values` stands for a failed call, which is not stored."""
     return type(value) is dict and value.keys() == {"failed", "other_model"}
 
 
 def of_other_model(value: Any) -> tuple[str, Any] | None:
-    """Return the model that a failed value is a good answer of, and that answer."""
+    """If a failure is a good answer from another model, return that model's name and the answer."""
     return (value["other_model"], value["failed"]) if value["other_model"] else None
 
 
 def to_response(value: Any) -> Any:
+    """Return the response that lm-eval gets for a value. A failure reaches it unchanged."""
     return value["failed"] if is_failure(value) else value

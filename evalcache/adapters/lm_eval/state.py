@@ -1,4 +1,4 @@
-"""What evalcache knows about one lm-eval model object."""
+"""What evalcache notes about each lm-eval model object, and which parts of a model are keyed."""
 
 import dataclasses
 import re
@@ -10,12 +10,15 @@ from evalcache.identity.attributes import Attributes
 from evalcache.identity.config import EXECUTION, OPERATIONAL, Policy
 from evalcache.identity.mapped import MappedFiles
 
+# Where lm-eval keeps the code that shapes a model's answers.
 CODE = HarnessCode(
     "lm_eval",
     ("lm_eval.models.utils", "lm_eval.models.utils_hf"),
     unrelated="decontamination|filters|loggers|tasks",
     helper_modules=re.compile(r"lm_eval\.utils"),
 )
+# The settings that are not keyed: those that change no answer, and those that only change how it
+# is computed.
 POLICY = Policy(
     OPERATIONAL | {
         "ca_cert_path", "concurrent", "download_dir", "num_concurrent", "offload_folder",
@@ -35,24 +38,29 @@ _NOT_THE_MODEL = frozenset(
 
 
 def attributes_of(lm: Any) -> Attributes:
+    """Return the attributes that may shape a model's answers."""
     return Attributes.of(lm, _NOT_THE_MODEL)
 
 
 @dataclasses.dataclass
 class State:
-    # Set by the constructor, if it ran under evalcache.
+    """evalcache's notes on one model, which are kept in an attribute of that model."""
+
+    # The constructor's arguments, and the ids of the files that they name. They are set only if the
+    # constructor ran under evalcache.
     arguments: dict[str, Any] | None = None
     checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
     mapped_files: MappedFiles | None = None
-    # A built-in backend that was given only names and settings.
-    is_its_files: bool = False
-    # How such a model stood when it was built, if other code can reach it and change it.
+    # Whether it is a built-in backend that was given only settings and the names of files.
+    is_built_from_files: bool = False
+    # Such a model's attributes when it was built. Set if other code can reach it and change them.
     as_built: dict[str, Any] | None = None
-    # Loads the weights of a model that waits for its first miss.
+    # Loads the weights. It is set only while they are not loaded yet.
     load: Callable[[], None] | None = None
 
     @staticmethod
     def of(lm: Any) -> "State":
+        """Return a model's state, which is made on first use."""
         if _SLOT not in vars(lm):
             vars(lm)[_SLOT] = State()
         state: State = vars(lm)[_SLOT]

@@ -1,4 +1,8 @@
-"""The transformers backend without its weights, and without a new probe for each chunk."""
+"""Special handling for lm-eval's transformers backend, `HFLM`.
+
+It is built without its weights until a miss needs them, and its search for a batch size is not
+repeated for every chunk.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,8 +14,9 @@ from evalcache.adapters.lm_eval import backends
 from evalcache.hooks.run import Run
 from evalcache.identity.checkpoints import stand_in
 
-# With any other, only the real model can say what the results file will hold.
-_HOLLOW_ARGUMENTS = frozenset({
+# The arguments with which a model can be built without weights. With any other, only the loaded
+# model can say what lm-eval's results file will hold.
+_ARGUMENTS_WITHOUT_WEIGHTS = frozenset({
     "add_bos_token", "attn_implementation", "backend", "batch_size", "chat_template_args", "device",
     "dtype", "enable_thinking", "logits_cache", "max_batch_size", "max_length", "parallelize",
     "mixed_precision_dtype", "prefix_token_id", "pretrained", "revision", "softmax_dtype",
@@ -21,23 +26,23 @@ _HOLLOW_ARGUMENTS = frozenset({
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-def build_hollow(
+def build_without_weights(
     lm: Any, construct: Callable[[], None], arguments: dict[str, Any], run: Run
 ) -> bool:
-    """Run the constructor with a network that has shapes and no values, if that can be done."""
-    has_no_weights = bool(stand_in(run, str(arguments.get("pretrained"))))
-    if type(lm).__name__ != "HFLM" or not (
-        has_no_weights or _HOLLOW_ARGUMENTS.issuperset(arguments)
-    ):
+    """Run HFLM's constructor with a network on the meta device. Return whether that worked."""
+    is_from_pack = bool(stand_in(run, str(arguments.get("pretrained"))))
+    if type(lm).__name__ != "HFLM":
+        return False
+    if not (is_from_pack or _ARGUMENTS_WITHOUT_WEIGHTS.issuperset(arguments)):
         return False
     import torch
 
     def create(pretrained: str, dtype: Any, **options: Any) -> None:
-        if getattr(lm.config, "quantization_config", None) is not None and not has_no_weights:
-            raise NotImplementedError
+        if getattr(lm.config, "quantization_config", None) is not None and not is_from_pack:
+            raise NotImplementedError  # A quantized model is loaded for real.
         if dtype in ("auto", None):
             dtype = getattr(lm.config, "dtype", None)
-            dtype = dtype or ("float32" if has_no_weights else _stored_dtype(pretrained, options))
+            dtype = dtype or ("float32" if is_from_pack else _stored_dtype(pretrained, options))
         with torch.device("meta"):
             lm._model = lm.AUTO_MODEL_CLASS.from_config(
                 lm.config,
@@ -55,6 +60,7 @@ def build_hollow(
 
 
 def _stored_dtype(pretrained: str, options: dict[str, Any]) -> str:
+    """Return the dtype of the first floating-point tensor in a checkpoint's file."""
     from safetensors import safe_open
     from transformers.utils import cached_file
 
@@ -66,7 +72,11 @@ def _stored_dtype(pretrained: str, options: dict[str, Any]) -> str:
 
 
 def starts_with_bos(lm: Any, instance: Any) -> bool:
-    """The backend looks at a batch's first prompt to decide whether all of them need the token."""
+    """Return whether a generation's prompt already starts with the BOS token.
+
+    HFLM decides from the first prompt of a batch whether to add that token to all of them, so the
+    two kinds of prompt must not share a call.
+    """
     if not backends.extends(type(lm), "HFLM") or instance.request_type != "generate_until":
         return False
     token, context = getattr(lm.tokenizer, "bos_token", None), instance.args[0]
@@ -74,22 +84,22 @@ def starts_with_bos(lm: Any, instance: Any) -> bool:
 
 
 @contextlib.contextmanager
-def probing_once(lm: Any, ranks: Ranks) -> Iterator[None]:
-    """Reuse a batch size that was found for inputs at least as long."""
+def reusing_batch_sizes(lm: Any, ranks: Ranks) -> Iterator[None]:
+    """Within this block, reuse any batch size that HFLM found for inputs at least as long."""
     if not backends.extends(type(lm), "HFLM"):
         yield
         return
     probe = lm._detect_batch_size
-    found: dict[int, int] = {}
-    # `auto:N` asks for larger batches as inputs get shorter. Here: whenever they have halved.
+    batch_size_by_length: dict[int, int] = {}
+    # `auto:N` asks for larger batches as inputs get shorter, so search again when they have halved.
     slack = 2 if lm.batch_schedule > 1 else lm.max_length
 
     def detect(requests: Any = None, pos: int = 0) -> Any:
-        own = sum(map(len, requests[pos][1:])) if requests else lm.max_length
-        needed = min(max(ranks.each(lambda: own)), lm.max_length)
-        if not any(needed <= length <= needed * slack for length in found):
-            found[needed] = probe(requests, pos)
-        return max(size for length, size in found.items() if length >= needed)
+        on_this_rank = sum(map(len, requests[pos][1:])) if requests else lm.max_length
+        needed = min(max(ranks.each(lambda: on_this_rank)), lm.max_length)
+        if not any(needed <= length <= needed * slack for length in batch_size_by_length):
+            batch_size_by_length[needed] = probe(requests, pos)
+        return max(size for length, size in batch_size_by_length.items() if length >= needed)
 
     with replaced(lm, "_detect_batch_size", detect), replaced(lm, "batch_schedule", 1):
         yield

@@ -1,4 +1,4 @@
-"""The vLLM backend without its engine."""
+"""Builds lm-eval's vLLM backend without starting its engine, which only a miss needs."""
 
 import functools
 import sys
@@ -9,13 +9,13 @@ from typing import Any
 from evalcache.adapters.hooks import replaced
 
 
-def build_hollow(lm: Any, construct: Callable[[], None]) -> bool:
-    """Run the constructor with an engine that has only its config, if that can be done."""
+def build_without_engine(lm: Any, construct: Callable[[], None]) -> bool:
+    """Run VLLM's constructor with a stand-in for the engine. Return whether that worked."""
     if type(lm).__name__ != "VLLM":
         return False
 
     def engine(**arguments: Any) -> Any:
-        return SimpleNamespace(llm_engine=SimpleNamespace(model_config=_ModelConfig(arguments)))
+        return SimpleNamespace(llm_engine=SimpleNamespace(model_config=_LazyModelConfig(arguments)))
 
     try:
         with replaced(sys.modules[type(lm).__module__], "LLM", engine):
@@ -25,7 +25,9 @@ def build_hollow(lm: Any, construct: Callable[[], None]) -> bool:
     return True
 
 
-class _ModelConfig:
+class _LazyModelConfig:
+    """A stand-in for vLLM's model config, which builds the real one when it is first read."""
+
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
 

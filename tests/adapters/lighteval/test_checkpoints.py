@@ -1,3 +1,5 @@
+"""How misses are cut into chunks, and how a stopped run resumes from them."""
+
 import contextlib
 
 import pytest
@@ -32,15 +34,14 @@ def test_a_seeded_sampler_is_not_chunked_by_default():
 
 
 def test_default_sizes_suit_the_backend():
-    vllm = backends._BY_CLASS["VLLMModel"]
     sizes = [
         backends.chunk_size(backends.LITELLM, LiteLLMModelConfig(model_name="m")),
         backends.chunk_size(
             backends.LITELLM, LiteLLMModelConfig(model_name="m", concurrent_requests=99)
         ),
         backends.chunk_size(backends.TRANSFORMERS, local_model("m", batch_size=24)),
-        backends.chunk_size(vllm, VLLMModelConfig(model_name="m")),
-        backends.chunk_size(vllm, VLLMModelConfig(model_name="m", data_parallel_size=2)),
+        backends.chunk_size(backends.VLLM, VLLMModelConfig(model_name="m")),
+        backends.chunk_size(backends.VLLM, VLLMModelConfig(model_name="m", data_parallel_size=2)),
     ]
     assert sizes == [64, 396, 264, 4096, 0]
 

@@ -1,3 +1,5 @@
+"""lighteval models that the user has written."""
+
 import contextlib
 import sys
 from pathlib import Path

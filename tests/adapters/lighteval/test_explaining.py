@@ -1,3 +1,5 @@
+"""The reasons that are given for the misses of a lighteval run."""
+
 from pathlib import Path
 
 import pytest

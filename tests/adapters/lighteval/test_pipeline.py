@@ -1,3 +1,5 @@
+"""Whole lighteval Pipelines under evalcache."""
+
 import math
 import shutil
 import time

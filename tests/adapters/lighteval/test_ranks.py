@@ -1,3 +1,5 @@
+"""lighteval on several ranks, under torchrun."""
+
 import json
 from pathlib import Path
 

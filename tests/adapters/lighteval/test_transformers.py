@@ -1,3 +1,5 @@
+"""lighteval's real transformers backend, on a tiny model."""
+
 import json
 import shutil
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""lm-eval on several ranks, and how they share out the misses."""
+
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,8 @@
-"""A Pipeline that is asked about its docs and model, and never evaluated."""
+"""What `audit`, `repair` and `migrate` need to know of the Pipeline of the user's command.
+
+They check the files of lighteval's own ("stock") cache against its docs and its model. The Pipeline
+is never evaluated. Here a `kind` is the name of a lighteval `SamplingMethod`, such as "GENERATIVE".
+"""
 
 import asyncio
 import functools
@@ -14,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from evalcache.adapters.client.ranks import ALONE
-from evalcache.adapters.lighteval import backends, requests, transformers
+from evalcache.adapters.lighteval import backends, requests, responses, transformers
 from evalcache.adapters.lighteval.call import Call
 from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
@@ -34,6 +38,7 @@ _USUAL_VALUES: dict[str, Sequence[Any]] = {
     "cache_dir": ("~/.cache/huggingface/lighteval",),
     "api_key": (None,),
 }
+# The config fields that a hash made by lighteval 0.11 lacks, by config class.
 _ADDED_IN_0_12 = {
     "LiteLLMModelConfig": (
         "max_model_length", "api_retry_sleep", "api_retry_multiplier", "verbose", "api_max_retry",
@@ -43,7 +48,9 @@ _ADDED_IN_0_12 = {
 }  # fmt: skip
 
 
-class Evaluator:
+class PipelineView:
+    """A built Pipeline: its model's `config`, its `docs` by task, and a `prompter` for them."""
+
     def __init__(self, pipeline: Any, run: Run) -> None:
         self._model = pipeline.model
         self._registry = pipeline.registry
@@ -54,10 +61,15 @@ class Evaluator:
         self.prompter = self._prompter()
 
     def asks_for(self, task: str, kind: str) -> bool:
+        """Return whether one of the Pipeline's tasks makes requests of this kind."""
         return kind in self.docs[task][0].sampling_methods
 
     def stock_hashes(self, *, with_variants: bool) -> set[str]:
-        """The folders that stock lighteval reads for this config, or those of its equivalents."""
+        """Return the hashes that name this model's folders in a stock cache.
+
+        `with_variants` adds those of configs that give the same answers, such as with another batch
+        size.
+        """
         fields = self.config.model_dump()
         varied = _USUAL_VALUES if with_variants else ["model_parallel"]  # The backend edits it.
         choices = {name: [fields[name], *_USUAL_VALUES[name]] for name in varied if name in fields}
@@ -72,7 +84,10 @@ class Evaluator:
         return {hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts}
 
     def stock_task_hash(self, task: str) -> str | None:
-        """None if it holds memory addresses, and so is another in every process."""
+        """Return the hash that names a task's folder in a stock cache.
+
+        It is None if the hashed text holds memory addresses, and so differs in every process.
+        """
         from lighteval.utils.cache_management import SampleCache
 
         configs = self._registry.task_to_configs[task.rpartition("|")[0]]
@@ -82,13 +97,14 @@ class Evaluator:
         return str(SampleCache._get_task_hash(cache, task))
 
     def load_if_custom(self) -> None:
-        """Only then does a custom model show its edits to its config."""
+        """Construct a custom model now, since its constructor may edit its config."""
         state = State.of(self._model)
         if state.load and not backends.is_built_in(type(self._model)):
             state.load()
 
     @functools.cached_property
     def identity(self) -> ModelIdentity:
+        """The model's identity in evalcache. Raises IdentityError if it cannot be cached."""
         identity = identify(self._model, self._run)
         if identity.doubt:
             raise IdentityError(
@@ -99,7 +115,10 @@ class Evaluator:
     def entries(
         self, docs: Sequence[Any], kind: str, cuts: Mapping[int, int | None]
     ) -> list[Entry]:
-        """The entry of each doc, for prompts that were cut as `cuts` says."""
+        """Return the entry that a run would look up for each doc.
+
+        `cuts` holds, by a doc's index, the number of tokens that its prompt was cut to.
+        """
         extras = [{"prompt_cut_to": cuts[n]} if cuts.get(n) else {} for n in range(len(docs))]
         custom = runs_own_code(self.identity, is_built_in=backends.is_built_in(type(self._model)))
         asked = requests.to_requests(docs, _METHOD_NAMES[kind], extras, custom=custom)
@@ -111,10 +130,15 @@ class Evaluator:
         return self._backend is backends.TRANSFORMERS
 
     def is_sampled(self, doc: Any, kind: str) -> bool:
+        """Return whether the answer to this doc is a random sample."""
         return kind == "GENERATIVE" and (backends.is_sampled(self.config) or doc.num_samples > 1)
 
-    def objection(self, doc: Any, response: Mapping[str, Any], kind: str) -> str | None:
-        """Why a response to this doc's prompt is still not the one that a run would get."""
+    def why_unusable(self, doc: Any, response: Mapping[str, Any], kind: str) -> str | None:
+        """Return why a run would not get this response, though it answers this doc's prompt.
+
+        It may have been generated with other settings, or cut short by its batch. Returns None if
+        nothing shows that.
+        """
         if kind != "GENERATIVE":
             return None
         if len(response["text"]) not in (0, doc.num_samples):
@@ -132,7 +156,7 @@ class Evaluator:
             if kept != text or len(tokens) > size:
                 return _OTHER_SETTINGS
             if kept != whole or tokenizer.eos_token_id in tokens or len(tokens) == size:
-                continue
+                continue  # It ended at a stop word, at EOS or at today's limit.
             if len(tokens) < room:
                 return _OTHER_SETTINGS
             if prompt[0] == tokenizer.pad_token_id:
@@ -140,24 +164,27 @@ class Evaluator:
         return None
 
     def compute(self, doc: Any, kind: str, cut: int | None) -> dict[str, Any] | None:
-        """A fresh response to the prompt as it was cut, or None if the call failed."""
-        off = self._run.ask(WithoutCache())
+        """Ask the model, with the cache off, and return its response, or None if the call failed.
+
+        `cut` is the number of tokens to cut the prompt to, if the stored row's prompt was cut.
+        """
+        uncached_run = self._run.ask(WithoutCache())
         identity, state = self.identity, State.of(self._model)
         if state.load:
             state.load()
         method = _METHOD_NAMES[kind]
-        call = Call(self._model, method, [doc], {}, off, identity, ALONE)
+        call = Call(self._model, method, [doc], {}, uncached_run, identity, ALONE)
         call.cut_prompts_at(cut or self.prompter.max_length or 0)
         is_async = self._model.is_async or inspect.iscoroutinefunction(
             getattr(type(self._model), method)
         )
-        [value] = requests.to_values(asyncio.run(call.run_async()) if is_async else call.run())
-        failed = requests.is_failure(value, empty_is_failure=self._backend.empty_is_failure)
+        [value] = responses.to_values(asyncio.run(call.run_async()) if is_async else call.run())
+        failed = responses.is_failure(value, empty_is_failure=self._backend.empty_is_failure)
         return None if failed else value
 
     @staticmethod
-    def completed(response: dict[str, Any]) -> dict[str, Any]:
-        """With the fields that an older lighteval did not have."""
+    def with_default_fields(response: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored response with defaults for the fields that an older lighteval lacked."""
         from lighteval.models.model_output import ModelResponse
 
         return dict(vars(ModelResponse(**response)))

@@ -1,4 +1,4 @@
-"""How a lighteval model stands in memory, where its config and files cannot tell."""
+"""Reads what a lighteval model holds in memory, which may differ from its config and files."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +9,8 @@ from evalcache.canonical import digest
 from evalcache.identity import memory
 from evalcache.identity.values import settings_among
 
-# The copies of its config that a built-in backend really reads.
-_WORKING_SETTINGS = (
+# A built-in backend copies these settings from its config, and from then on reads only the copies.
+_COPIED_SETTINGS = (
     "_add_special_tokens", "continuous_batching", "generation_config_dict", "generation_parameters",
     "multichoice_continuations_start_space", "pairwise_tokenization", "provider",
     "sampling_params", "skip_special_tokens", "use_chat_template",
@@ -18,20 +18,21 @@ _WORKING_SETTINGS = (
 
 
 def snapshot(model: Any) -> dict[str, Any]:
+    """Return digests of a model's weights, settings and tokenizers as they are now, by name."""
     attributes, backend = own(model), backend_of(type(model))
     state: dict[str, Any] = {
         f"{name}.weights": f"tensors:{memory.module_digest(module)}"
         for name, module in modules(model).items()
     }
     if backend is not CUSTOM:
-        settings = {name: attributes.get(name) for name in _WORKING_SETTINGS}
+        settings = {name: attributes.get(name) for name in _COPIED_SETTINGS}
         if prompts := attributes.get("prompt_manager"):
             settings["prompts"] = [settings_among(vars(prompts)), memory.code_digest(type(prompts))]
         if not backend.is_remote:
             settings["max_length"] = attributes.get("_max_length")
         state |= {name: digest("setting", {name: value}) for name, value in settings.items()}
     if backend.name not in ("custom", "dummy"):
-        for name, value in _held(model):
+        for name, value in _attributes(model):
             if memory.is_tokenizer(value):
                 state[f"{name}.tokenizer"] = memory.tokenizer_digest(value)
             elif memory.is_processor(value):
@@ -40,18 +41,20 @@ def snapshot(model: Any) -> dict[str, Any]:
 
 
 def modules(model: Any) -> dict[str, Any]:
-    """The torch modules that a model is or holds."""
+    """Return the torch modules that a model is or holds, by attribute name."""
     if memory.is_module(model):
         return {"self": model}
-    return {name: value for name, value in _held(model) if memory.is_module(value)}
+    return {name: value for name, value in _attributes(model) if memory.is_module(value)}
 
 
 def accelerator(model: Any) -> Any:
+    """Return a model's `Accelerator`, if it has one, even before its weights are loaded."""
     weightless = State.of(model).weightless
     return own(model if weightless is None else weightless).get("accelerator")
 
 
 def was_overwritten(model: Any) -> bool:
+    """Return whether the files that back a model's weights were rewritten since the last check."""
     mapped = State.of(model).mapped_files
     return bool(mapped and mapped.were_overwritten(lambda: modules(model).values()))
 
@@ -68,7 +71,7 @@ def chat_template(model: Any, config: Any) -> Any:
 
 
 def _template_in_files(config: Any) -> Any:
-    """Load only the tokenizer of a model whose weights wait for its first miss."""
+    """Load only the tokenizer of a model that is not constructed yet, and return its template."""
     from transformers import AutoProcessor, AutoTokenizer
 
     if getattr(config, "override_chat_template", None) is False:
@@ -85,7 +88,8 @@ def _template_in_files(config: Any) -> Any:
         return None
 
 
-def _held(model: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a model's attributes, and those of its processor, each with its name."""
     for name, value in list(own(model).items()):
         yield name, value
         if name == "processor" and memory.is_processor(value):
