@@ -156,7 +156,7 @@ def as_json(findings: Sequence[Finding]) -> list[dict[str, Any]]:
 
 def _findings_without_docs(reading: Reading) -> list[Finding]:
     if reading.error:
-        return [Finding("unreadable", True, f"The file cannot be read: {reading.error}.")]
+        return [Finding("unreadable", 1, f"The file cannot be read: {reading.error}.")]
     repeated, dropped = len(reading.repeated_ids()), reading.dropped
     malformed, failed = reading.defects.count("malformed"), reading.defects.count("failed")
     return [

@@ -311,6 +311,7 @@ def test_one_bad_file_never_stops_the_rest(model):
         write(folder / good.name)
     status, result = run_json("audit", CACHE)
     assert (status, kinds(result)) == (1, ["malformed_rows"] * 2 + ["unreadable"] * 2)
+    assert {type(finding["count"]) for finding in result["findings"]} == {int}
     assert [command("audit", path)[0] for path in (good, good.parent)] == [0, 0]
     assert (command("repair", CACHE)[0], command("audit", CACHE)[0]) == (0, 0)
     assert sorted(pq.read_table(path).num_rows for path in Path(CACHE).rglob("*.parquet")) == [3, 4]
