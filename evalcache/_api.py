@@ -292,13 +292,13 @@ def _identify(model: Model, run: Run) -> ModelIdentity:
 
 def _look_at(model: Model, run: Run) -> ModelIdentity:
     facts: dict[str, Any] = {"harness": "api", "version": model.version}
-    doubt = None
+    why_uncached = None
     if model.weights is None or run.off:
         facts["name"] = model.name
     elif memory.is_module(model.weights):
         facts["weights"] = f"tensors:{memory.module_digest(model.weights)}"
         facts["autocast"] = memory.autocast()
-        doubt = None if model.version else memory.blind_spot(model.weights)
+        why_uncached = None if model.version else memory.why_unhashable(model.weights)
     else:
         facts["weights"] = checkpoint_id(run, os.fspath(model.weights))
     return build_identity(
@@ -310,5 +310,5 @@ def _look_at(model: Model, run: Run) -> ModelIdentity:
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
-        doubt=doubt,
+        why_uncached=why_uncached,
     )

@@ -71,7 +71,7 @@ class ModelIdentity:
     execution: Mapping[str, Any]
     verified: bool
     # Why this identity may miss a change of the model. If set, nothing is read or stored.
-    doubt: str | None = None
+    why_uncached: str | None = None
     # How it was identified, in words, and for a served model the `Served` that says so in full.
     how: str | None = None
     served: Any = None

@@ -44,6 +44,10 @@ class Failed(str):
     other_model: str | None = None
 
 
+class NoContent(str):
+    """What a harness gets for an answer that has no text, such as a filtered one. It is stored."""
+
+
 def from_other_model(mark: T, snapshot: str) -> T:
     """Note on a `Failed` text or score that it is an answer after all, of another model."""
     vars(mark)["other_model"] = snapshot

@@ -31,7 +31,7 @@ from evalcache.identity.values import is_setting, settings_among
 from evalcache.keys import ModelIdentity
 
 # Why a model whose class the user wrote is not cached.
-OWN_CLASS = "it is a model of your own"
+USER_CLASS = "it is a model of your own"
 
 # The libraries that compute a local model's answers, and the parts of them that never do.
 _LIBRARIES = ("transformers", "peft")
@@ -74,10 +74,10 @@ class ModelCode:
     # The keyed source digests that come from the harness's files, and not from the user's.
     harness_sources: set[str]
     # Why it counts as the user's own model, as a clause for a message. None if it does not.
-    why_own: str | None
+    why_user_code: str | None
 
 
-def code_of(
+def identify_code(
     cls: type, harness: HarnessCode, attributes: Attributes, *, is_local: bool, is_built_in: bool
 ) -> ModelCode:
     """Identify the code that a model of class `cls` runs, with any edits and monkey patches.
@@ -106,13 +106,13 @@ def code_of(
     for package, unrelated in packages.items():
         if edits := edited_source(package, unrelated):
             facts[f"source_of.{package}"] = edits
-    why_own = None if is_built_in else OWN_CLASS
+    why_user_code = None if is_built_in else USER_CLASS
     if patches.rearranged:
         facts["rearranged"] = dict(sorted(patches.rearranged.items()))
     if patches.of_user:
         facts["patches"] = sorted(patches.of_user)
-        why_own = why_own or f"it runs code of your own, as {min(patches.of_user)}"
-    return ModelCode(facts, harness_digests, why_own)
+        why_user_code = why_user_code or f"it runs code of your own, as {min(patches.of_user)}"
+    return ModelCode(facts, harness_digests, why_user_code)
 
 
 def has_cache_key(cls: type) -> bool:
@@ -140,7 +140,7 @@ def declared_key(model: Any) -> dict[str, Any]:
     return {"declared": brief(declared) if is_setting(declared) else digest("declared", declared)}
 
 
-def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of the plain data among the arguments of a user's model class.
 
     Config objects, namespaces and dicts are opened, so that the plain data inside them counts too.
@@ -153,7 +153,7 @@ def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return settings_among(config_fields(opened))
 
 
-def runs_own_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
+def runs_user_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
     """Return whether a model is of the user's class, or has been patched by the user's code.
 
     Such code may read any part of a request, so the whole request must be keyed.
@@ -161,10 +161,10 @@ def runs_own_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
     return not is_built_in or "patches" in model.keyed
 
 
-def unidentified(name: str, doubt: str | None = None) -> ModelIdentity:
-    """Return an identity that only names a model which is not cached. `doubt` says why not."""
+def unidentified(name: str, why_uncached: str | None = None) -> ModelIdentity:
+    """Return an identity that only names a model which is not cached."""
     name = without_credentials(without_secrets(name))
-    return ModelIdentity(name, {"name": name}, {}, verified=False, doubt=doubt)
+    return ModelIdentity(name, {"name": name}, {}, verified=False, why_uncached=why_uncached)
 
 
 def let_pass_through(run: Run, model: ModelIdentity) -> None:
@@ -175,14 +175,14 @@ def let_pass_through(run: Run, model: ModelIdentity) -> None:
     remedy = "give its class a cache_key() method, or name its state with: --model-version NAME"
     if guard := run.guard:
         message = (
-            f"{model.name} cannot run under {guard}, because it is not cached: {model.doubt}. "
-            f"To cache it, {remedy}"
+            f"{model.name} cannot run under {guard}, because it is not cached: "
+            f"{model.why_uncached}. To cache it, {remedy}"
         )
         run.note({"error": message, "refused": IdentityError.__name__})
         raise IdentityError(message)
     run.warn(
-        f"Not caching {model.name}: {model.doubt}. Only its calls to an API or to a built-in "
-        f"model are cached. To cache it too, {remedy}",
+        f"Not caching {model.name}: {model.why_uncached}. Only its calls to an API or to a "
+        f"built-in model are cached. To cache it too, {remedy}",
         in_summary=False,  # The summary names the model in a line of its own.
     )
     run.note({"uncached_model": model.name})

@@ -75,7 +75,7 @@ def litellm_server(route: dict[str, Any], api_key: str | None) -> Server:
     return Server.at(url, name, Connection.with_key(api_key))
 
 
-def adapters_in(bodies: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+def lora_adapters_in(bodies: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
     """Return the LoRA adapters that these request bodies pick with SGLang's `lora_path`."""
     names: list[Any] = []
     for body in bodies:

@@ -51,9 +51,9 @@ class Attributes:
         return found
 
     @property
-    def blind_spot(self) -> str | None:
+    def why_unhashable(self) -> str | None:
         """The reason why `weights` could miss a change of the model, or None if there is none."""
-        return next(filter(None, map(memory.blind_spot, self.modules.values())), None)
+        return next(filter(None, map(memory.why_unhashable, self.modules.values())), None)
 
     def objects(self) -> dict[str, Any]:
         """Return everything that could be the user's code, by name.

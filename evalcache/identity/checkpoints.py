@@ -34,7 +34,7 @@ def checkpoint_id(run: Run, name: str, **options: Any) -> str:
     if packed and part in packed["ids"]:
         run.note({"vouched": name})
         return str(packed["ids"][part])
-    checkpoint = weights.locate(name, digests_of(run), **options)
+    checkpoint = weights.locate(name, file_digests_for(run), **options)
     note_use(run, name, checkpoint.path / subfolder, {part: checkpoint.id})
     return checkpoint.id
 
@@ -66,12 +66,12 @@ def note_use(run: Run, name: str, folder: Path, ids: dict[str, str]) -> None:
     listed = sorted(folder.iterdir()) if folder.is_dir() else []
     paths = [path for path in listed if SMALL_FILE.fullmatch(path.name)]
     small = (path for path in paths if path.is_file() and path.stat().st_size <= LARGEST_SMALL_FILE)
-    files = {path.name: digests_of(run).of_path(path) for path in small}
+    files = {path.name: file_digests_for(run).of_path(path) for path in small}
     use = {"name": name, "ids": ids, "folder": str(folder.absolute()), "files": files}
     run.note({"checkpoint": use})
 
 
-def digests_of(run: Run) -> FileDigests:
+def file_digests_for(run: Run) -> FileDigests:
     """Return the cache of file digests that this run uses."""
     return _digests_in(run.digests_folder, run.writes)
 

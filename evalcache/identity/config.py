@@ -88,7 +88,7 @@ def build_identity(
     verified: bool,
     strict: bool,
     version: str | None,
-    doubt: str | None = None,
+    why_uncached: str | None = None,
     policy: Policy = COMMON,
     readdress: Callable[[str], str] = str,
     harness_code: Iterable[str] = (),
@@ -100,8 +100,8 @@ def build_identity(
         facts: What is always keyed, such as the id of the weights.
         runtime: The versions and the hardware, which are keyed only if `strict`.
         verified: Whether the facts identify the weights themselves, and not just a name.
-        version: The user's --model-version. It is keyed, and it overrides `doubt`.
-        doubt: The reason why the identity could miss a change of the model, if there is one.
+        version: The user's --model-version. It is keyed, and it overrides `why_uncached`.
+        why_uncached: The reason why the identity could miss a change of the model, if there is one.
         readdress: Maps an address of evalcache's proxy, which is new in every run, to the real one.
         harness_code: Those digests of source files in `facts` that are the harness's own.
     """
@@ -122,10 +122,10 @@ def build_identity(
         keyed.update({f"execution.{field}": value for field, value in execution.items()})
     if version is not None:
         keyed["model_version"] = version
-        doubt = None
+        why_uncached = None
     shown_name = without_credentials(without_secrets(name))
     code = frozenset(each[:16] for each in harness_code)
-    return ModelIdentity(shown_name, keyed, execution, verified, doubt, harness_code=code)
+    return ModelIdentity(shown_name, keyed, execution, verified, why_uncached, harness_code=code)
 
 
 def _is_left_out(field: str, value: Any, policy: Policy) -> bool:

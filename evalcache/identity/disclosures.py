@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from evalcache.canonical import digest
 from evalcache.identity.server_options import keyed_options
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 
 # A reader raises one of these when another kind of server has something else at the same path.
 _WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)
@@ -56,7 +56,7 @@ class Disclosure:
 
 
 def disclose(server: Server, kind: str | None = None) -> Disclosure:
-    """Ask a server what it serves. Raise LookFailed if it does not say so just now.
+    """Ask a server what it serves. Raise ServerQueryFailed if it does not say so just now.
 
     `kind` is the kind that it was before, if that is known, which can save some requests.
     """
@@ -73,7 +73,7 @@ def disclose(server: Server, kind: str | None = None) -> Disclosure:
         if found := _try_reader(read, server, entry, models):
             return found
         # This kind of server has more to report. To treat it as unknown would give it another key.
-        raise LookFailed(200)
+        raise ServerQueryFailed(200)
     for read in _READERS_BY_KIND.values():
         if found := _try_reader(read, server):
             return found
@@ -185,7 +185,7 @@ def _read_ollama(server: Server) -> Disclosure | None:
     modelfile = shown.get("modelfile", "")
     blobs = re.findall(r"^(?:FROM|ADAPTER) .*sha256.([0-9a-f]{64})$", modelfile, re.MULTILINE)
     if not blobs:  # A cloud model runs elsewhere, and a missing one may yet be created.
-        raise LookFailed(404)
+        raise ServerQueryFailed(404)
     prompts = [shown.get(name) for name in ("template", "system", "messages", "renderer", "parser")]
     settings = {
         "chat_template": digest("template", prompts),

@@ -65,7 +65,7 @@ def array_digest(array: Any) -> str:
     return digest("array", _tensor_content(array) if hasattr(array, "detach") else array)
 
 
-def blind_spot(module: Any) -> str | None:
+def why_unhashable(module: Any) -> str | None:
     """Return why `module_digest` could miss a change of this module's answers, or else None."""
     if any(tensor.is_meta for tensor in module.state_dict().values() if hasattr(tensor, "is_meta")):
         return "some of its weights are offloaded"
@@ -102,7 +102,7 @@ def autocast() -> dict[str, str]:
     return {device: str(torch.get_autocast_dtype(device)) for device in devices}
 
 
-def default_dtype_of() -> int:
+def transformers_major_version() -> int:
     """Return the major version of transformers, which decides the dtype that it loads by default.
 
     Version 4 loads in float32, and version 5 in the checkpoint's own dtype.

@@ -21,7 +21,7 @@ from evalcache.identity.files import FileDigests
 from evalcache.identity.listeners import Listener, find_listener, process_id
 from evalcache.identity.server_files import ServerStart
 from evalcache.identity.server_options import keyed_words
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 from evalcache.identity.weights import is_checkpoint, locate
 
 
@@ -45,7 +45,7 @@ class Observation:
 
 
 def observe(server: Server, digests: FileDigests, before: Observation | None) -> Observation:
-    """Gather the evidence about a server. Raise LookFailed if it does not say what it serves now.
+    """Gather the evidence about a server. Raise ServerQueryFailed if it gives none just now.
 
     `before` is the last observation of it. If the server reported nothing then, and is not known to
     have restarted, that is returned and no request is sent.
@@ -55,7 +55,7 @@ def observe(server: Server, digests: FileDigests, before: Observation | None) ->
     if before and not before.has_disclosed and (is_same_listener or not listener):
         return before
     if not server.root:
-        raise LookFailed
+        raise ServerQueryFailed
     ask = functools.cache(lambda: disclose(server, before.kind if before else None))
     if not is_same_listener:
         listener = find_listener(server, ask)

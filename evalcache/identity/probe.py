@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 
 # A new probe is taken this many times, to measure how much the server's own answers vary.
 ROUNDS = 4
@@ -40,7 +40,7 @@ class Probe:
             return [_top_logprobs(reply) for reply in replies]
         except _NO_LOGPROBS:
             return []
-        except LookFailed as failure:
+        except ServerQueryFailed as failure:
             if failure.status != 500:  # That is how some refuse a model with no chat template.
                 raise
             return []

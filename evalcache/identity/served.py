@@ -71,7 +71,7 @@ def with_links(run: Run, model: ModelIdentity) -> ModelIdentity:
 
     That content may change unseen, so the identity holds the run's id and no later run hits it.
     """
-    if run.off or model.doubt:
+    if run.off or model.why_uncached:
         return model
     return dataclasses.replace(model, keyed={**model.keyed, LINKS_RUN: run.id})
 

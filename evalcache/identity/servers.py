@@ -25,7 +25,7 @@ _TEMPORARY_STATUSES = (407, 408, 425, 429)
 _NOT_IMPLEMENTED = 501
 
 
-class LookFailed(Exception):
+class ServerQueryFailed(Exception):
     """A server failed to answer one of evalcache's own requests, so what it serves is not known.
 
     A server that merely lacks the route does not raise this. `status` is None if no reply came.
@@ -97,7 +97,7 @@ class Server:
         send = functools.partial(self.send, self.root + path, body, headers, timeout)
         try:
             text = send()
-        except LookFailed as failure:
+        except ServerQueryFailed as failure:
             if failure.status is None:
                 raise
             time.sleep(_RETRY_SECONDS)
@@ -110,7 +110,8 @@ class Server:
     def send(self, url: str, body: Any, headers: Mapping[str, str], timeout: float) -> str:
         """Send one request over the client's connection, and return the reply's text.
 
-        Return "" if the server turns down this kind of request. Raise LookFailed if it fails.
+        Return "" if the server turns down this kind of request. Any other failure raises
+        ServerQueryFailed.
         """
         headers = {k: v for k, v in headers.items() if not _NOT_FORWARDED.fullmatch(k)}
         data = None if body is None else json.dumps(body).encode()
@@ -120,7 +121,7 @@ class Server:
         courier = couriers.get(self.connection.courier or 0)
         status, text = courier(question) if courier else fetch(self.connection, question)
         if status is None or self._is_failure(status):
-            raise LookFailed(status)
+            raise ServerQueryFailed(status)
         return text
 
     def _is_failure(self, status: int) -> bool:

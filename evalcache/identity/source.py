@@ -156,7 +156,9 @@ def _digests_of_class(cls: type, file: str | None) -> Iterator[str]:
     methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     methods = [method for method in methods if inspect.isfunction(method)]
     yield from map(function_source, methods)
-    if not (file or any("__file__" in method.__globals__ for method in methods)):
+    # A class from `exec` may name a module whose file does not hold it.
+    is_in_a_file = any("__file__" in method.__globals__ for method in methods) if methods else file
+    if not is_in_a_file:
         public = {name: value for name, value in vars(cls).items() if not name.startswith("__")}
         if constants := settings_among(public):
             yield digest("constants", constants)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from evalcache.adapters.lighteval.evidence import Prompter
+from evalcache.adapters.lighteval.evidence import PromptBuilder
 from evalcache.legacy import stock
 from evalcache.legacy.matching import Match, Matcher
 from evalcache.legacy.stock import CacheFile
@@ -34,7 +34,7 @@ class Finding:
 class Task:
     """All the docs of one task, of which the user's command evaluates the first `selected`."""
 
-    def __init__(self, prompter: Prompter, docs: Sequence[Any], selected: int | None) -> None:
+    def __init__(self, prompter: PromptBuilder, docs: Sequence[Any], selected: int | None) -> None:
         self.prompter = prompter
         self.docs = docs
         self.selected = selected

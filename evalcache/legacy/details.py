@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalcache.adapters.lighteval.evidence import Prompter, doc_from_details
+from evalcache.adapters.lighteval.evidence import PromptBuilder, doc_from_details
 from evalcache.errors import EvalcacheError
 from evalcache.legacy import stock
 from evalcache.legacy.audit import EXAMPLES, Finding, as_json
@@ -50,7 +50,7 @@ def results_of(path: Path) -> dict[str, Any]:
     return {}
 
 
-def report(path: Path, prompter_for: Callable[[dict[str, Any]], Prompter]) -> dict[str, Any]:
+def report(path: Path, prompter_for: Callable[[dict[str, Any]], PromptBuilder]) -> dict[str, Any]:
     """Return a details file's entry in the audit, with the range of each true score.
 
     `prompter_for` is given the model's config from the results file.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from evalcache.adapters.lighteval.evidence import Evidence, NoEvidence, Prompter, Recorded
+from evalcache.adapters.lighteval.evidence import Evidence, NoEvidence, PromptBuilder, Recorded
 
 
 class Match(NamedTuple):
@@ -33,7 +33,7 @@ class Matcher:
     """
 
     def __init__(
-        self, prompter: Prompter, docs: Sequence[Any], selected: int | None = None
+        self, prompter: PromptBuilder, docs: Sequence[Any], selected: int | None = None
     ) -> None:
         self._prompter = prompter
         self._docs = docs

@@ -39,7 +39,7 @@ _Wanted = dict[str, dict[bytes, Entry]]
 _CLOCK_SKEW_SECONDS = 3600
 # A server that gives no evidence leaves a model in the store for each run. Only the latest count.
 _LENDERS_OFFERED = 4
-_DOUBTS = {
+_WHAT_CHANGED = {
     "harness": "its harness has changed",
     "code": "its code has changed",
     "url": "its URL has changed",
@@ -78,7 +78,7 @@ class Cache:
         return self._writer
 
     def is_on(self, model: ModelIdentity) -> bool:
-        return not (self._run.off or model.doubt)
+        return not (self._run.off or model.why_uncached)
 
     def is_written(self, model: ModelIdentity) -> bool:
         return self.is_on(model) and self._run.writes
@@ -175,10 +175,10 @@ class Cache:
                     if self._offered.setdefault(model.id, members) is not members:
                         return  # Another thread has said it.
                     count = sum(self._row_count(lender, each) for each in tasks)
-                    doubts = ", and ".join(_DOUBTS[kind] for kind in lender.across)
+                    changes = ", and ".join(_WHAT_CHANGED[kind] for kind in lender.across)
                     flags = " ".join(f"--reuse-across {kind}" for kind in lender.across)
                     say(
-                        f"The store has {plural(count, 'answer')} for {model.name}, but {doubts}. "
+                        f"The store has {plural(count, 'answer')} for {model.name}, but {changes}. "
                         f"To reuse them, add: {flags}"
                     )
 

@@ -53,7 +53,7 @@ def answer(state: RunState, message: Any, callback: Callback | None) -> Any:
 
         # Who answers
         case messages.Identify():
-            return served.as_served(
+            return served.with_server_evidence(
                 state,
                 message.model,
                 message.server,

@@ -9,7 +9,7 @@ from evalcache.canonical import digest
 from evalcache.identity import probe
 from evalcache.identity.readable import fit_to_store
 from evalcache.identity.served import SERVER, ServerFingerprint
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 from evalcache.store import notes
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def probe_id(
     tried = ((each, each.take_round()) for each in probe.probes_for(server, kind))
     try:
         chosen, first = next(((each, found) for each, found in tried if found), (None, []))
-    except LookFailed as failure:
+    except ServerQueryFailed as failure:
         if kind or failure.status:
             raise
         return None  # A home-made server may hang up on a route that it does not have.

@@ -30,7 +30,7 @@ from evalcache.owner.failures import Repeated
 from evalcache.owner.state import RunState
 from evalcache.owner.writer import Batch
 from evalcache.store import layout
-from evalcache.store.records import said
+from evalcache.store.records import output_of
 from evalcache.store.rows import checksum
 from evalcache.terminal import plural
 from evalcache.tokens import Tokens
@@ -223,9 +223,9 @@ def _admit(
 ) -> None:
     """Raise now whatever would stop the misses from being computed or stored."""
     run, model, computes = state.run, asked.model, asked.purpose == "answer"
-    if model.doubt and not run.off:
+    if model.why_uncached and not run.off:
         state.warn(
-            f"Not caching {model.name}: {model.doubt}. "
+            f"Not caching {model.name}: {model.why_uncached}. "
             "To vouch for it, name its state with: --model-version NAME"
         )
     if computes and cache.is_on(model):
@@ -325,6 +325,8 @@ def _note_samples(
         if response and not is_mark:
             with contextlib.suppress(EncodingError):
                 question = f"{model.id[:16]} {entry.task} {entry.clues[:4].hex()}"
-                samples.append((question, entry.key[:8].hex(), digest("", said(response))[:16]))
+                samples.append(
+                    (question, entry.key[:8].hex(), digest("", output_of(response))[:16])
+                )
     if samples:
         state.note({"samples": samples})

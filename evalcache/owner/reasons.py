@@ -115,7 +115,7 @@ class Explainer:
     def _with_first_reasons(self, model: ModelIdentity, entries: Sequence[Entry]) -> list[_Miss]:
         """Give each miss the reason that its partition shows now, with no search."""
         now = time.time()
-        if self._state.run.off or model.doubt:
+        if self._state.run.off or model.why_uncached:
             reason = Reason("cache off" if self._state.run.off else "model cannot be identified")
             return [_Miss(entry, now, reason) for entry in entries]
         misses, store, troubles = [], self._stores[0], {}
@@ -187,9 +187,10 @@ class Explainer:
         # Requests with no place in a data set all share one, so the run's own rows would be near.
         if not all(miss.entry.has_place for miss in misses):
             dropped = [row for row in dropped if row.time < self._began]
+        missed_keys = {miss.entry.key for miss in misses}
         questions = Questions(
             lambda: [(decode(row.request)["query"], row.clues[4:], row) for row in dropped],
-            lambda: [decode(row.request)["query"] for row in rows],
+            lambda: [decode(row.request)["query"] for row in rows if row.key not in missed_keys],
         )
         for miss in misses:
             own = miss.entry.clues

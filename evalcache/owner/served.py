@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from evalcache.owner.state import RunState
 
 
-def as_served(
+def with_server_evidence(
     state: "RunState",
     model: ModelIdentity,
     server: Server,
@@ -34,7 +34,7 @@ def as_served(
     max_age: float = 0,
 ) -> ModelIdentity:
     """Look at the model's server. A look that is `max_age` seconds old will do."""
-    if state.run.off or model.doubt:
+    if state.run.off or model.why_uncached:
         return model
     packs = state.run.replayed_packs
     if bool(packs) and _has_rows_by_name_alone(state, model.id, *packs):

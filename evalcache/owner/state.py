@@ -11,7 +11,7 @@ from evalcache.errors import EvalcacheError
 from evalcache.hooks.messages import Commit, Event, PackClaim
 from evalcache.hooks.run import Run
 from evalcache.hooks.stderr import say
-from evalcache.identity.checkpoints import digests_of
+from evalcache.identity.checkpoints import file_digests_for
 from evalcache.identity.files import FileDigests
 from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
@@ -103,7 +103,7 @@ class RunState:
 
     @property
     def digests(self) -> FileDigests:
-        return digests_of(self.run)
+        return file_digests_for(self.run)
 
     def stores(self, location: str | None = None) -> list[Files]:
         """Return the store that is written, and then those that are only read."""

@@ -12,7 +12,7 @@ from evalcache.errors import ReplayMissError
 from evalcache.identity.disclosures import ollama_context_length
 from evalcache.identity.hosted import is_dated, is_moving, is_same_name
 from evalcache.identity.served import ServerFingerprint
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 from evalcache.identity.values import changes
 from evalcache.owner import fingerprints
 from evalcache.owner.aliases import Resolver, SmallCall
@@ -54,7 +54,7 @@ class ServerWatch:
 
         # The last look that succeeded, and the failure of a later one.
         self._seen: Observation | None = None
-        self._failure: LookFailed | None = None
+        self._failure: ServerQueryFailed | None = None
         self._probed: dict[str, Any] | None = None
         self._looked_at, self._posts_at_look, self._posts_at_latest = -math.inf, 0, 0
 
@@ -245,7 +245,7 @@ class ServerWatch:
         try:
             self._seen, self._failure = observe(server, self._state.digests, start), None
             listeners[address] = self._seen.listener
-        except LookFailed as failure:
+        except ServerQueryFailed as failure:
             self._failure = failure
         if self._seen and self._seen.has_disclosed:
             self._state.shared.disclosing_origins.add(server.origin)
@@ -276,7 +276,7 @@ class ServerWatch:
         try:
             if seen and not self._failure:
                 probed = self._probe(server, seen, snapshot)
-        except LookFailed as failure:
+        except ServerQueryFailed as failure:
             self._failure = failure
         if self._failure or not seen:
             return _without_evidence(f"its server was asked what it serves, and {self._failure}")

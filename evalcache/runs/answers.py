@@ -10,7 +10,7 @@ from evalcache.canonical import as_name, decode, encode_key
 from evalcache.keys import names_task
 from evalcache.runs.recorded import RecordedRun
 from evalcache.runs.refusals import refusal_in
-from evalcache.store.records import said
+from evalcache.store.records import output_of
 from evalcache.store.rows import Row
 
 
@@ -123,7 +123,7 @@ def _answer_from(row: Row, model: Model, task: str) -> Answer:
     if request.pop("repeat", None) is not None:
         encoded_request = encode_key(request, "request")
     payload = decode(row.payload)
-    output = said(payload)
+    output = output_of(payload)
     is_from_lighteval = isinstance(payload, dict) and "input_tokens" in payload
     response = Response(
         key=row.key,

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePath
 
 from evalcache.errors import InputError
-from evalcache.leaks.inputs.results import Result, read_results
+from evalcache.leaks.inputs.results import Result, read_sample_scores
 from evalcache.runs.recorded import RecordedRun
 
 _TIME = r"\d{4}-\d\d-\d\dT[\d.:+-]+"
@@ -19,7 +19,7 @@ ResultsByTask = dict[str, list[Result]]
 def read_path(path: str, warnings: list[str]) -> ResultsByTask:
     """Read the results in a file or a folder, which may hold only one run of each task."""
     tasks: ResultsByTask = {}
-    for file, results in read_results(path, warnings).items():
+    for file, results in read_sample_scores(path, warnings).items():
         task = _task_of(file)
         if task in tasks:
             raise InputError(f"{path} holds several runs of {task}. Give one's file or folder.")

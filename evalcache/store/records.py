@@ -136,7 +136,7 @@ def first_text(response: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def said(response: Any) -> Any:
+def output_of(response: Any) -> Any:
     """Return a response without its ids, times and token counts."""
     if not isinstance(response, dict):
         return response

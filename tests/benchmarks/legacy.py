@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, sys.argv[1])
 from lighteval.tasks.prompt_manager import PromptManager
 from lighteval.tasks.requests import Doc
-from evalcache.adapters.lighteval.evidence import Prompter
+from evalcache.adapters.lighteval.evidence import PromptBuilder
 from evalcache.legacy import audit, stock
 from tests.benchmarks.legacy import load_tokenizer
 
@@ -25,7 +25,7 @@ with open("queries.jsonl") as lines:
     docs = [Doc(json.loads(q), [], 0, id=str(n), generation_size=1) for n, q in enumerate(lines)]
 [file] = stock.find_files(Path("audited").absolute())
 start = time.process_time()
-task = audit.Task(Prompter(PromptManager(), tokenizer), docs, None)
+task = audit.Task(PromptBuilder(PromptManager(), tokenizer), docs, None)
 assert audit.report(file, audit.read(file, task), task)["verdicts"]["right"] == len(docs)
 print(time.process_time() - start)
 """

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from evalcache import AmbiguousEntryError, Request
-from evalcache.adapters.client.single import Single
+from evalcache.adapters.client.single import SingleLookup
 from evalcache.keys import ModelIdentity, make_entry
 from evalcache.store.files import LocalFiles
 from tests.support.stores import another_job, command, segments
@@ -15,7 +15,7 @@ MODEL = ModelIdentity("m", {"name": "m"}, {}, verified=False)
 
 def ask(run, query):
     entry = make_entry(MODEL.id, Request(query, task="t"))
-    return Single(run, MODEL, entry, numbering="none")
+    return SingleLookup(run, MODEL, entry, numbering="none")
 
 
 def fill(run, queries, text="answer"):

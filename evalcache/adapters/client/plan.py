@@ -36,7 +36,7 @@ class Rules:
     failed: Callable[[Any], bool] = lambda response: response is None
     is_deterministic: Callable[[int], bool] = lambda index: False
     # The part of a response that a recheck compares.
-    essence: Callable[[Any], Any] = lambda response: response
+    compared_fields: Callable[[Any], Any] = lambda response: response
     is_sampled: Callable[[int], bool] = lambda index: False
     # If another snapshot wrote this failed response, this returns its name and the answer.
     of_other_model: Callable[[Any], tuple[str, Any] | None] = lambda response: None
@@ -269,9 +269,13 @@ class Plan:
                 )
 
     def _compare(self, fresh: dict[int, Any], failures: bool) -> None:
-        essence = self._rules.essence
+        compared_fields = self._rules.compared_fields
         compared = [
-            (self.entries[i], essence(decode(self._payloads[i] or b"")), essence(value))
+            (
+                self.entries[i],
+                compared_fields(decode(self._payloads[i] or b"")),
+                compared_fields(value),
+            )
             for i, value in fresh.items()
         ]
         recheck.conclude(self.run, self.model, compared, failures=failures, store=self._store)

@@ -20,6 +20,6 @@ def encoded(run: Run, model: ModelIdentity, response: Any) -> tuple[bytes | None
     try:
         return payload_of(response)
     except EncodingError as error:
-        if not (run.off or model.doubt):  # The work is paid for, so the run goes on with it.
+        if not (run.off or model.why_uncached):  # The work is paid for, so the run goes on with it.
             run.warn(f"Some responses were not stored: {error}")
         return None, response

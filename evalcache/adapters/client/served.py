@@ -10,7 +10,7 @@ from evalcache.identity.servers import Server
 from evalcache.keys import ModelIdentity
 
 
-def as_served(
+def with_server_evidence(
     run: Run,
     model: ModelIdentity,
     server: Server,
@@ -25,7 +25,7 @@ def as_served(
     that the reply names. `is_named` says that the user has named the model's state. Evidence that
     is up to `max_age` seconds old is reused.
     """
-    if run.off or model.doubt:
+    if run.off or model.why_uncached:
         return model
     connection = courier.for_owner(run, server.root, server.connection)
     server = dataclasses.replace(server, connection=connection)

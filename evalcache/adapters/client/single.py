@@ -16,7 +16,7 @@ from evalcache.keys import Entry, ModelIdentity
 from evalcache.tokens import Tokens
 
 
-class Single:
+class SingleLookup:
     """The cache lookup for one request. Then `answer` or `fail` a miss, or `compare` a recheck.
 
     Its answer is used before it is stored, so it cannot give way to that of a job which stores

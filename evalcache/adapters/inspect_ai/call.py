@@ -12,15 +12,15 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from evalcache.adapters.client.randomness import reseed
-from evalcache.adapters.client.served import as_served
-from evalcache.adapters.client.single import Single
+from evalcache.adapters.client.served import with_server_evidence
+from evalcache.adapters.client.single import SingleLookup
 from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.adapters.engines import seed_from
 from evalcache.adapters.inspect_ai import identity, requests, scopes
 from evalcache.adapters.inspect_ai.draws import ASKER, Asker
 from evalcache.adapters.inspect_ai.scopes import Provider
 from evalcache.adapters.inspect_ai.time_limits import Clock
-from evalcache.adapters.models import let_pass_through, runs_own_code
+from evalcache.adapters.models import let_pass_through, runs_user_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
 from evalcache.errors import EvalcacheError, ReplayMissError
 from evalcache.hooks.computing import computing
@@ -121,7 +121,7 @@ def _intercept(api: Any) -> None:
 class _Ticket(NamedTuple):
     """A request that has been looked up, with the sample that asked it."""
 
-    request: Single
+    request: SingleLookup
     # The key of its first draw.
     first: bytes
     asker: Asker
@@ -156,7 +156,7 @@ class _Call:
         if self._evaluation.error:
             raise self._evaluation.error
         provider = await self._provider()
-        if provider.identity and provider.identity.doubt:
+        if provider.identity and provider.identity.why_uncached:
             let_pass_through(self._run, provider.identity)
             return await send()
         self._attempts += 1
@@ -269,7 +269,7 @@ class _Call:
         return result
 
     async def _reseed_if_resumed(
-        self, provider: Provider, request: Single, arguments: dict[str, Any]
+        self, provider: Provider, request: SingleLookup, arguments: dict[str, Any]
     ) -> None:
         is_local = request.model.execution.get("hardware")
         config, is_vllm = arguments["config"], identity.is_vllm(provider.api, request.model)
@@ -280,13 +280,13 @@ class _Call:
         if is_vllm and is_resumed and config.seed is None and config.temperature != 0:
             arguments["config"] = config.model_copy(update={"seed": seed_from(request.entry.key)})
 
-    async def _needs_new_seed(self, request: Single) -> bool:
+    async def _needs_new_seed(self, request: SingleLookup) -> bool:
         """Return whether a seeded model would repeat samples that it has given before."""
         question = HasResponses(request.model, request.entry.task)
         return self._run.is_later_repeat or await _in_thread(self._run.ask, question)
 
     async def _send(
-        self, send: Callable[[], Awaitable[Any]], request: Single
+        self, send: Callable[[], Awaitable[Any]], request: SingleLookup
     ) -> tuple[Any, dict[str, Any] | None]:
         with computing(processes=False):
             result = await send()
@@ -325,7 +325,9 @@ class _Call:
             small_call = functools.partial(anyio.from_thread.run, self._small_call)
             options = {"is_named": "config.declared" in model.keyed, "max_age": served.LOOK_SECONDS}
             async with provider.lock:
-                model = await _in_thread(as_served, run, model, server, small_call, **options)
+                model = await _in_thread(
+                    with_server_evidence, run, model, server, small_call, **options
+                )
         return served.with_links(run, model) if requests.has_links(arguments) else model
 
     async def _provider(self) -> Provider:
@@ -343,7 +345,7 @@ class _Call:
     async def _look_up(self, provider: Provider, arguments: dict[str, Any]) -> _Ticket:
         sample, draws = self._sample, self._evaluation.draws
         model = await self._answering_model(provider, arguments)
-        custom = runs_own_code(model, is_built_in=not identity.is_custom(provider.api))
+        custom = runs_user_code(model, is_built_in=not identity.is_custom(provider.api))
         rules = IgnoreRules(self._run.ignore_text, self._run.ignore_field)
         request = requests.to_request(arguments, sample, self._policy, rules, custom=custom)
         if served.lacks_evidence(model) and (number := draws.evaluation(self._run, model, request)):
@@ -372,7 +374,7 @@ class _Call:
         def ask() -> _Ticket:
             self._run.note_versions()
             entry = draws.take(self._run, model, first, asker, sample.task.holds)
-            single = Single(self._run, model, entry, numbering="none")
+            single = SingleLookup(self._run, model, entry, numbering="none")
             ticket = _Ticket(single, first.key, asker, lambda: draws.give_back(first.key, single))
             # This is set here, as the sample may be cancelled before the thread's result is taken.
             is_miss = single.stored is None and not single.recorded_failure

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from evalcache.adapters.client.responses import with_draw
-from evalcache.adapters.client.single import Single
+from evalcache.adapters.client.single import SingleLookup
 from evalcache.canonical import decode, digest
 from evalcache.hooks.messages import LookUp, TakeDraw
 from evalcache.hooks.run import Run
@@ -92,7 +92,7 @@ class Draws:
             draws.taken.add(draw)
             return redrawn(model.id, first, draw)
 
-    def give_back(self, first_key: bytes, request: Single) -> None:
+    def give_back(self, first_key: bytes, request: SingleLookup) -> None:
         """Free a request's draw for whoever asks the same next."""
         self._by_request[first_key].taken.discard(request.entry.draw)
         if request.entry.is_counted:

@@ -7,17 +7,17 @@ from typing import Any
 
 from evalcache.adapters.dates import date_facts
 from evalcache.adapters.models import (
-    OWN_CLASS,
+    USER_CLASS,
     HarnessCode,
     autocast_facts,
-    code_of,
     declared_key,
     has_cache_key,
+    identify_code,
     local_runtime,
-    own_arguments,
+    plain_arguments,
     unidentified,
 )
-from evalcache.adapters.routes import adapters_in
+from evalcache.adapters.routes import lora_adapters_in
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.run import Run
 from evalcache.identity import memory
@@ -64,29 +64,31 @@ def identify(model: Any, run: Run) -> ModelIdentity:
     built_in, declared = not is_custom(api), declared_key(api)
     is_named = bool(declared) or run.model_version is not None
     if not (built_in or is_named):
-        return unidentified(name, OWN_CLASS)
+        return unidentified(name, USER_CLASS)
     attributes = Attributes.of(api, _NOT_THE_MODEL)
-    code = code_of(cls, CODE, attributes, is_local=bool(attributes.modules), is_built_in=built_in)
-    if code.why_own and not is_named:
-        return unidentified(name, code.why_own)
+    code = identify_code(
+        cls, CODE, attributes, is_local=bool(attributes.modules), is_built_in=built_in
+    )
+    if code.why_user_code and not is_named:
+        return unidentified(name, code.why_user_code)
 
     facts = {"harness": f"inspect {version_of('inspect_ai')}", "name": name}
     facts |= {"backend": cls.__qualname__} | code.facts
-    doubt = attributes.blind_spot
+    why_uncached = attributes.why_unhashable
     if weights := _own_server(api, run):
         facts |= {"weights": weights} | _files_of_own_server(api, run)
         if _served.setdefault(api.model_name, weights) != weights:
-            doubt = "its files have changed, and its server may still hold the old weights"
+            why_uncached = "its files have changed, and its server may still hold the old weights"
     else:
         facts["url"] = _url(api)
     if _extends(cls, "MockLLM") and not callable(model.model_args.get("custom_outputs") or len):
-        doubt = "it gives its outputs in turn, whatever it is asked"
+        why_uncached = "it gives its outputs in turn, whatever it is asked"
     if _extends(cls, "HuggingFaceAPI") and vars(api).get("use_chat_template") is not False:
         facts |= date_facts(run, vars(api).get("chat_template") or api.tokenizer.chat_template)
     if built_in:
         fields = _of_built_in(model, attributes)
     else:
-        arguments = vars(api).setdefault(_ARGUMENTS, own_arguments(model.model_args))
+        arguments = vars(api).setdefault(_ARGUMENTS, plain_arguments(model.model_args))
         fields = {f"argument.{key}": value for key, value in arguments.items()} | declared
         fields |= {} if has_cache_key(cls) else attributes.weights()
         for key, value in {"model_name": api.model_name, **arguments}.items():
@@ -101,12 +103,12 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         fields,
         facts=facts | (autocast_facts() if modules else {}),
         runtime=local_runtime(device, "vllm", "sglang") if is_local else {},
-        verified=is_local and not code.why_own,
+        verified=is_local and not code.why_user_code,
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
         harness_code=code.harness_sources,
-        doubt=None if is_named else doubt,
+        why_uncached=None if is_named else why_uncached,
         policy=POLICY.for_class(is_built_in=built_in),
     )
 
@@ -126,7 +128,7 @@ def server_of(model: Any, identity: ModelIdentity, config: Any) -> Server | None
         connection = Connection({**connection.headers, **own})
     connection = Connection({**connection.headers, **(config.extra_headers or {})})
     url = url or provider_url(str(model).partition("/")[0])
-    return Server.at(url, name, connection, adapters=adapters_in([config.extra_body or {}]))
+    return Server.at(url, name, connection, adapters=lora_adapters_in([config.extra_body or {}]))
 
 
 def is_vllm(api: Any, model: ModelIdentity) -> bool:
@@ -160,7 +162,7 @@ def is_client(api: Any) -> bool:
 
 
 def through_sidecar(model: ModelIdentity) -> ModelIdentity:
-    return dataclasses.replace(model, doubt="a sentinel sidecar must see each of its calls")
+    return dataclasses.replace(model, why_uncached="a sentinel sidecar must see each of its calls")
 
 
 def _is_provider(cls: type) -> bool:

@@ -2,18 +2,28 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from evalcache import tokens
 from evalcache.adapters.client.meter import Meter
-from evalcache.adapters.endings import Failed, from_other_model, is_failure
-from evalcache.adapters.hooks import in_runs, replaced
+from evalcache.adapters.endings import (
+    UNNAMED_MODEL,
+    Failed,
+    from_other_model,
+    is_failure,
+    is_filter_error,
+    is_null,
+)
+from evalcache.adapters.hooks import in_runs, replaced, wrap
 from evalcache.adapters.lighteval.backends import LITELLM, backend_of, config_of
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.responses import EmptyAnswer
+from evalcache.adapters.lighteval.state import State, raw_attributes
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS, litellm_route, litellm_server
 from evalcache.hooks.computing import computing
 from evalcache.hooks.fetch import Connection
@@ -22,10 +32,11 @@ from evalcache.identity.servers import Server
 
 # The methods that make one call and return its whole reply. The other backends show us no reply.
 _SINGLE_CALLS = ("_LiteLLMClient__call_api", "_InferenceProvidersClient__call_api")
+_thread = threading.local()
 
 
 def server_of(model: Any, name: str) -> Server:
-    members, backend, config = own(model), backend_of(type(model)), config_of(model)
+    members, backend, config = raw_attributes(model), backend_of(type(model)), config_of(model)
     if backend is LITELLM:
         route = litellm_route(members["model"], members["base_url"])
         return litellm_server(route, members.get("api_key"))
@@ -59,13 +70,13 @@ def small_call(model: Any) -> str | None:
     return next(iter(named), None)
 
 
-def twin_of(model: Any) -> Any:
+def copy_for_thread(model: Any) -> Any:
     """Return a copy of an API backend for one call, so that calls can run in several threads."""
-    twin, members = object.__new__(type(model)), own(model)
-    own(twin).update(members)
+    twin, members = object.__new__(type(model)), raw_attributes(model)
+    raw_attributes(twin).update(members)
     # Each call runs its own event loop, to which an async client is tied, and edits these settings.
     for name in members.keys() & {"async_client", "generation_config"}:
-        own(twin)[name] = copy.copy(members[name])
+        raw_attributes(twin)[name] = copy.copy(members[name])
     return twin
 
 
@@ -86,19 +97,24 @@ def marking_failures(
     """
 
     def mark(reply: Any) -> Any:
+        was_filtered = vars(_thread).pop("was_filtered", False)
+        if was_filtered:  # lighteval has put a blank reply in place of the error.
+            return _reply_with(from_other_model(EmptyAnswer(), UNNAMED_MODEL))
         if reply is None:  # Its retries ran out. It would raise, and lose the call's other answers.
-            return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=None))])
-        written = [choice for choice in getattr(reply, "choices", ()) if choice.message.content]
+            return _reply_with(None)
+        answered = [choice for choice in getattr(reply, "choices", ()) if not _is_null(choice)]
         spent = tokens.in_responses([_usage_of(reply)])
-        if meter and (spent or written):
+        if meter and (spent or answered):
             meter.add(spent)
         snapshot = getattr(reply, "model", None) or ""
-        is_expected_model = bool(written or snapshot) and accepts(snapshot)
-        for choice in written:
+        is_expected_model = bool(answered or snapshot) and accepts(snapshot)
+        for choice in answered:
+            text = choice.message.content
             if is_failure(choice.finish_reason):
-                choice.message.content = Failed(choice.message.content)
+                text = Failed(text or "")
             elif not is_expected_model:
-                choice.message.content = from_other_model(Failed(choice.message.content), snapshot)
+                text = from_other_model(Failed(text) if text else EmptyAnswer(), snapshot)
+            choice.message.content = text if text or type(text) is Failed else EmptyAnswer()
         return reply
 
     async def mark_later(reply: Any) -> Any:
@@ -108,6 +124,8 @@ def marking_failures(
         reply = real(*args, **kwargs)
         return mark_later(reply) if inspect.isawaitable(reply) else mark(reply)
 
+    if backend_of(type(model)) is LITELLM:
+        _watch_for_filter_errors()
     with contextlib.ExitStack() as stack:
         for name in _SINGLE_CALLS:
             if hasattr(type(model), name):
@@ -116,6 +134,33 @@ def marking_failures(
             # Each call runs its own event loop, and a used client is tied to the last one.
             stack.enter_context(replaced(model, "client", copy.copy(model.client)))
         yield
+
+
+@functools.cache
+def _watch_for_filter_errors() -> None:
+    """Note in each thread whether a filter rejected its last call, as lighteval hides that."""
+
+    def completion(real: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        _thread.was_filtered = False
+        try:
+            return real(*args, **kwargs)
+        except Exception as error:
+            is_policy = type(error).__name__ == "ContentPolicyViolationError"
+            is_rejected = getattr(error, "status_code", None) == 400
+            _thread.was_filtered = is_policy or (is_rejected and is_filter_error(str(error)))
+            raise
+
+    wrap(sys.modules["litellm"], "completion", completion)
+
+
+def _reply_with(content: str | None) -> Any:
+    return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=content))])
+
+
+def _is_null(choice: Any) -> bool:
+    fields = ("content", "reasoning_content", "refusal", "tool_calls")
+    message = {name: getattr(choice.message, name, None) for name in fields}
+    return is_null({"message": message, "finish_reason": choice.finish_reason})
 
 
 def _usage_of(reply: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from evalcache.adapters.client.chunks import ENGINE_CHUNK, LOCAL_CHUNK, api_chunk, local_chunk
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.state import State, raw_attributes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ def config_of(model: Any) -> Any:
     state = State.of(model)
     with state.working():
         config = getattr(model, "config", None)
-    cache = own(model).get("_cache")
+    cache = raw_attributes(model).get("_cache")
     candidates = (config, state.config, getattr(cache, "model_config", None))
     return next((candidate for candidate in candidates if candidate is not None), {})
 

@@ -25,8 +25,8 @@ from evalcache.adapters.lighteval import (
     seeds,
     transformers,
 )
-from evalcache.adapters.lighteval.state import State, own
-from evalcache.adapters.models import runs_own_code
+from evalcache.adapters.lighteval.state import State, raw_attributes
+from evalcache.adapters.models import runs_user_code
 from evalcache.adapters.progress import Advance, one_bar
 from evalcache.errors import IdentityError
 from evalcache.hooks.run import Run
@@ -70,7 +70,7 @@ class Call:
         self._backend = backends.backend_of(type(model))
         self._batch_sizes: dict[int, int] = {}
         self._limits = self._prompt_limits()
-        custom = runs_own_code(identity, is_built_in=backends.is_built_in(type(model)))
+        custom = runs_user_code(identity, is_built_in=backends.is_built_in(type(model)))
         # A built-in API backend is asked for one doc at a time, to store each reply at once.
         self._asks_singly = self._backend.is_remote and not custom and ranks is ALONE
         self._is_sampled = [False] * len(docs)
@@ -114,7 +114,7 @@ class Call:
                 f"lighteval cuts the start off {plural(len(cuts), 'prompt')}, "
                 "with or without a cache.",
             )
-        if any(self._is_sampled) and (seeded := self._seeds(ranks, runs_own_code=custom)):
+        if any(self._is_sampled) and (seeded := self._seeds(ranks, runs_user_code=custom)):
             for index, is_sampled in enumerate(self._is_sampled):
                 if is_sampled:
                     extras[index] = extras[index] | {"random_seeds": seeded}
@@ -127,10 +127,10 @@ class Call:
         is_open_ended = self._limits is not None and self.docs[index].generation_size is None
         return not (self._is_sampled[index] or is_open_ended)
 
-    def _seeds(self, ranks: Ranks, *, runs_own_code: bool) -> Any:
+    def _seeds(self, ranks: Ranks, *, runs_user_code: bool) -> Any:
         """Return the script's seeds. If the ranks have different ones, all of them count."""
-        of_torch = runs_own_code or self._backend.runs_on_torch
-        used = ranks.each(lambda: seeds.in_use(of_torch=of_torch, of_others=runs_own_code))
+        of_torch = runs_user_code or self._backend.runs_on_torch
+        used = ranks.each(lambda: seeds.in_use(of_torch=of_torch, of_others=runs_user_code))
         return used[0] if all(each == used[0] for each in used) else used
 
     def cut_prompts_at(self, tokens: int) -> None:
@@ -197,7 +197,7 @@ class Call:
 
         def answer(index: int, doc: Any) -> None:
             self.plan.meter.require_budget()
-            client = api.twin_of(self._model)
+            client = api.copy_for_thread(self._model)
             with self._marking_failures(client):
                 [value] = responses.to_values(self._ask(client, [doc]))
             self.plan.commit_one(index, value)
@@ -255,7 +255,7 @@ class Call:
             is_sampled = any(self._is_sampled[index] for index in chunk)
             if is_sampled and (entry.draw or self.plan.needs_new_seeds):
                 if self._backend.name == "vllm":
-                    stack.enter_context(seeding_vllm(model, own(model), entry.key))
+                    stack.enter_context(seeding_vllm(model, raw_attributes(model), entry.key))
                 elif not self._backend.is_remote:
                     stack.enter_context(fresh_stream(entry.key))
             yield stack.enter_context(self.plan.calling_model(docs))

@@ -21,8 +21,8 @@ from evalcache.adapters.lighteval.backends import (
     config_of,
     is_built_in,
 )
-from evalcache.adapters.lighteval.state import State, own
-from evalcache.adapters.models import has_cache_key, own_arguments
+from evalcache.adapters.lighteval.state import State, raw_attributes
+from evalcache.adapters.models import has_cache_key, plain_arguments
 from evalcache.errors import IdentityError
 from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
@@ -62,14 +62,14 @@ def _build(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
     backend = backend_of(cls)
     identity.CODE.own_sources(cls)  # Read its files now, before anyone can edit them.
     config = next((v for v in arguments.values() if hasattr(v, "generation_parameters")), None)
-    plain_arguments = own_arguments({name: v for name, v in arguments.items() if v is not config})
-    state.config, state.arguments = config, plain_arguments
+    other_arguments = plain_arguments({name: v for name, v in arguments.items() if v is not config})
+    state.config, state.arguments = config, other_arguments
     state.baseline, state.untouched = None, False
 
     def find_checkpoints() -> dict[str, str] | None:
         if run.off or (config is None and backend is not CUSTOM):
             return None
-        return identity.find_checkpoints(cls, config or {}, plain_arguments, run)
+        return identity.find_checkpoints(cls, config or {}, other_arguments, run)
 
     def require_same_files() -> None:
         if find_checkpoints() != state.checkpoints:
@@ -100,7 +100,7 @@ def _build(model: Any, construct: Callable[[], None], arguments: dict[str, Any],
 
     _pipeline_config.set(None)
     state.load, state.was_deferred = load_later, True
-    own(model)["config"] = config
+    raw_attributes(model)["config"] = config
     if backend is TRANSFORMERS:
         state.weightless = transformers.without_weights(cls, config)
     original = copy.deepcopy(vars(config))

@@ -19,7 +19,7 @@ from evalcache.adapters.lighteval.backends import CUSTOM, backend_of
 from evalcache.adapters.lighteval.call import NOISY_MODULES, Call, docs_in_progress
 from evalcache.adapters.lighteval.identity import identify
 from evalcache.adapters.lighteval.requests import METHODS, has_links
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.state import State, raw_attributes
 from evalcache.adapters.models import let_pass_through
 from evalcache.adapters.progress import one_bar
 from evalcache.errors import EvalcacheError
@@ -42,7 +42,9 @@ def load_if_needed(pipeline: Any, run: Run) -> None:
         return
     ranks = _ranks(model, run, pipeline)
     identity, docs_by_method = _agreed_identity(model, run, ranks), _docs_by_method(pipeline)
-    if identity.doubt or any(has_links(doc) for docs in docs_by_method.values() for doc in docs):
+    if identity.why_uncached or any(
+        has_links(doc) for docs in docs_by_method.values() for doc in docs
+    ):
         ranks.each(state.load)
         return
     calls = [
@@ -70,7 +72,7 @@ def preflight(pipeline: Any, run: Run) -> Iterator[None]:
         docs[kind] = docs.pop(kind)
     ranks, state = _ranks(model, run, pipeline), State.of(model)
     identity = _agreed_identity(model, run, ranks)
-    if identity.doubt:
+    if identity.why_uncached:
         let_pass_through(run, identity)
         yield
         return
@@ -148,7 +150,7 @@ def _start_call(
         return _Uncached(state.working())
     ranks = _ranks(model, run, None)
     identity = _agreed_identity(model, run, ranks)
-    if identity.doubt:
+    if identity.why_uncached:
         let_pass_through(run, identity)
         return _Uncached(_passing_through(state))
     docs: Sequence[Any] = [given] if dataclasses.is_dataclass(given) else list(given)
@@ -182,7 +184,7 @@ def _ranks(model: Any, run: Run, pipeline: Any) -> Ranks:
     """
     if world_size() == 1 or run.off or (not pipeline and backend_of(type(model)) is CUSTOM):
         return ALONE
-    groups = [introspection.accelerator(model), own(model).get("parallel_context")]
+    groups = [introspection.accelerator(model), raw_attributes(model).get("parallel_context")]
     if pipeline:
         groups += [pipeline.accelerator, pipeline.parallel_context, State.of(model).started_ranks]
     return TorchRanks() if any(groups) else ALONE

@@ -1,7 +1,7 @@
 """Works out which question a response in lighteval's own cache was an answer to.
 
-A response records some of its input: messages, text or tokens, depending on the backend. `Prompter`
-makes a fingerprint of that record, and the same kind of fingerprint of a doc. If the two are equal,
+A response records some of its input: messages, text or tokens, depending on the backend.
+`PromptBuilder` makes a fingerprint of that record, and the same kind of a doc. If they are equal,
 the response answers that doc.
 """
 
@@ -55,7 +55,7 @@ _NOTHING_RECORDED = NoEvidence("it records nothing of its question")
 
 
 @dataclasses.dataclass
-class Prompter:
+class PromptBuilder:
     """Builds a doc's prompt as the model does, with none of its weights."""
 
     # lighteval's PromptManager.
@@ -173,7 +173,7 @@ class Prompter:
         return LightevalModel.tok_encode_pair(model, prompt, choices or [], pairwise=pairwise)
 
 
-def prompter_from_config(config: Mapping[str, Any], *, may_run_code: bool = False) -> Prompter:
+def prompter_from_config(config: Mapping[str, Any], *, may_run_code: bool = False) -> PromptBuilder:
     """Return a prompter for a model that is known only by its config, as in a results file.
 
     The config's `trust_remote_code` counts only with `may_run_code`, since a stranger may have
@@ -190,7 +190,7 @@ def prompter_from_config(config: Mapping[str, Any], *, may_run_code: bool = Fals
     system_prompt = config.get("system_prompt")
     if "override_chat_template" not in config:  # Only the local backends have a tokenizer.
         is_api = "provider" in config
-        return Prompter(PromptManager(False, None, system_prompt), is_guess=not is_api)
+        return PromptBuilder(PromptManager(False, None, system_prompt), is_guess=not is_api)
     options = {
         "revision": config.get("revision", "main"),
         "trust_remote_code": may_run_code and config.get("trust_remote_code", False),
@@ -209,7 +209,7 @@ def prompter_from_config(config: Mapping[str, Any], *, may_run_code: bool = Fals
     uses_chat_template = config["override_chat_template"]
     if uses_chat_template is None:
         uses_chat_template = tokenizer.chat_template is not None
-    return Prompter(
+    return PromptBuilder(
         PromptManager(uses_chat_template, tokenizer, system_prompt),
         tokenizer,
         config.get("add_special_tokens", True),

@@ -7,19 +7,19 @@ import re
 from typing import Any, NamedTuple
 
 from evalcache.adapters.client.ranks import world_size
-from evalcache.adapters.client.served import as_served
+from evalcache.adapters.client.served import with_server_evidence
 from evalcache.adapters.dates import date_facts
 from evalcache.adapters.lighteval import api, backends, introspection
 from evalcache.adapters.lighteval.backends import Backend, backend_of, config_of, is_built_in
-from evalcache.adapters.lighteval.state import State, attributes_of, own
+from evalcache.adapters.lighteval.state import State, attributes_of, raw_attributes
 from evalcache.adapters.models import (
-    OWN_CLASS,
+    USER_CLASS,
     HarnessCode,
     autocast_facts,
-    code_of,
     declared_key,
     has_cache_key,
-    own_arguments,
+    identify_code,
+    plain_arguments,
     unidentified,
 )
 from evalcache.adapters.routes import litellm_route
@@ -48,7 +48,7 @@ _TGI_MODEL_INFO = ("model_id", "model_sha", "model_dtype", "max_input_tokens", "
 def identify(model: Any, run: Run) -> ModelIdentity:
     """Identify a model by its weights, settings and code, and an API client by its server too.
 
-    If the model must not be cached, the result's `doubt` says why.
+    If the model must not be cached, the result's `why_uncached` says why.
     """
     state, cls = State.of(model), type(model)
     backend, config, built_in = backend_of(cls), config_of(model), is_built_in(cls)
@@ -60,11 +60,11 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         declared = declared_key(model)
     is_named = bool(declared) or run.model_version is not None
     if not (built_in or is_named):
-        return unidentified(name, OWN_CLASS)
+        return unidentified(name, USER_CLASS)
     is_local = "torch" in backend.packages
-    code = code_of(cls, CODE, attributes_of(model), is_local=is_local, is_built_in=built_in)
-    if code.why_own and not is_named:
-        return unidentified(name, code.why_own)
+    code = identify_code(cls, CODE, attributes_of(model), is_local=is_local, is_built_in=built_in)
+    if code.why_user_code and not is_named:
+        return unidentified(name, code.why_user_code)
 
     facts: dict[str, Any] = {"harness": f"lighteval {version_of('lighteval')}"}
     facts["backend"] = cls.__qualname__
@@ -88,18 +88,20 @@ def identify(model: Any, run: Run) -> ModelIdentity:
         fields | in_memory.fields | declared,
         facts=facts,
         runtime=_runtime(model, backend),
-        verified=not (code.why_own or backend.is_remote or "loaded_unseen" in facts),
+        verified=not (code.why_user_code or backend.is_remote or "loaded_unseen" in facts),
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
         harness_code=code.harness_sources,
-        doubt=None if is_named else in_memory.doubt,
+        why_uncached=None if is_named else in_memory.why_uncached,
         policy=COMMON.for_class(is_built_in=built_in),
     )
     if not backend.is_remote:
         return identity
     small_call = functools.partial(api.small_call, model)
-    return as_served(run, identity, api.server_of(model, name), small_call, is_named=is_named)
+    return with_server_evidence(
+        run, identity, api.server_of(model, name), small_call, is_named=is_named
+    )
 
 
 def find_checkpoints(cls: type, config: Any, arguments: dict[str, Any], run: Run) -> dict[str, str]:
@@ -158,7 +160,7 @@ def _arguments(model: Any) -> dict[str, Any]:
     state = State.of(model)
     if state.arguments is None and not has_cache_key(type(model)):
         # The constructor ran before the run began, so the attributes stand for its arguments.
-        state.arguments = own_arguments(attributes_of(model).values)
+        state.arguments = plain_arguments(attributes_of(model).values)
     return {f"argument.{name}": value for name, value in (state.arguments or {}).items()}
 
 
@@ -180,7 +182,7 @@ class _InMemory(NamedTuple):
 
     fields: dict[str, Any]
     # Why even these fields may miss a change of its weights, if they may.
-    doubt: str | None = None
+    why_uncached: str | None = None
 
 
 def _in_memory(model: Any) -> _InMemory:
@@ -195,7 +197,7 @@ def _in_memory(model: Any) -> _InMemory:
     now = introspection.snapshot(model)
     before = state.baseline or {}
     changed = {f"memory.{k}": v for k, v in now.items() if k not in before or before[k] != v}
-    blind_spots = map(memory.blind_spot, introspection.modules(model).values())
+    blind_spots = map(memory.why_unhashable, introspection.modules(model).values())
     return _InMemory(changed, next(filter(None, blind_spots), None))
 
 
@@ -203,7 +205,7 @@ def _add_backend_facts(
     model: Any, backend: Backend, fields: dict[str, Any], facts: dict[str, Any]
 ) -> None:
     """Add the facts that only this backend needs, and drop the fields that it must not key."""
-    members = own(model)
+    members = raw_attributes(model)
     is_parallel = backend.name == "vllm" and fields.get("data_parallel_size", 1) > 1
     if is_parallel and fields.get("max_model_length") is None:
         facts["cuts_prompts"] = False  # It has no engine to ask for the length.
@@ -220,7 +222,7 @@ def _add_backend_facts(
         # Its chat template is applied here, not by the server.
         facts["tokenizer"] = memory.tokenizer_digest(members["_tokenizer"])
     elif "transformers" in backend.packages and fields.get("dtype") is None:
-        facts["default_dtype_of"] = memory.default_dtype_of()
+        facts["default_dtype_of"] = memory.transformers_major_version()
 
 
 def _runtime(model: Any, backend: Backend) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalcache.adapters.lighteval.backends import CUSTOM, backend_of
-from evalcache.adapters.lighteval.state import State, own
+from evalcache.adapters.lighteval.state import State, raw_attributes
 from evalcache.canonical import digest
 from evalcache.identity import memory
 from evalcache.identity.values import settings_among
@@ -19,7 +19,7 @@ _COPIED_SETTINGS = (
 
 def snapshot(model: Any) -> dict[str, Any]:
     """Return digests of a model's weights, settings and tokenizers as they are now, by name."""
-    attributes, backend = own(model), backend_of(type(model))
+    attributes, backend = raw_attributes(model), backend_of(type(model))
     state: dict[str, Any] = {
         f"{name}.weights": f"tensors:{memory.module_digest(module)}"
         for name, module in modules(model).items()
@@ -50,7 +50,7 @@ def modules(model: Any) -> dict[str, Any]:
 def accelerator(model: Any) -> Any:
     """Return a model's `Accelerator`, if it has one, even before its weights are loaded."""
     weightless = State.of(model).weightless
-    return own(model if weightless is None else weightless).get("accelerator")
+    return raw_attributes(model if weightless is None else weightless).get("accelerator")
 
 
 def was_overwritten(model: Any) -> bool:
@@ -64,7 +64,7 @@ def chat_template(model: Any, config: Any) -> Any:
     state = State.of(model)
     if state.load and state.weightless is None:
         return _template_in_files(config)
-    members = own(state.weightless or model)
+    members = raw_attributes(state.weightless or model)
     holder = members.get("processor") or members.get("_tokenizer")
     is_applied = members.get("use_chat_template", True)
     return getattr(holder, "chat_template", None) if is_applied else None
@@ -90,7 +90,7 @@ def _template_in_files(config: Any) -> Any:
 
 def _attributes(model: Any) -> Iterator[tuple[str, Any]]:
     """Yield a model's attributes, and those of its processor, each with its name."""
-    for name, value in list(own(model).items()):
+    for name, value in list(raw_attributes(model).items()):
         yield name, value
         if name == "processor" and memory.is_processor(value):
             yield from ((f"processor.{key}", member) for key, member in vars(value).items())

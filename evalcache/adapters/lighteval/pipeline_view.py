@@ -20,10 +20,10 @@ from typing import Any
 from evalcache.adapters.client.ranks import ALONE
 from evalcache.adapters.lighteval import backends, requests, responses, transformers
 from evalcache.adapters.lighteval.call import Call
-from evalcache.adapters.lighteval.evidence import Prompter, prompter_from_config
+from evalcache.adapters.lighteval.evidence import PromptBuilder, prompter_from_config
 from evalcache.adapters.lighteval.identity import identify
-from evalcache.adapters.lighteval.state import State, own
-from evalcache.adapters.models import runs_own_code
+from evalcache.adapters.lighteval.state import State, raw_attributes
+from evalcache.adapters.models import runs_user_code
 from evalcache.errors import IdentityError
 from evalcache.hooks.messages import WithoutCache
 from evalcache.hooks.run import Run
@@ -106,9 +106,9 @@ class PipelineView:
     def identity(self) -> ModelIdentity:
         """The model's identity in evalcache. Raises IdentityError if it cannot be cached."""
         identity = identify(self._model, self._run)
-        if identity.doubt:
+        if identity.why_uncached:
             raise IdentityError(
-                f"Cannot identify the model: {identity.doubt}. Add: --model-version NAME"
+                f"Cannot identify the model: {identity.why_uncached}. Add: --model-version NAME"
             )
         return identity
 
@@ -120,7 +120,7 @@ class PipelineView:
         `cuts` holds, by a doc's index, the number of tokens that its prompt was cut to.
         """
         extras = [{"prompt_cut_to": cuts[n]} if cuts.get(n) else {} for n in range(len(docs))]
-        custom = runs_own_code(self.identity, is_built_in=backends.is_built_in(type(self._model)))
+        custom = runs_user_code(self.identity, is_built_in=backends.is_built_in(type(self._model)))
         asked = requests.to_requests(docs, _METHOD_NAMES[kind], extras, custom=custom)
         return make_entries(self.identity.id, asked, Counter(), (doc.id for doc in docs))
 
@@ -189,13 +189,13 @@ class PipelineView:
 
         return dict(vars(ModelResponse(**response)))
 
-    def _prompter(self) -> Prompter:
+    def _prompter(self) -> PromptBuilder:
         if self._backend is not backends.TRANSFORMERS:
             return prompter_from_config(self.config.model_dump(), may_run_code=True)
         holder = State.of(self._model).weightless or self._model
         with State.of(holder).working():
-            model, forced_limit = own(holder), transformers.forced_limit(holder)
-        return Prompter(
+            model, forced_limit = raw_attributes(holder), transformers.forced_limit(holder)
+        return PromptBuilder(
             model["prompt_manager"],
             model["_tokenizer"],
             model["_add_special_tokens"],

@@ -15,6 +15,18 @@ _SUBCLASS = "__class__"
 # A value has this key if it must not be stored as this model's answer. It holds None, or the name
 # of the other model that wrote the answer.
 _FAILED = "__failed__"
+# A value has this key if the API said why its text is empty, as a content filter does.
+_MEANT = "__empty_on_purpose__"
+
+
+class EmptyAnswer(str):
+    """An answer with no text. It is true, or lighteval would swap it for a plain ""."""
+
+    # The model that it is to be stored under, if that is not the one that the run has accepted.
+    other_model: str | None = None
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def to_values(reply: Any) -> list[dict[str, Any]]:
@@ -40,6 +52,7 @@ def to_response(value: dict[str, Any]) -> Any:
     from lighteval.models.model_output import ModelResponse
 
     value.pop(_FAILED, None)
+    value.pop(_MEANT, None)
     if _SUBCLASS not in value:
         response = object.__new__(ModelResponse)
         response.__dict__ = value
@@ -56,7 +69,7 @@ def is_failure(value: dict[str, Any], *, empty_is_failure: bool) -> bool:
     """Return whether a value is from a failed call. "" counts only with `empty_is_failure`."""
     text = value["text"]
     is_empty = type(text) is list and (None in text or (empty_is_failure and text == [""]))
-    return is_empty or _FAILED in value
+    return (is_empty and _MEANT not in value) or _FAILED in value
 
 
 def of_other_model(value: dict[str, Any]) -> tuple[str, Any] | None:
@@ -71,12 +84,16 @@ def compared_fields(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_failure_noted(value: dict[str, Any]) -> dict[str, Any]:
-    """Turn the `Failed` texts of a value into plain ones, and add the `_FAILED` key for them."""
+    """Turn the marked texts of a value into plain ones, and add a key for each kind of mark."""
     text = value["text"]
-    if type(text) is list and Failed in map(type, text):
-        authors = {getattr(part, "other_model", None) for part in text}
-        other_model = authors.pop() if len(authors) == 1 else None
-        value |= {"text": [part and "".join(part) for part in text], _FAILED: other_model}
+    if type(text) is not list or {Failed, EmptyAnswer}.isdisjoint(map(type, text)):
+        return value
+    authors = {getattr(part, "other_model", None) for part in text}
+    if EmptyAnswer in map(type, text):
+        value[_MEANT] = True
+    if Failed in map(type, text) or any(authors):
+        value[_FAILED] = authors.pop() if len(authors) == 1 else None
+    value["text"] = [part and "".join(part) for part in text]
     return value
 
 

@@ -18,7 +18,7 @@ _SLOT = "_evalcache_state"
 is_model_working: ContextVar[bool] = ContextVar("evalcache_inside", default=False)
 
 
-def own(model: Any) -> dict[str, Any]:
+def raw_attributes(model: Any) -> dict[str, Any]:
     """Return a model's `__dict__`, without setting off the hooks in `interception.py`.
 
     An ordinary read of an attribute would load the model's weights, and count as use by other code.
@@ -71,13 +71,13 @@ class State:
     @staticmethod
     def of(model: Any) -> "State":
         """Return a model's state, which is made on first use."""
-        return State.find(model) or own(model).setdefault(_SLOT, State())
+        return State.find(model) or raw_attributes(model).setdefault(_SLOT, State())
 
     @staticmethod
     def find(model: Any) -> "State | None":
         """Return a model's state, or None if it has none."""
         try:
-            return own(model).get(_SLOT)
+            return raw_attributes(model).get(_SLOT)
         except AttributeError:
             return None
 

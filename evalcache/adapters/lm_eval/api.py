@@ -2,15 +2,20 @@
 
 import contextlib
 import copy
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from evalcache.adapters.endings import Failed, ended_in_failure, from_other_model, is_null
+from evalcache.adapters.endings import (
+    Failed,
+    NoContent,
+    ended_in_failure,
+    from_other_model,
+    is_null,
+)
 from evalcache.adapters.hooks import replaced
 from evalcache.adapters.lm_eval import backends
-from evalcache.adapters.lm_eval.requests import FailedScore, new_instance
+from evalcache.adapters.lm_eval.requests import FailedScore, new_instance, null_placeholder
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
 from evalcache.hooks.computing import computing
 from evalcache.identity.hosted import snapshot_in
@@ -63,8 +68,7 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
         yield
         return
     parse_texts, parse_scores = lm.parse_generations, lm.parse_logprobs
-    module = sys.modules["lm_eval.models.api_models"]
-    placeholder = getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", "")
+    placeholder = null_placeholder()
 
     def other_model(outputs: Any) -> str | None:
         named = [snapshot_in(reply) for reply in (outputs if type(outputs) is list else [outputs])]
@@ -73,13 +77,13 @@ def marking_failures(lm: Any, accepts: Callable[[str], bool]) -> Iterator[None]:
     def parse_generations(outputs: Any, **options: Any) -> list[Any]:
         texts, other = list(parse_texts(outputs=outputs, **options)), other_model(outputs)
         for at, choice in enumerate(_choices(outputs, len(texts))):
-            is_answer = _is_answer(texts[at], choice)
-            if texts[at] is None:
-                texts[at] = placeholder
-            if not is_answer:
-                texts[at] = Failed(texts[at])
+            text = placeholder if texts[at] is None else texts[at]
+            if not _is_answer(texts[at], choice):
+                texts[at] = Failed(text)
             elif other:
-                texts[at] = from_other_model(Failed(texts[at]), other)
+                texts[at] = from_other_model(Failed(text), other)
+            elif texts[at] is None:
+                texts[at] = NoContent(text)
         return texts
 
     def parse_logprobs(outputs: Any, **options: Any) -> list[Any]:
@@ -107,7 +111,7 @@ def small_call(lm: Any) -> str | None:
         return True
 
     prompt = SMALL_PROMPT
-    if backends.chats(type(lm)):
+    if backends.sends_messages(type(lm)):
         prompt = lm.apply_chat_template([{"role": "user", "content": SMALL_PROMPT}])
     instance = new_instance("generate_until", (prompt, {"max_gen_toks": SMALL_TOKENS}))
     with (
@@ -137,7 +141,7 @@ def stop_words_sent(lm: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {f"sent.{name}": value for name, value in sent.items() if other.get(name) != value}
 
 
-def marked(lm: Any, reply: Any) -> Any:
+def mark_empty_replies(lm: Any, reply: Any) -> Any:
     """The older clients show us no reply, and give "" when they give up."""
     cls = type(lm)
     if backends.is_remote(cls) and not backends.extends(cls, "TemplateAPI"):

@@ -94,7 +94,7 @@ def _patch_evaluator(module: Any) -> None:
             lm = lm.lm
             _say_use_cache_is_off()
         model = identify(lm, run)
-        if model.doubt:
+        if model.why_uncached:
             let_pass_through(run, model)
             if load := State.of(lm).load:
                 load()

@@ -30,7 +30,7 @@ def is_remote(cls: type) -> bool:
     return extends(cls, *_REMOTE)
 
 
-def chats(cls: type) -> bool:
+def sends_messages(cls: type) -> bool:
     """Return whether an API client sends chat messages, and not bare text."""
     return extends(cls, "LocalChatCompletion", "AnthropicChat")
 

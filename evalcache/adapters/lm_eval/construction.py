@@ -13,7 +13,7 @@ from typing import Any
 
 from evalcache.adapters.lm_eval import backends, transformers, vllm
 from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
-from evalcache.adapters.models import own_arguments
+from evalcache.adapters.models import plain_arguments
 from evalcache.errors import IdentityError
 from evalcache.hooks.exits import explained
 from evalcache.hooks.run import Run
@@ -61,7 +61,7 @@ def _build(lm: Any, construct: Callable[[], None], arguments: dict[str, Any], ru
     _next_is_by_name.set(False)
     CODE.own_sources(cls)  # Read its files now, before anyone can edit them.
     is_built_in = backends.is_built_in(cls)
-    state.arguments = settings_among(arguments) if is_built_in else own_arguments(arguments)
+    state.arguments = settings_among(arguments) if is_built_in else plain_arguments(arguments)
     state.checkpoints = _find_checkpoints(cls, state.arguments, run)
     state.is_built_from_files = (
         is_built_in

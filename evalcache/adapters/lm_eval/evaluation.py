@@ -21,7 +21,7 @@ from evalcache.adapters.lm_eval import api, backends, metering, requests, transf
 from evalcache.adapters.lm_eval.identity import with_server
 from evalcache.adapters.lm_eval.requests import METHODS, InstanceInSplit
 from evalcache.adapters.lm_eval.state import State
-from evalcache.adapters.models import runs_own_code
+from evalcache.adapters.models import runs_user_code
 from evalcache.adapters.progress import one_bar
 from evalcache.canonical import encode_key
 from evalcache.errors import AttachError, IdentityError
@@ -77,7 +77,7 @@ class Evaluation:
     def __init__(self, lm: Any, model: ModelIdentity, run: Run, drawn: Counter[bytes]) -> None:
         self._lm, self._identity, self._run, self._drawn = lm, model, run, drawn
         self._state = State.of(lm)
-        self._runs_user_code = runs_own_code(model, is_built_in=backends.is_built_in(type(lm)))
+        self._runs_user_code = runs_user_code(model, is_built_in=backends.is_built_in(type(lm)))
         self._ranks = _ranks_of(lm)
         self._shards = Shards(self._ranks, lm.rank)
 
@@ -228,7 +228,9 @@ class Evaluation:
             rest = arrivals.unreported(reply)
             chunk, reply = [share[at] for at in rest], list(rest.values())
         if chunk:
-            values = self._shards.join(chunk, lambda: self._values(api.marked(lm, reply)))
+            values = self._shards.join(
+                chunk, lambda: self._values(api.mark_empty_replies(lm, reply))
+            )
             if self._ranks.is_leader:
                 metering.count_local(lm, plan.meter, [instances[index] for index in chunk], values)
             plan.commit(chunk, lambda: values)

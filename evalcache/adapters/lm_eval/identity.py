@@ -5,20 +5,20 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from evalcache.adapters.client.served import as_served
+from evalcache.adapters.client.served import with_server_evidence
 from evalcache.adapters.lm_eval import api, backends
 from evalcache.adapters.lm_eval.state import CODE, POLICY, State, attributes_of
 from evalcache.adapters.models import (
-    OWN_CLASS,
+    USER_CLASS,
     autocast_facts,
-    code_of,
     declared_key,
     has_cache_key,
+    identify_code,
     local_runtime,
-    own_arguments,
+    plain_arguments,
     unidentified,
 )
-from evalcache.adapters.routes import adapters_in, litellm_route, litellm_server
+from evalcache.adapters.routes import litellm_route, litellm_server, lora_adapters_in
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.run import Run
 from evalcache.identity.attributes import Attributes
@@ -39,7 +39,7 @@ _PROVIDERS = {"AnthropicLM": "anthropic", "TextSynthLM": "textsynth", "WatsonxLL
 def identify(lm: Any, run: Run) -> ModelIdentity:
     """Identify a model by its weights, settings and code. An API client also needs `with_server`.
 
-    If the model must not be cached, the result's `doubt` says why.
+    If the model must not be cached, the result's `why_uncached` says why.
     """
     cls, state, name = type(lm), State.of(lm), _name(lm)
     if run.off:
@@ -48,13 +48,15 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
     declared = declared_key(lm)
     is_named = bool(declared) or run.model_version is not None
     if not (built_in or is_named):
-        return unidentified(name, OWN_CLASS)
+        return unidentified(name, USER_CLASS)
     # No other code can reach a model that lm-eval has built from its name.
     is_out_of_reach = state.is_built_from_files and state.as_built is None
     attributes = Attributes() if is_out_of_reach else attributes_of(lm)
-    code = code_of(cls, CODE, attributes, is_local=backends.loads_files(cls), is_built_in=built_in)
-    if code.why_own and not is_named:
-        return unidentified(name, code.why_own)
+    code = identify_code(
+        cls, CODE, attributes, is_local=backends.loads_files(cls), is_built_in=built_in
+    )
+    if code.why_user_code and not is_named:
+        return unidentified(name, code.why_user_code)
 
     facts: dict[str, Any] = {"harness": f"lm-eval {version_of('lm_eval')}"}
     facts["backend"] = cls.__qualname__
@@ -74,22 +76,22 @@ def identify(lm: Any, run: Run) -> ModelIdentity:
     arguments = _without(keyed.arguments, state.checkpoints)
     sees_weights = is_out_of_reach or bool(attributes.modules)
     if is_named:
-        doubt = None
+        why_uncached = None
     elif backends.loads_files(cls) and not (attributes.modules or state.checkpoints):
-        doubt = _WEIGHTS_NOT_FOUND
+        why_uncached = _WEIGHTS_NOT_FOUND
     else:
-        doubt = attributes.blind_spot
+        why_uncached = attributes.why_unhashable
     return build_identity(
         name,
         {f"argument.{k}": v for k, v in arguments.items()} | keyed.attributes | declared,
         facts=facts,
         runtime=runtime,
-        verified=is_local and sees_weights and not code.why_own,
+        verified=is_local and sees_weights and not code.why_user_code,
         strict=run.strict,
         version=run.model_version,
         readdress=run.behind_proxies,
         harness_code=code.harness_sources,
-        doubt=doubt,
+        why_uncached=why_uncached,
         policy=POLICY.for_class(is_built_in=built_in),
     )
 
@@ -108,12 +110,17 @@ def with_server(
     else:
         name = getattr(lm, "model", None)
         name = name if isinstance(name, str) else ""
-        details = {"adapters": adapters_in(settings), "applies_template": backends.chats(type(lm))}
+        details = {
+            "adapters": lora_adapters_in(settings),
+            "applies_template": backends.sends_messages(type(lm)),
+        }
         server = Server.at(_url(lm), name, _connection(lm), **details)
     small_call = functools.partial(api.small_call, lm)
     shows_replies = backends.extends(type(lm), "TemplateAPI")
     is_named = "config.declared" in model.keyed
-    return as_served(run, model, server, small_call if shows_replies else None, is_named=is_named)
+    return with_server_evidence(
+        run, model, server, small_call if shows_replies else None, is_named=is_named
+    )
 
 
 class _Keyed(NamedTuple):
@@ -142,7 +149,7 @@ def _keyed_for_user_class(lm: Any, attributes: Attributes) -> _Keyed:
         return _Keyed(state.arguments or {}, {})
     if state.arguments is None:
         # The constructor ran before the run began, so the attributes stand for its arguments.
-        state.arguments = own_arguments(attributes.values)
+        state.arguments = plain_arguments(attributes.values)
     return _Keyed(state.arguments, attributes.weights())
 
 

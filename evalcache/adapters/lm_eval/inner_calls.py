@@ -26,7 +26,7 @@ def caching_inner_models(outer: Any, run: Run) -> Iterator[None]:
         # Ranks would have to make the same calls in step, which a wrapper need not do.
         is_plain = not args and options.keys() <= {"disable_tqdm"} and lm.world_size == 1
         model = identify(lm, run) if is_plain and requests else None
-        if model is None or model.doubt:
+        if model is None or model.why_uncached:
             return object.__getattribute__(lm, method)(requests, *args, **options)
         instances = [
             new_instance(method, each.args, getattr(each, "task_name", None), each)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from evalcache.adapters.endings import Failed
+from evalcache.adapters.endings import Failed, NoContent
 from evalcache.adapters.links import links_among, links_in
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
@@ -14,6 +14,9 @@ from evalcache.identity.secrets import without_credentials
 from evalcache.keys import Request
 
 METHODS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
+
+# An answer with null content is stored as this, since its placeholder may be another next time.
+_NO_CONTENT = {"text": None}
 
 
 class InstanceInSplit(NamedTuple):
@@ -151,6 +154,8 @@ def _to_value(response: Any) -> Any:
         return _failure(None, None)
     if isinstance(response, Failed):
         return _failure("".join(response), response)
+    if isinstance(response, NoContent):
+        return _NO_CONTENT
     if isinstance(response, FailedScore):
         return _failure(float(response), None)
     if isinstance(response, tuple):
@@ -176,4 +181,12 @@ def of_other_model(value: Any) -> tuple[str, Any] | None:
 
 def to_response(value: Any) -> Any:
     """Return the response that lm-eval gets for a value. A failure reaches it unchanged."""
+    if type(value) is dict and value == _NO_CONTENT:
+        return null_placeholder()
     return value["failed"] if is_failure(value) else value
+
+
+def null_placeholder() -> str:
+    """Return the text that lm-eval puts in place of null content. A variable can set it."""
+    module = sys.modules.get("lm_eval.models.api_models")
+    return str(getattr(module, "LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER", ""))

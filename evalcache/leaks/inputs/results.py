@@ -59,7 +59,7 @@ class NamedColumns(NamedTuple):
     labels: Sequence[str] = ()
 
 
-def read_results(
+def read_sample_scores(
     path: str, warnings: list[str], named: NamedColumns | None = None, exclude: Sequence[str] = ()
 ) -> dict[str, list[Result]]:
     """Return the scored samples in each file behind a path. A repeated sample is listed each time.

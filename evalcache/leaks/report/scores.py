@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from evalcache.errors import InputError
 from evalcache.leaks.inputs.draws import items_by_id
 from evalcache.leaks.inputs.eval_sets import EvalItems, EvalSet
-from evalcache.leaks.inputs.results import NamedColumns, Result, read_results
+from evalcache.leaks.inputs.results import NamedColumns, Result, read_sample_scores
 from evalcache.leaks.options import Options
 from evalcache.leaks.text.words import split_words
 from evalcache.terminal import plural
@@ -71,7 +71,7 @@ def read_scores(items: EvalItems, options: Options, warnings: list[str]) -> list
     found = []
     named = NamedColumns(options.eval_ids, options.eval_fields, options.eval_labels)
     for path in options.scores:
-        files = read_results(path, warnings, named, options.exclude)
+        files = read_sample_scores(path, warnings, named, options.exclude)
         found += [_match_to_set(file, scored, finders) for file, scored in files.items()]
     for scores in found:
         if scores.unmatched:

@@ -7,7 +7,7 @@ import secrets
 
 import psutil
 
-from evalcache.adapters.client.single import Single
+from evalcache.adapters.client.single import SingleLookup
 from evalcache.adapters.endings import UNNAMED_MODEL
 from evalcache.adapters.links import links_in
 from evalcache.canonical import DEEPEST, is_too_deep
@@ -27,7 +27,7 @@ from evalcache.hooks.messages import (
     Unhooked,
 )
 from evalcache.identity.served import with_links
-from evalcache.identity.servers import LookFailed, Server
+from evalcache.identity.servers import Server, ServerQueryFailed
 from evalcache.ignoring import IgnoreRules
 from evalcache.keys import ModelIdentity, as_sample, make_entry
 from evalcache.owner import guard
@@ -62,7 +62,7 @@ class _Sent:
     state: RunState
     route: routes.Route
     body: routes.Body
-    request: Single
+    request: SingleLookup
     process: int
     endpoint: requests.Endpoint
     attempt: requests.Attempt | None
@@ -231,7 +231,7 @@ def _look_up(
     _free_draws_of_dead_clients(entry.request)
     if (attempt := requests.attempt_in(headers)) and attempt.is_retry:
         state.shared.failures.note_retry(model, entry, is_replayed=not attempt.can_be_stopped)
-    request = Single(state.run, model, entry, numbering="all", may_hit=not must_send)
+    request = SingleLookup(state.run, model, entry, numbering="all", may_hit=not must_send)
     echoable = body | requests.beside_the_body(query, headers)
     return _outcome(_Sent(state, route, body, request, call.process, endpoint, attempt, echoable))
 
@@ -274,7 +274,7 @@ def _look(
             return replies.named_snapshot(
                 server.send(url, small_body, headers, _SMALL_CALL_SECONDS)
             )
-        except LookFailed:
+        except ServerQueryFailed:
             return None
 
     connection = dataclasses.replace(call.connection, headers=headers)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from evalcache.adapters.routes import adapters_in
+from evalcache.adapters.routes import lora_adapters_in
 from evalcache.hooks import credentials
 from evalcache.hooks.fetch import Connection
 from evalcache.identity.config import build_identity
@@ -86,7 +86,7 @@ class Endpoint:
         state: RunState, route: Route, match: re.Match[str], body: Body, host: str | None
     ) -> "Endpoint":
         """Return the run's one endpoint for the model that this call asks."""
-        address, adapters = match.string[: match.start()], adapters_in([body])
+        address, adapters = match.string[: match.start()], lora_adapters_in([body])
         subject = (
             _name(match, body),
             address,
@@ -112,7 +112,7 @@ class Endpoint:
         """Ask the server what it serves, and return the model with that evidence."""
         state, server = self._state, dataclasses.replace(self._server, connection=connection)
         resolve = functools.partial(small_call, server) if small_call else None
-        model = served.as_served(
+        model = served.with_server_evidence(
             state, self.named, server, resolve, process=process, max_age=LOOK_SECONDS
         )
         self._last = model, state.watch(server) if model.served else None

@@ -128,8 +128,8 @@ def respond(expression, before=""):
         respond("self.k", "def __init__(self, k='VALUE'): self.k = k"),
     ],
 )
-def test_an_edited_notebook_cell_misses(cell, monkeypatch):
-    # A notebook's __main__ has no file. Without xdist, pytest's has one.
-    monkeypatch.delattr("__main__.__file__", raising=False)
+@pytest.mark.parametrize("main_file", [None, __file__], ids=["notebook", "exec in a script"])
+def test_an_edited_notebook_cell_misses(cell, main_file, monkeypatch):
+    monkeypatch.setattr("__main__.__file__", main_file, raising=False)
     answers = [answer_from(cell.replace("VALUE", value)) for value in "aab"]
     assert answers == [("a", 0), ("a", 1), ("b", 0)]
