@@ -17,6 +17,7 @@ import hashlib
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ _SLACK_SECONDS = 5
 _CREDENTIAL_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 
 _is_sending: ContextVar[bool] = ContextVar("evalcache_is_sending", default=False)
+# The misses that event loops are sending, and the requests whose end the owner may not have heard.
+_in_flight: weakref.WeakSet[Exchange] = weakref.WeakSet()
+_unheard: set[int] = set()
+_MOST_UNHEARD = 1000
+os.register_at_fork(after_in_child=_in_flight.clear)
 
 
 class Outgoing(NamedTuple):
@@ -70,6 +76,8 @@ class Exchange:
         self._ticket = outcome.ticket if isinstance(outcome, messages.Send) else None
         self._afterwards = outcome.afterwards if isinstance(outcome, messages.Pass) else None
         self._status = 0
+        # A hash of the request, if an event loop has made it.
+        self.of_event_loop: int | None = None
         self._headers: dict[str, str] = {}
         self._received = bytearray()
 
@@ -115,8 +123,16 @@ class Exchange:
             raised = Raised.of(error) if error and not isinstance(error, GeneratorExit) else None
             last = messages.EndCall(self._ticket, self._headers, body, is_cut, self._status, raised)
         self._ticket, self._afterwards, self._received = None, None, bytearray()
-        if self._run and last:
-            with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
+        _in_flight.discard(self)
+        if not (self._run and last):
+            return
+        with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
+            # An event loop has other calls to see to. The last of them waits for the owner.
+            if self.of_event_loop is not None and _in_flight and len(_unheard) < _MOST_UNHEARD:
+                _unheard.add(self.of_event_loop)
+                self._run.tell(last)
+            else:
+                _unheard.clear()
                 self._run.ask(last)
 
     def record_whole(self, data: bytes) -> bytes:
@@ -184,6 +200,9 @@ async def begin_async(
     if not run:
         return Exchange()
     question, added = _question(run, call, at_proxy)
+    name = hash((call.url, call.content))
+    if name in _unheard:  # If the same request has just failed, this one must get its draw.
+        run.wait_until_heard()
     outcome = question and await ask_owner_async(run, question, in_thread)
     if isinstance(outcome, messages.EndOfDryRun):
         stop = functools.partial(end_process, DryRunEnded(0), sends_sigterm=run.command_line)
@@ -199,7 +218,11 @@ async def begin_async(
         outcome = refusal("The recorded run cancelled this call, so there is no reply to it.")
     if isinstance(outcome, Reply) and outcome.error and not outcome.status:
         raise outcome.error.rebuilt()
-    return _exchange(run, question, outcome, added)
+    exchange = _exchange(run, question, outcome, added)
+    if exchange.is_open:
+        exchange.of_event_loop = name
+        _in_flight.add(exchange)
+    return exchange
 
 
 def _question(

@@ -11,6 +11,7 @@ import os
 import pickle
 import select
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from evalcache.errors import EvalcacheError
 
 GREETING = f"evalcache {__version__}\n".encode()
 _IDLE_CONNECTIONS = 8
+# More replies than this could fill the socket, and then both sides would wait.
+_MOST_UNREAD = 100
 
 # A function that the owner may call in the asking process, before it replies.
 Callback = Callable[..., Any]
@@ -106,6 +109,30 @@ class Link:
     def __init__(self, address: str) -> None:
         self._address = address
         self._idle: list[Channel] = []
+        # The connection of `tell`, and how many of the owner's replies on it are unread.
+        self._telling: Channel | None = None
+        self._unread = 0
+        self._lock = threading.RLock()
+
+    def tell(self, message: Any) -> None:
+        """Send a message, and do not wait until the owner has dealt with it."""
+        with self._lock:
+            if self._unread >= _MOST_UNREAD:
+                self.wait_until_heard()
+            channel, self._telling = self._telling or self._take(), None
+            with _closed_on_error(channel, NotDelivered):
+                channel.send(message)
+            self._telling, self._unread = channel, self._unread + 1
+
+    def wait_until_heard(self) -> None:
+        """Wait until the owner has dealt with all that it was told."""
+        with self._lock:
+            (channel, unread), self._telling, self._unread = (self._telling, self._unread), None, 0
+            if channel:
+                with _closed_on_error(channel, NoReply):
+                    for _ in range(unread):
+                        channel.receive_bytes()
+                self._telling = channel
 
     def ask(self, question: Any, callback: Callback | None, patience: float | None = None) -> Any:
         """Return the owner's reply. With `patience`, raise NotYet rather than wait any longer."""
@@ -134,6 +161,9 @@ class Link:
 
     def forget_connections(self) -> None:
         """Let go of those that a fork has copied, as the parent still uses them."""
+        if self._telling:
+            self._telling.close_in_fork()
+        self._telling, self._unread, self._lock = None, 0, threading.RLock()
         while self._idle:
             self._idle.pop().close()
 

@@ -156,6 +156,24 @@ class Run:
             detached = _detached(self.as_json)
         return detached.ask(message, callback, patience=patience)
 
+    def tell(self, message: messages.Message[None]) -> None:
+        """Send a message without waiting for its effect, until `wait_until_heard`."""
+        link = _links.get(self.address)
+        if (
+            link
+            and self.address not in _unreachable
+            and credentials.known() is _told.get(self.address)
+        ):
+            with contextlib.suppress(NotDelivered, NoReply):  # `ask` finds out what has happened.
+                _answered[self.address] = self
+                return link.tell((self.id, message))
+        return self.ask(message)
+
+    def wait_until_heard(self) -> None:
+        if link := _links.get(self.address):
+            with contextlib.suppress(NoReply):
+                link.wait_until_heard()
+
     def warn(self, text: str, *, in_summary: bool = True) -> None:
         self.ask(messages.Warn(text, in_summary))
 
@@ -204,6 +222,8 @@ def _ask_over_socket(
             raise NotYet(None)
         _links[run.address].ask((run.id, messages.HoldsCredentials(known)), None)
         _told[run.address] = known
+    if not isinstance(message, (messages.BeginCall, messages.IsModelRoute)):
+        _links[run.address].wait_until_heard()
     if message.brings_answers:
         _answered[run.address] = run
     return _links[run.address].ask((run.id, message), callback, patience)
@@ -268,6 +288,7 @@ def _wait_until_stored() -> None:
     """Wait at exit, as a script's next command may read the store or stop the model's server."""
     for address, run in list(_answered.items()):
         with contextlib.suppress(NotDelivered, NoReply, EvalcacheError):
+            _links[address].wait_until_heard()
             _links[address].ask((run.id, messages.Flush(is_leaving=True)), None)
 
 
