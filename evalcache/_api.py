@@ -28,7 +28,7 @@ from evalcache.hooks.stopping import end_of_dry_run
 from evalcache.identity import memory
 from evalcache.identity.checkpoints import checkpoint_id
 from evalcache.identity.config import build_identity, config_fields
-from evalcache.identity.secrets import without_credentials
+from evalcache.identity.secrets import cleaned_options
 from evalcache.keys import (
     Entry,
     ModelIdentity,
@@ -246,7 +246,7 @@ def _entries(
     drawn, entries = dict[bytes, int](), []
     for index, request in enumerate(requests):
         place = index if requests[1:2] else None
-        if request.params and (params := without_credentials(request.params)) is not request.params:
+        if request.params and (params := cleaned_options(request.params)) is not request.params:
             request = dataclasses.replace(request, params=params)
         entry = make_entry(model.id, request, 0, place)
         number = drawn.get(entry.key, draw)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# A provider's filter may reject a request with a reply that names no model. This stands for the
-# model's name there.
+# This stands for the model's name when an outcome names none: a content filter's rejection, or a
+# call that a time limit cut short.
 UNNAMED_MODEL = "(unnamed)"
 
 _FIELDS = (
@@ -38,7 +38,7 @@ _START_OF_MESSAGE = 300
 
 
 class Failed(str):
-    """A text that goes on to the harness as it would without a cache, and is not stored."""
+    """A text that the harness gets as usual, but that is not stored as this model's answer."""
 
     # If it is a good answer from another model, such as a gateway's fallback: that model's name.
     other_model: str | None = None

@@ -25,7 +25,7 @@ from evalcache.identity.attributes import Attributes, brief
 from evalcache.identity.config import config_fields
 from evalcache.identity.patches import find_patches
 from evalcache.identity.runtime import hardware, version_of, version_of_module
-from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.identity.secrets import cleaned_options, cleaned_setting
 from evalcache.identity.source import class_sources, edited_source, harness_sources, package_of
 from evalcache.identity.values import is_setting, settings_among
 from evalcache.keys import ModelIdentity
@@ -133,7 +133,7 @@ def declared_key(model: Any) -> dict[str, Any]:
 
     The dict is empty if the model has no such method, or if that returns None.
     """
-    declared = without_secrets(model.cache_key()) if has_cache_key(type(model)) else None
+    declared = cleaned_setting(model.cache_key()) if has_cache_key(type(model)) else None
     if declared is None:
         return {}
     encode_key(declared, f"{type(model).__name__}.cache_key()")
@@ -163,7 +163,7 @@ def runs_user_code(model: ModelIdentity, *, is_built_in: bool) -> bool:
 
 def unidentified(name: str, why_uncached: str | None = None) -> ModelIdentity:
     """Return an identity that only names a model which is not cached."""
-    name = without_credentials(without_secrets(name))
+    name = cleaned_options(cleaned_setting(name))
     return ModelIdentity(name, {"name": name}, {}, verified=False, why_uncached=why_uncached)
 
 

@@ -45,7 +45,7 @@ class Known(NamedTuple):
     """What one process knows, as it tells the owner."""
 
     # For each value, the variable that holds all of it, or "".
-    variables: dict[str, str]
+    variable_by_value: dict[str, str]
     # The values that have been masked.
     masked: frozenset[str]
 
@@ -73,20 +73,26 @@ def known() -> Known:
 def learn(value: str) -> None:
     """Note a credential from a header or a setting, which may begin with a scheme like `Bearer`."""
     scheme, _, last = value.strip().rpartition(" ")
-    if last in _known.variables or scheme.startswith("AWS"):  # A signature is new in each call.
+    if last in _known.variable_by_value or scheme.startswith(
+        "AWS"
+    ):  # A signature is new in each call.
         return
     found = [last, *_generated_words(value)]
     if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):
             found.append(base64.b64decode(last).decode().partition(":")[2])
-    if new := [each for each in found if _is_distinctive(each) and each not in _known.variables]:
+    if new := [
+        each for each in found if _is_distinctive(each) and each not in _known.variable_by_value
+    ]:
         merge(Known(dict.fromkeys(new, ""), frozenset()))
 
 
 def merge(theirs: Known) -> None:
     """Add what another process of the run knows."""
     with _lock:
-        _learned.update({k: v for k, v in theirs.variables.items() if v or k not in _learned})
+        _learned.update(
+            {k: v for k, v in theirs.variable_by_value.items() if v or k not in _learned}
+        )
         for value in [each for each, name in _learned.items() if not name][:-_MOST_LEARNED]:
             del _learned[value]
         _update(theirs.masked)
@@ -94,13 +100,15 @@ def merge(theirs: Known) -> None:
 
 def occur_in(data: bytes) -> bool:
     """Return whether these bytes hold a credential, in any spelling that `mask` knows."""
-    return any(encoded in data for value in known().variables for encoded in _encoded(value))
+    return any(
+        encoded in data for value in known().variable_by_value for encoded in _encoded(value)
+    )
 
 
 def mask(text: str) -> str:
     """Replace each credential by its placeholder."""
     # One credential may hold another, so the longest goes first.
-    for value in sorted(known().variables, key=len, reverse=True):
+    for value in sorted(known().variable_by_value, key=len, reverse=True):
         for spelling in _spellings(value):
             if spelling in text:
                 text = text.replace(spelling, placeholder(spelling))
@@ -110,7 +118,7 @@ def mask(text: str) -> str:
 
 def spans_in(text: str) -> Iterator[tuple[int, int]]:
     """Yield where each credential starts and ends in a text."""
-    for value in known().variables:
+    for value in known().variable_by_value:
         for spelling in _spellings(value):
             if spelling in text:
                 yield from (found.span() for found in re.finditer(re.escape(spelling), text))
@@ -120,7 +128,7 @@ def unmask(text: str) -> str:
     """Put back the credentials that this process holds. Other placeholders stay."""
     if PLACEHOLDER_START not in text:
         return text
-    for value in known().variables:
+    for value in known().variable_by_value:
         for spelling in _spellings(value):
             if placeholder(spelling) in text:
                 text = text.replace(placeholder(spelling), spelling)

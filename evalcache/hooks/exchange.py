@@ -77,7 +77,7 @@ class Exchange:
         self._afterwards = outcome.afterwards if isinstance(outcome, messages.Pass) else None
         self._status = 0
         # A hash of the request, if an event loop has made it.
-        self.of_event_loop: int | None = None
+        self.async_request_hash: int | None = None
         self._headers: dict[str, str] = {}
         self._received = bytearray()
 
@@ -128,8 +128,8 @@ class Exchange:
             return
         with contextlib.suppress(EvalcacheError):  # The reply is paid for, so it goes on.
             # An event loop has other calls to see to. The last of them waits for the owner.
-            if self.of_event_loop is not None and _in_flight and len(_unheard) < _MOST_UNHEARD:
-                _unheard.add(self.of_event_loop)
+            if self.async_request_hash is not None and _in_flight and len(_unheard) < _MOST_UNHEARD:
+                _unheard.add(self.async_request_hash)
                 self._run.tell(last)
             else:
                 _unheard.clear()
@@ -220,7 +220,7 @@ async def begin_async(
         raise outcome.error.rebuilt()
     exchange = _exchange(run, question, outcome, added)
     if exchange.is_open:
-        exchange.of_event_loop = name
+        exchange.async_request_hash = name
         _in_flight.add(exchange)
     return exchange
 

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     is_crowded: bool
 
 
-class CallBack(NamedTuple):
+class CallbackRequest(NamedTuple):
     """The owner's request to call the function that came with the message."""
 
     arguments: tuple[Any, ...]
@@ -148,7 +148,7 @@ class Link:
 
     def _receive(self, channel: Channel, callback: Callback | None) -> Any:
         with _closed_on_error(channel, NoReply):
-            while isinstance(frame := channel.receive(), CallBack):
+            while isinstance(frame := channel.receive(), CallbackRequest):
                 channel.send(callback(*frame.arguments) if callback else None)
         value, error, is_crowded = frame
         if len(self._idle) < _IDLE_CONNECTIONS and not is_crowded:

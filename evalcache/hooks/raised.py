@@ -15,7 +15,7 @@ class Raised(NamedTuple):
     name: str
     text: str
     representation: str
-    # Its attributes, which libraries read: numbers, errors such as a `reason`, and else None.
+    # Libraries read these. Integers and nested errors are kept, and any other value becomes None.
     attributes: dict[str, Any]
 
     @classmethod
@@ -38,6 +38,7 @@ class Raised(NamedTuple):
         """Return an exception that the same `except` clauses catch, and that prints the same.
 
         A stranger's pack names the class, so no module is imported and no constructor is called.
+        A plain Exception stands in for a class that is not loaded, or cannot be made like this.
         """
         kind = vars(sys.modules.get(self.module, sys)).get(self.name)
         base = kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception
@@ -46,7 +47,10 @@ class Raised(NamedTuple):
             "__str__": lambda error: self.text,
             "__repr__": lambda error: self.representation,
         }
-        error: Exception = type(base.__name__, (base,), members)(self.text)
+        try:
+            error: Exception = type(base.__name__, (base,), members)(self.text)
+        except TypeError:  # An ExceptionGroup needs its members, and some classes are final.
+            error = type(base.__name__, (Exception,), members)(self.text)
         for name, value in self.attributes.items():
             vars(error)[name] = Raised(*value).rebuilt() if isinstance(value, list) else value
         return error

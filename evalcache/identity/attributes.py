@@ -12,7 +12,7 @@ from typing import Any
 from evalcache.canonical import digest, is_array
 from evalcache.identity import memory
 from evalcache.identity.config import config_fields, is_config
-from evalcache.identity.secrets import without_secrets
+from evalcache.identity.secrets import cleaned_setting
 from evalcache.identity.values import detached, is_scalar, is_setting
 
 # A longer list or dict is keyed by its digest, so that it does not fill the store's description.
@@ -115,7 +115,7 @@ def brief(value: Any) -> Any:
     """Return a copy of a setting, or its digest if it is long."""
     if is_scalar(value) or len(value) <= _LONGEST_READABLE:
         return detached(value)
-    return "#" + digest("setting", without_secrets(value))
+    return "#" + digest("setting", cleaned_setting(value))
 
 
 def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:

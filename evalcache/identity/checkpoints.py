@@ -12,7 +12,7 @@ from typing import Any
 from evalcache.hooks.run import Run
 from evalcache.identity import weights
 from evalcache.identity.files import FileDigests
-from evalcache.identity.secrets import without_credentials
+from evalcache.identity.secrets import cleaned_options
 
 # These are the files that a pack may hold: configs, vocabularies and chat templates. The pattern
 # must match nothing that holds weights, or that Python could run.
@@ -60,7 +60,7 @@ def note_use(run: Run, name: str, folder: Path, ids: dict[str, str]) -> None:
 
     `ids` has the checkpoint's id under "REVISION/SUBFOLDER".
     """
-    if without_credentials(name) != name:  # The record would give the credential away.
+    if cleaned_options(name) != name:  # The record would give the credential away.
         return
     # A Hub model's folder fills up as its parts are first loaded, so it is listed each time.
     listed = sorted(folder.iterdir()) if folder.is_dir() else []

@@ -1,7 +1,7 @@
 """Hides whatever may be a secret in a command, before the command is recorded.
 
-Nothing is keyed by a command, so to hide too much costs little. Each step is one pass over the
-text, as a word may be a whole script.
+No response is keyed by a command, so it costs little to hide too much. Each step is one pass over
+the text, as a word may be a whole script.
 """
 
 import re
@@ -26,7 +26,9 @@ _MORE_SECRET_NAMES = re.compile(
 )
 # These are the model's tokens, and no credentials.
 _MODEL_TOKENS = re.compile(
-    r"(bos|eos|pad|end|stop)[_-]token(_id)?$|[_-]tokens$|token[_-]limit$", re.IGNORECASE
+    r"(^|[_.-])((bos|eos|pad|end|stop)[_-]tokens?(_ids?)?|token[_-]limit"
+    r"|(max|min|num|new|special|reasoning|thinking|batched|output)[_-]([a-z]+[_-])?tokens)$",
+    re.IGNORECASE,
 )
 # A flag of one letter does not say what it takes. These are Python's, the shell's, curl's and
 # the harnesses', and what follows them is checked like any other text.
@@ -80,7 +82,7 @@ def _may_be_secret(name: str, value: str) -> bool:
     if re.fullmatch(r"-[A-Za-z]{1,3}", name):  # Of several joined flags, the last takes the value.
         is_number_or_flag = re.fullmatch(r"[\d.]{1,6}|-\w", value)
         return not (bare[-1] in _KNOWN_LETTERS or is_number_or_flag or _is_file(value))
-    if _MODEL_TOKENS.search(bare[-20:]):
+    if _MODEL_TOKENS.search(bare[-100:]):
         return False
     is_login = name.startswith("--") and bare in _USER_FLAGS
     return is_login or credentials.is_credential_name(bare) or bool(_MORE_SECRET_NAMES.search(bare))

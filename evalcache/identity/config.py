@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from evalcache.canonical import encode_key
-from evalcache.identity.secrets import is_secret, without_credentials, without_secrets
+from evalcache.identity.secrets import cleaned_options, cleaned_setting, is_secret
 from evalcache.keys import ModelIdentity
 
 # These cannot change an answer, and are never keyed.
@@ -106,12 +106,12 @@ def build_identity(
         harness_code: Those digests of source files in `facts` that are the harness's own.
     """
     facts, config = _readdressed(dict(facts), readdress), _readdressed(dict(config), readdress)
-    keyed = {field: without_secrets(value) for field, value in facts.items()}
+    keyed = {field: cleaned_setting(value) for field, value in facts.items()}
     execution = dict(runtime)
     for field, value in config.items():
         if _is_left_out(field, value, policy):
             continue
-        value = without_secrets(value, field.rpartition(".")[2])
+        value = cleaned_setting(value, field.rpartition(".")[2])
         # This raises an error that names the setting, if the value has no encoding.
         encode_key(value, f"The model's setting {field}")
         if _name_in_policy(field) in policy.execution:
@@ -123,7 +123,7 @@ def build_identity(
     if version is not None:
         keyed["model_version"] = version
         why_uncached = None
-    shown_name = without_credentials(without_secrets(name))
+    shown_name = cleaned_options(cleaned_setting(name))
     code = frozenset(each[:16] for each in harness_code)
     return ModelIdentity(shown_name, keyed, execution, verified, why_uncached, harness_code=code)
 

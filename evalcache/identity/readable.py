@@ -10,7 +10,7 @@ from typing import Any
 
 from evalcache.canonical import Described, decode, encode_key, map_text
 from evalcache.hooks import credentials
-from evalcache.identity.secrets import masked, without_credentials
+from evalcache.identity.secrets import cleaned_options, digested
 
 # A stored request has this field if it shows less than was keyed, and so does not give its key.
 HAS_DIGESTS = "has digests"
@@ -50,7 +50,7 @@ def fit_to_store(fields: Mapping[str, Any]) -> dict[str, Any]:
     stored = {}
     for name, value in fields.items():
         is_readable = name.rpartition(".")[2] in _READABLE_SETTINGS
-        stored[name] = without_credentials(value) if is_readable else masked(value)
+        stored[name] = cleaned_options(value) if is_readable else digested(value)
     readable: dict[str, Any] = map_text(stored, credentials.mask)
     return readable
 
@@ -68,7 +68,7 @@ def readable_options(value: Any, parent: str = "") -> Any:
     """Return options with a digest for each text that is not known to be harmless."""
     if isinstance(value, str | bytes):
         is_harmless = isinstance(value, str) and _HARMLESS_TEXT.fullmatch(value)
-        return value if is_harmless else masked(value)
+        return value if is_harmless else digested(value)
     if isinstance(value, dict):
         return {
             name: member if _is_readable(str(name), parent) else readable_options(member, str(name))

@@ -52,7 +52,7 @@ _DOUBTFUL_USER = re.compile(r"://[^/?#\s]*:[^\n]{0,200}@|https?://([^/?#\s]*|[^/
 
 _SCHEMA_TYPE = re.compile(r"\[|(str|int|num|float|bool|obj|dict|arr|list|null)", re.IGNORECASE)
 _DROPPED = object()
-# Longer text is a prompt, which is stored as it is.
+# A longer text is taken for a prompt, so it is not searched for a provider's API key.
 _LONGEST_SECRET = 500
 
 
@@ -89,7 +89,7 @@ def _is_credential(name: object, value: object, parent: str, is_setting: bool) -
     )
 
 
-def without_secrets(value: Any, name: str = "setting") -> Any:
+def cleaned_setting(value: Any, name: str = "setting") -> Any:
     """Return a model's setting as it is keyed."""
 
     def drop(parent: str, member: str, held: Any) -> Any:
@@ -104,7 +104,7 @@ def without_secrets(value: Any, name: str = "setting") -> Any:
     return _rewritten(value, drop, _words(name))
 
 
-def without_credentials(params: Any) -> Any:
+def cleaned_options(params: Any) -> Any:
     """Return a request's options as they are keyed. They are the same object if they are clean."""
 
     def drop(parent: str, name: str, value: Any) -> Any:
@@ -151,17 +151,17 @@ def _hide(parent: str, name: str, value: Any) -> Any:
     if is_schema or isinstance(value, int | float):
         return value
     if name.endswith("headers"):  # Any header may be a secret.
-        return masked(value) if value else _DROPPED
+        return digested(value) if value else _DROPPED
     if not isinstance(value, str):
         is_secret_name = name not in ("key", "token") and _MAY_BE_SECRET.fullmatch(name)
-        return masked(value) if is_secret_name else value
+        return digested(value) if is_secret_name else value
     if _may_be_secret(name, value) or (len(value) < _LONGEST_SECRET and _ISSUED.search(value)):
-        return masked(value)
+        return digested(value)
     if "://" not in value[:32]:
         return value
     parameters = [part.partition("=") for part in re.split("[?&#]", value.split()[0])[1:]]
     hides = any(_may_be_secret(_words(key), text) for key, _, text in parameters)
-    return masked(value) if hides or _DOUBTFUL_USER.search(value[:_LONGEST_SECRET]) else value
+    return digested(value) if hides or _DOUBTFUL_USER.search(value[:_LONGEST_SECRET]) else value
 
 
 def _may_be_secret(name: str, text: str) -> bool:
@@ -189,12 +189,12 @@ def _bare_url(text: str, *, is_own: bool) -> str:
     return url[1] + "?".join(filter(None, [path, "&".join(kept)])) + hash_mark + fragment
 
 
-def masked(value: Any) -> Any:
+def digested(value: Any) -> Any:
     """Return a digest in place of a text. A URL keeps its host, and a number stays as it is."""
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, list):
-        return [masked(member) for member in value]
+        return [digested(member) for member in value]
     mask = "#" + digest("masked", value)[:16]
     if isinstance(value, str) and _URL.fullmatch(value) and not re.search(r"[@\[\]]", value):
         with contextlib.suppress(ValueError):

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from evalcache.hooks.fetch import Connection, Fetched, Question, fetch
 from evalcache.identity.hosted import is_provider_host
-from evalcache.identity.secrets import without_secrets
+from evalcache.identity.secrets import cleaned_setting
 
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 0.5
@@ -67,7 +67,7 @@ class Server:
     def at(url: str, model: str, connection: Connection, **details: Any) -> "Server":
         """Return the server behind an API's base URL or endpoint. `details` sets other fields."""
         try:
-            parts = urlsplit(without_secrets(url))
+            parts = urlsplit(cleaned_setting(url))
         except ValueError:
             parts = urlsplit("")
         root = f"{parts.scheme}://{parts.netloc}{_API_PATH.sub('', parts.path, count=1)}"

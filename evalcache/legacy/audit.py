@@ -1,4 +1,4 @@
-"""Checks one stock cache file, by itself or against the docs of the user's command.
+"""Checks one file of lighteval's own ("stock") cache, alone or against the command's docs.
 
 `read` examines each row, and `report` turns that into findings. A doc is named by its index in
 `Task.docs`, and a row by its index in the file.

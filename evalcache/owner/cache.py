@@ -38,7 +38,7 @@ _Wanted = dict[str, dict[bytes, Entry]]
 # A row that is dated further ahead than this is from a wrong clock, and not from a job beside ours.
 _CLOCK_SKEW_SECONDS = 3600
 # A server that gives no evidence leaves a model in the store for each run. Only the latest count.
-_LENDERS_OFFERED = 4
+_LENDERS_TRIED = 4
 _WHAT_CHANGED = {
     "harness": "its harness has changed",
     "code": "its code has changed",
@@ -67,8 +67,8 @@ class Cache:
         self.explainer = Explainer(state, self._stores)
         self._writer = Writer(state, self._stores[0]) if self._stores else None
         self._writable: set[str] = set()
-        # By model id and task: the models to borrow from, and the run that a replay follows.
-        self._lenders: dict[tuple[str, str], list[CompatibleModel]] = {}
+        # By model id and task: all compatible models, allowed or not, and the runs to replay.
+        self._compatible: dict[tuple[str, str], list[CompatibleModel]] = {}
         self._replayed: dict[tuple[str, str], list[CompatibleModel]] = {}
         self._offered: dict[str, list[Entry]] = {}
 
@@ -160,7 +160,7 @@ class Cache:
         for store in self._stores:
             store.without_rows.clear()
         self.explainer.flush()
-        self._lenders.clear()
+        self._compatible.clear()
         for store in self._stores:
             for partition in list(store.opened.values()):
                 partition.listed_at = -math.inf
@@ -169,8 +169,8 @@ class Cache:
         """Say so, once, if the run is about to pay for what --reuse-across would give."""
         tasks = by_task(misses)
         for task, members in tasks.items():
-            near = (each for each in self._near(model, task) if not each.is_contradicted)
-            for lender in itertools.islice(near, _LENDERS_OFFERED):
+            near = (each for each in self._compatible_with(model, task) if not each.is_contradicted)
+            for lender in itertools.islice(near, _LENDERS_TRIED):
                 if model.id not in self._offered and self._lent(lender, members):
                     if self._offered.setdefault(model.id, members) is not members:
                         return  # Another thread has said it.
@@ -182,17 +182,17 @@ class Cache:
                         f"To reuse them, add: {flags}"
                     )
 
-    def _near(self, model: ModelIdentity, task: str) -> list[CompatibleModel]:
-        if (found := self._lenders.get((model.id, task))) is None:
+    def _compatible_with(self, model: ModelIdentity, task: str) -> list[CompatibleModel]:
+        if (found := self._compatible.get((model.id, task))) is None:
             found = []
             with contextlib.suppress(OSError, StoreError):  # Other models may be closed to us.
                 found = compatible_models(self._stores, model, task, self._run.reuse_across)
-            self._lenders[model.id, task] = found
+            self._compatible[model.id, task] = found
         return found
 
     def _vouched_for(self, model: ModelIdentity, task: str) -> list[CompatibleModel]:
         allowed = set(self._run.reuse_across)
-        near = self._near(model, task) if allowed else ()
+        near = self._compatible_with(model, task) if allowed else ()
         return [lender for lender in near if allowed.issuperset(lender.across)]
 
     def _earlier_run(self, model: ModelIdentity, entries: list[Entry]) -> list[CompatibleModel]:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from evalcache.canonical import encode_key
 from evalcache.identity.readable import HAS_DIGESTS
-from evalcache.identity.secrets import without_credentials
+from evalcache.identity.secrets import cleaned_options
 
 _PLAIN_WORDS = {"query": "prompt", "fewshot_samples": "few-shots"}
 _PHRASES = {
     "epoch": "new epoch",
     "repeat": "new repeat",
     "ignored by rule": "other --ignore-text or --ignore-field",
-    "server generation": "the server has forgotten the conversation",
+    "server restarts": "the server has forgotten the conversation",
     "links.run": "what it links to may have changed",
     "server.arguments": "the server's command line changed",
     "server.posts": "the run posted something else to the server",
@@ -46,7 +46,7 @@ def between(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[Differe
 def _shown(fields: Mapping[str, Any], field: str) -> Any:
     """Return a field's value without any credential, as the first release stored some."""
     value, name = fields.get(field), field.rpartition(".")[2]
-    return value if name in _PROMPTS else without_credentials({name: value}).get(name, "#")
+    return value if name in _PROMPTS else cleaned_options({name: value}).get(name, "#")
 
 
 def request_fields(request: Mapping[str, Any]) -> dict[str, Any]:

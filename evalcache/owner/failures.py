@@ -65,7 +65,7 @@ class FailureCounter:
     def note_retry(self, model: ModelIdentity, entry: Entry, *, is_replayed: bool) -> None:
         """Take back the request's last failure, as its client says that it is trying again.
 
-        Unless that attempt `is_replayed`, a replay goes straight to the call's last outcome.
+        If `is_replayed`, a replay repeats the failed attempt. Else it gives only the last outcome.
         """
         name = request_name(model, structs.replace(entry, is_lone=True))
         with self._lock:
@@ -117,6 +117,7 @@ class RecordedFailures:
         name = request_name(model, entry)
         calls = self._of_packs.get(name) or self._of_stores.get(name, [])
         of_draw = [call for call in calls if call.draw == entry.draw]
+        # If the answer is missing and this draw never failed, a failure of another stands in.
         if not (due := of_draw if is_stored else of_draw or calls[:]):
             return None
         calls.remove(due[0])

@@ -45,7 +45,8 @@ def look_up(state: RunState, asked: LookUp) -> Found:
     """Number, read and count some requests. Raise if their misses may not be computed."""
     if not state.run.replay:
         return _look_up(state, asked)
-    # A replayed failure holds its draw for a moment, and no other thread must pass that one by.
+    # A replayed failure takes a draw and may give it back. Another thread that looked up the same
+    # request in between would skip that draw.
     with state.recorded_failures().lock:
         return _look_up(state, asked)
 
@@ -93,7 +94,7 @@ def commit(state: RunState, given: Commit) -> Committed:
 
 
 def commit_unnamed(state: RunState, *, is_last: bool) -> None:
-    """Store a filter's verdicts, once another reply has said what the model's name stands for."""
+    """Store the answers that named no model, once another reply names it or the run ends."""
     for given in state.unnamed_answers[:]:
         if is_last or served.knows_snapshot(state, given.model):
             with contextlib.suppress(ValueError):  # Another thread has taken it.
@@ -106,7 +107,7 @@ def _commit(state: RunState, given: Commit) -> Committed:
         model = served.after_reply(state, given.model)
     else:
         model = served.other_model(state, given.model, given.snapshot)
-    answers = [(_under(state, model, entry), payload) for entry, payload in given.answers]
+    answers = [(_rekeyed_for(state, model, entry), payload) for entry, payload in given.answers]
     _note_samples(state, model, answers)
     history = {"seconds": given.seconds_each}
     adopted = _write(state, given.store, model, answers, history, given.tokens, waits=given.waits)
@@ -174,7 +175,7 @@ def _replayed_failures(
     return failures
 
 
-def _under(state: RunState, model: ModelIdentity, entry: Entry) -> Entry:
+def _rekeyed_for(state: RunState, model: ModelIdentity, entry: Entry) -> Entry:
     """Key an answer by the model that gave it, which only the reply may have shown."""
     if entry_key(model.id, entry.request, entry.draw) == entry.key:
         return entry
@@ -221,7 +222,10 @@ def _count(
 def _admit(
     state: RunState, cache: Cache, asked: LookUp, entries: list[Entry], hits: dict[bytes, Hit]
 ) -> None:
-    """Raise now whatever would stop the misses from being computed or stored."""
+    """Raise if the misses may not be computed or stored, and else charge them to the budget.
+
+    This also marks named draws as used, and queues the misses to be explained.
+    """
     run, model, computes = state.run, asked.model, asked.purpose == "answer"
     if model.why_uncached and not run.off:
         state.warn(
@@ -266,13 +270,12 @@ def _choose_rechecks(
     # Nobody knows what comes after a lone request, so borrowed ones have an allowance of their own.
     is_lone_and_borrowed = entries[0].is_lone and lenders[0]
     allowance = asked.model.id, "borrowed" if is_lone_and_borrowed else asked.kind
-    left = max(0, state.run.recheck - state.rechecked[allowance])
+    count = state.take_rechecks(allowance, len(lenders), is_used=asked.purpose == "answer")
+    if not count:
+        return []
     # The global stream is not ours to use: a harness has seeded it, and tasks draw from it.
-    shuffled = random.SystemRandom().sample(list(lenders), len(lenders)) if left else []
-    chosen = sorted(sorted(shuffled, key=lambda at: lenders[at] is None)[:left])
-    if asked.purpose == "answer":
-        state.rechecked[allowance] += len(chosen)
-    return chosen
+    shuffled = random.SystemRandom().sample(list(lenders), len(lenders))
+    return sorted(sorted(shuffled, key=lambda at: lenders[at] is None)[:count])
 
 
 def _write(

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 NEW_QUESTION = "new question"
 _MODELS_TRIED = 5
 # A model of another name that differs in more fields is simply another model.
-_NEAR_MODEL = 3
+_MOST_DIFFERENCES = 3
 _CANDIDATES_COMPARED = 16
 # How many stored rows are searched, beyond one for each miss, and how many bytes of them.
 _MORE_ROWS, _MORE_BYTES = 20_000, 8 << 20
@@ -52,7 +52,7 @@ class Reason(NamedTuple):
 @dataclasses.dataclass(eq=False, slots=True)
 class _Miss:
     entry: Entry
-    # What is stored later explains nothing.
+    # When the request missed. A row that was stored after this cannot explain the miss.
     time: float
     reason: Reason
     # Whether the reason is only the default, which anything near in the store replaces.
@@ -249,7 +249,7 @@ def _changed_model(
         keys = [entry_key(other.id, miss.entry.request, miss.entry.draw) for miss in misses]
         prefixes = key_prefixes(keys)
         stored = neighbours.keys_stored(store, other.id, tasks, set(prefixes))
-        is_near = model.name in other.names or len(differences) <= _NEAR_MODEL
+        is_near = model.name in other.names or len(differences) <= _MOST_DIFFERENCES
         text = (is_near and reason_for(differences)) or "new model"
         left = []
         for miss, key, prefix in zip(misses, keys, prefixes, strict=True):

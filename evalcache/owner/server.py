@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from evalcache.errors import EvalcacheError
-from evalcache.hooks.link import GREETING, CallBack, Callback, Channel, Outcome
+from evalcache.hooks.link import GREETING, Callback, CallbackRequest, Channel, Outcome
 
 # macOS allows a socket's path 104 bytes, and our own part of it takes 25.
 _LONGEST_TEMPORARY_FOLDER = 75
@@ -135,7 +135,7 @@ class RemoteCallback:
     def __call__(self, *arguments: Any) -> Any:
         """Return None if that process has gone."""
         with self._lock, contextlib.suppress(OSError, ValueError):
-            self._channel.send(CallBack(arguments))
+            self._channel.send(CallbackRequest(arguments))
             return self._channel.receive()
         return None
 

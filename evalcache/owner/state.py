@@ -84,7 +84,7 @@ class RunState:
         self.spending = Spending()
         self.misses_spent = 0
         # By model id and kind of request, how many hits have been picked for --recheck.
-        self.rechecked = Counter[tuple[str, str]]()
+        self._rechecked = Counter[tuple[str, str]]()
         # The first error that an HTTP call was refused with. All later calls get it too.
         self.refusal: str | None = None
         self.template_date: str | None = None
@@ -161,6 +161,14 @@ class RunState:
                         f"--max-misses allows {limit:,}. It stopped before paying for more. "
                         "To see why they missed, run: evalcache explain"
                     )
+
+    def take_rechecks(self, allowance: tuple[str, str], wanted: int, *, is_used: bool) -> int:
+        """Return how many of these hits --recheck has room for, and count them if `is_used`."""
+        with self._lock:
+            count = min(wanted, max(0, self.run.recheck - self._rechecked[allowance]))
+            if is_used:
+                self._rechecked[allowance] += count
+        return count
 
     def warn(self, text: str, *, in_summary: bool = True) -> None:
         """Print a warning and put it into the report, once in the run."""

@@ -1,6 +1,6 @@
 """Recognises a miss that differs from a stored request only by a time, an id or a temporary path.
 
-It only suggests an option to the user. No request is ever matched by these patterns.
+The patterns only explain misses and suggest options. They never turn a miss into a hit.
 """
 
 import itertools

@@ -85,7 +85,7 @@ class Writer:
 
     def write(self, batch: Batch) -> dict[bytes, bytes]:
         """Store a batch now if that works. Return the payloads to use instead, by key."""
-        if not self._genuine([batch]):
+        if not self._from_unchanged_servers([batch]):
             return {}
         if not (self._failure and self._fails_slowly):  # Or each chunk would wait as long again.
             with contextlib.suppress(*_FAILURES):
@@ -139,7 +139,7 @@ class Writer:
             for folder, keys in failed.items():
                 with self._store.lock:
                     self._store[folder].note_failures(keys)
-            left = self._try(self._genuine(batches))
+            left = self._try(self._from_unchanged_servers(batches))
             if self._hits:
                 self._write_hits()
             if is_last:
@@ -151,7 +151,7 @@ class Writer:
                 if left:
                     self._flush_within(5 * COMMIT_SECONDS)
 
-    def _genuine(self, batches: list[Batch]) -> list[Batch]:
+    def _from_unchanged_servers(self, batches: list[Batch]) -> list[Batch]:
         """Return those whose server still has the model that it had. Each is looked at once."""
         verdicts: dict[str, bool] = {}
         for batch in batches:

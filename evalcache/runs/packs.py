@@ -198,7 +198,7 @@ def _fit_to_share(row: Row) -> Row:
 
 def _require_no_credential(data: bytes, where: str) -> None:
     if credentials.occur_in(data):
-        variables = credentials.known().variables.items()
+        variables = credentials.known().variable_by_value.items()
         names = [
             name for value, name in variables if name and value.encode(errors="replace") in data
         ]

@@ -24,7 +24,7 @@ class FailedCall(msgspec.Struct):
     folder: str
     # The error or the broken reply, in the form of its adapter. It is empty if that has none.
     payload: bytes
-    # Whether the run went on without an answer. If not, the call was made again, or given up.
+    # Whether the run went on without an answer. It did not after a retry or a redirect.
     is_final: bool
 
 
@@ -43,7 +43,7 @@ def encode(calls: Sequence[FailedCall]) -> bytes:
 
 
 def read(files: Files, path: str) -> list[FailedCall]:
-    """Return none if the file is missing or damaged. The run's receipt then shows the loss."""
+    """Return the failed calls in a file, or an empty list if it is missing or damaged."""
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), files.open(path) as file:
         return msgspec.msgpack.decode(file.read(), type=list[FailedCall])
     return []

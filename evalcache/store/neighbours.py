@@ -1,6 +1,7 @@
 """Searches a store for what is near a missed request. It gives hints, and never serves a row.
 
-Each search has a bound, so that a reason costs little whatever the store holds.
+A row's *clues* are two 4-byte hashes: one of its query, and one of its place in the data. The
+searches for a miss's reason are bounded. `every_other_model` is for borrowing, and is not.
 """
 
 import contextlib
@@ -50,7 +51,7 @@ class _StoredSegment(NamedTuple):
     footer: Footer
 
 
-# By store and partition. A sweep would else read every model's footer again for each new model.
+# This is keyed by store, tasks and model, so that a sweep reads each model's footer only once.
 _described = LruCache[OtherModel](10_000)
 
 
@@ -85,7 +86,7 @@ def rows_with_clues(
 def _groups_with_clues(
     segments: list[_StoredSegment], clues: Collection[bytes], before: float
 ) -> Iterator[tuple[_StoredSegment, int, list[int]]]:
-    """Yield the groups of rows to read, each with the places of its rows that have a clue."""
+    """Yield each row group to read, with the offsets of its matching rows."""
     numbers = memoryview(b"".join(clues)).cast("I")
     queries, places = set(numbers[::2]), set(numbers[1::2])
     pairs = set(zip(numbers[::2], numbers[1::2], strict=True))
@@ -146,7 +147,7 @@ def likely_other_models(
 def keys_stored(
     store: Partitions, model_id: str, tasks: Collection[str], prefixes: set[int]
 ) -> dict[int, float]:
-    """Return those of these keys that a model has, by their first bytes, and since when at most."""
+    """Map each of these key prefixes that the model has to the time of its segment's oldest row."""
     folders = [layout.partition_folder(model_id, task) for task in tasks]
     if len(folders) > 1:  # One listing is cheaper than one for each task.
         folders = list(set(folders).intersection(layout.partitions_of(store.files, model_id)))

@@ -22,7 +22,7 @@ from evalcache.store.segment import ROW_GROUP_SIZE, Footer, Segment, build_segme
 T = TypeVar("T")
 
 _CACHED_BYTES = 64 << 20
-# A writer merges the segments that are less full than this, once there are that many. Each row is
+# Each tier is a fullness and a count. A writer merges a tier once it has so many segments. A row is
 # thus written four times at most, and checkpoints of 256 rows are seldom touched.
 _TIERS = ((1 / 512, 16), (1 / 32, 16), (1 / 2, 64))
 _SEGMENT, _PLACE = attrgetter("segment"), attrgetter("segment", "number")

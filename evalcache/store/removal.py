@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from evalcache.errors import StoreError
@@ -51,8 +51,7 @@ class Filter:
         """Return whether the row with this key and encoded origin is to go."""
         if self.keys is not None and key not in self.keys:
             return False
-        # A row that has lost its time is never taken for an old one.
-        written = _time_in(origin) if origin else math.inf
+        written = _time_in(origin)
         if self.written_before is not None and written >= self.written_before:
             return False
         used = max(written, self.last_use.get(key[:PREFIX_SIZE], 0))
@@ -68,7 +67,10 @@ class Removed(NamedTuple):
     spared: int
 
 
-_time_in: Callable[[bytes], float] = functools.lru_cache(time_in)
+@functools.lru_cache
+def _time_in(origin: bytes) -> float:
+    """Return when a row was stored. One that has lost its time is never taken for an old one."""
+    return time_in(origin) or math.inf
 
 
 def remove(
@@ -107,7 +109,7 @@ def shrink(
     *,
     dry_run: bool,
 ) -> list[Removed]:
-    """Remove matching rows, the least recently used first, until the store's answers fit."""
+    """Remove matching rows, least recently used first, until rows and records together fit."""
     removed: list[Removed] = []
     # A row's share of its file is an estimate, so one pass may not free enough.
     for attempt in itertools.count():

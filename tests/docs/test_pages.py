@@ -51,7 +51,8 @@ def test_every_setting_that_an_adapter_leaves_unkeyed_is_listed():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/keys.md").read_text()))
     assert listed >= state.POLICY.operational | state.POLICY.execution
     assert listed >= identity.POLICY.operational | identity.POLICY.execution
-    assert listed >= requests.OPERATIONAL
+    in_guide = re.findall(r"`(\w+)`", (ROOT / "docs/guides/inspect.md").read_text())
+    assert set(in_guide) >= requests.OPERATIONAL
 
 
 def test_every_unkeyed_header_is_listed():

@@ -152,6 +152,7 @@ def test_a_secret_that_the_first_release_stored_is_not_shown_as_a_reason(capsys)
         (["a", "--api-keys", "x", "s3cr3t", "--key=x,s3cr3t,limit=5"], "limit=5"),
         (["-c", "os.environ['MY_API_KEY']='s3cr3t'; get(u, auth=('me', 's3cr3t'))"], "get(u,"),
         (["--token-limit", "5", "trust_remote_code=True"], "5 trust_remote_code=True"),
+        (["--backend-token", "s3cr3t", "--api-tokens", "s3cr3t", "max_new_tokens=9"], "tokens=9"),
         (["run.py", "sk-proj-s3cr3t", "task-names"], "task-names"),
     ],
 )

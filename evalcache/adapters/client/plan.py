@@ -249,7 +249,10 @@ class Plan:
             self.run.ask(messages.Fail(model, lost, self._store, payloads))
 
     def _refuse_copies(self, indices: Sequence[int], payloads: dict[int, bytes]) -> None:
-        """Many repeats of one request take several calls, and a model may seed each alike."""
+        """Raise if a later chunk gives the same varied samples of a request as the first did.
+
+        That happens when a model resets its seed for each call.
+        """
         if all(self.entries[index].draw < _FEWEST_COPIES - 1 for index in indices):
             return
         samples = defaultdict(list)
@@ -258,8 +261,12 @@ class Plan:
         for request, new in samples.items():
             old = self._first_samples.setdefault(request, new)
             shared = new[: len(old)]
-            unusual = len(shared) - max(Counter(shared).values())
-            if old is not new and shared == old[: len(new)] and unusual >= _FEWEST_COPIES // 2:
+            unlike_the_commonest = len(shared) - max(Counter(shared).values())
+            if (
+                old is not new
+                and shared == old[: len(new)]
+                and unlike_the_commonest >= _FEWEST_COPIES // 2
+            ):
                 del self._first_samples[request]
                 raise CopiesError(
                     f"{self.model.name} repeated its samples of {describe_request(request)}, "

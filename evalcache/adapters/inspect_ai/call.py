@@ -194,7 +194,11 @@ class _Call:
         self.end({"cancelled": True}, Failure.UNCOUNTED)
 
     async def _run_out_again(self, ticket: _Ticket) -> None:
-        """Meet the limit as the stored call did. With more time, go on to another key."""
+        """Replay a stored timeout.
+
+        If the sample has more time now, count the timeout instead, so that the next lookup has
+        another key and can get a real answer.
+        """
         self._sample.answered.append(ticket.give_back)
         seconds = ticket.request.stored[_OUT_OF_TIME] - self._clock.elapsed
         if self._clock.remaining <= seconds + _JITTER_SECONDS:

@@ -38,14 +38,14 @@ class _DrawsOfRequest:
     by_sample: dict[tuple[Any, ...], list[int]]
     # Draws whose askers are no longer in the data.
     spare: list[int]
-    # The draws that this evaluation has, if the request is greedy. The owner counts samples.
+    # The draws that this evaluation has taken of a greedy request. The owner counts sampled ones.
     taken: set[int] = dataclasses.field(default_factory=set)
 
 
 class Draws:
     """One evaluation's draws. An asker gets back its own, else a spare one, else a new one.
 
-    A sample is never handed out twice in a run, so a later evaluation gets other ones.
+    A sampled response is never handed out twice in a run, so a later evaluation gets other ones.
 
     By arrival alone, two samples with one prompt would swap answers from run to run, and a
     sample that is retried on its own would get the answer of its twin.
@@ -78,9 +78,11 @@ class Draws:
         with self._lock:
             if first.key not in self._by_request:
                 stored, by_sample = _stored_askers(run, model, first), defaultdict(list)
-                for draw, owner in stored.items():
-                    by_sample[owner[:3]].append(draw)
-                spare = [draw for draw, owner in stored.items() if not is_in_data(owner)]
+                for draw, stored_asker in stored.items():
+                    by_sample[stored_asker[:3]].append(draw)
+                spare = [
+                    draw for draw, stored_asker in stored.items() if not is_in_data(stored_asker)
+                ]
                 self._by_request[first.key] = _DrawsOfRequest(stored, by_sample, spare)
             draws = self._by_request[first.key]
             preferred = _preferred(draws, asker)

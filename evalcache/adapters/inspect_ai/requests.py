@@ -13,7 +13,7 @@ from evalcache.canonical import digest, map_text
 from evalcache.hooks import credentials
 from evalcache.identity.files import image_or_file
 from evalcache.identity.hosted import snapshot_in
-from evalcache.identity.secrets import without_credentials, without_secrets
+from evalcache.identity.secrets import cleaned_options, cleaned_setting
 from evalcache.ignoring import IgnoreRules
 from evalcache.keys import Request
 
@@ -64,7 +64,7 @@ def to_request(
             rules.applied_to(body),
             _applied(rules, config),
         )
-    config = without_credentials(config)
+    config = cleaned_options(config)
     # A credential must be masked before a text that holds it is cut short or digested.
     messages = map_text(body["messages"], credentials.mask)
     earlier, recent = messages[:-_READABLE_MESSAGES], messages[-_READABLE_MESSAGES:]
@@ -166,7 +166,7 @@ def _shortened(text: str) -> Any:
 def _tool(fields: dict[str, Any]) -> dict[str, Any]:
     # A remote tool's options hold its headers.
     options = fields.pop("options", None)
-    return fields | {"options": options and digest("options", without_secrets(options))}
+    return fields | {"options": options and digest("options", cleaned_setting(options))}
 
 
 def is_deterministic(config: Any) -> bool:

@@ -14,7 +14,7 @@ _BEYOND_SECONDS = 2
 
 
 class Clock:
-    """The time limits that one call runs under, as they stood when it began."""
+    """The timer of one call, which charges it to the time limits that it began under."""
 
     def __init__(self) -> None:
         import anyio

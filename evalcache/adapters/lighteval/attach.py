@@ -42,7 +42,7 @@ from evalcache.adapters.lighteval.state import DISABLED_CACHE, State, is_model_w
 from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Stamp
 from evalcache.hooks.sessions import current
-from evalcache.identity.secrets import is_secret, without_secrets
+from evalcache.identity.secrets import cleaned_setting, is_secret
 
 _TRANSFORMERS = "lighteval.models.transformers.transformers_model"
 _LIGHTEVAL = Harness(
@@ -222,7 +222,7 @@ def _hide_secrets(logger: Any) -> None:
             continue
         if is_secret(name, value, is_setting=True):
             changes[name] = None
-        elif (cleaned := without_secrets(value, name)) != value:
+        elif (cleaned := cleaned_setting(value, name)) != value:
             changes[name] = cleaned
     if changes:
         logger.model_config = config.model_copy(update=changes)

@@ -10,7 +10,7 @@ from evalcache.adapters.endings import Failed, NoContent
 from evalcache.adapters.links import links_among, links_in
 from evalcache.errors import ResponseError
 from evalcache.identity.files import image_or_file
-from evalcache.identity.secrets import without_credentials
+from evalcache.identity.secrets import cleaned_options
 from evalcache.keys import Request
 
 METHODS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
@@ -75,7 +75,7 @@ def to_request(asked: InstanceInSplit, extras: Mapping[str, Any], *, custom: boo
     if rest and instance.request_type == "loglikelihood":
         choices.append(rest.pop(0))
     elif rest and isinstance(rest[0], Mapping) and instance.request_type == "generate_until":
-        params |= {f"gen_kwargs.{k}": v for k, v in without_credentials(rest.pop(0)).items()}
+        params |= {f"gen_kwargs.{k}": v for k, v in cleaned_options(rest.pop(0)).items()}
     if rest:
         params["attachments"] = list(map(_attachments, rest))
     if custom:

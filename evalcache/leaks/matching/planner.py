@@ -5,6 +5,9 @@ that could stand in any exam, the row needs so much of the item's other text tha
 out. The table under "Items" in `docs/reference/leaks.md` gives the cases.
 
 A *piece* is one text of an item, by its number in a `PieceTable`.
+
+A *stock* question is too common to identify its item. An *anchor* is a piece whose hit makes a rule
+worth checking. A *near target* is a text whose edited copies are searched for.
 """
 
 import itertools

@@ -148,14 +148,13 @@ def _fail(sent: _Sent, given: EndCall, reply: formats.Content) -> None:
 
 def _kind_of_failure(sent: _Sent, given: EndCall) -> Failure:
     is_redirect = 300 <= given.status < 400 and "location" in given.headers
-    if is_redirect or not (
-        given.status or given.error
-    ):  # urllib3 ends so an attempt that it retries.
+    # An attempt that urllib3 retries by itself ends with neither a status nor an error.
+    if is_redirect or not (given.status or given.error):
         return Failure.UNCOUNTED
     # An SDK retries only these by itself. If it says when it does, another call is another sample.
-    may_pass = given.status in (0, 408, 409, 429) or given.status >= 500
-    is_told = sent.attempt and sent.request.entry.is_sampled
-    return Failure.RETRYABLE if may_pass and not is_told else Failure.FINAL
+    is_transient = given.status in (0, 408, 409, 429) or given.status >= 500
+    is_next_call_a_new_sample = sent.attempt and sent.request.entry.is_sampled
+    return Failure.RETRYABLE if is_transient and not is_next_call_a_new_sample else Failure.FINAL
 
 
 def lacks_only_its_closing(asked: LacksOnlyItsClosing) -> bool:
@@ -219,9 +218,9 @@ def _look_up(
     query = call.url.partition("#")[0].partition("?")[2]
     rules = IgnoreRules(state.run.ignore_text, state.run.ignore_field)
     asked = requests.to_request(route, match, query, call.headers, body, links.files, rules)
-    if generation := endpoint.conversations.generation_of(route, body):
-        asked = dataclasses.replace(asked, params={**asked.params, "server generation": generation})
-    model = endpoint.just_seen(call.process) or _look(endpoint, call, route, body)
+    if restarts := endpoint.conversations.restarts_for(route, body):
+        asked = dataclasses.replace(asked, params={**asked.params, "server restarts": restarts})
+    model = endpoint.model_if_current(call.process) or _identify_model(endpoint, call, route, body)
     model = with_links(state.run, model) if links.has_unseen else model
     entry = make_entry(model.id, asked, place=requests.place_of(asked))
     if not requests.is_deterministic(route, body):
@@ -261,10 +260,13 @@ def _outcome(sent: _Sent) -> Outcome:
     return stored_replies.as_reply(stored, sent.echoable, {"x-evalcache": "hit"})
 
 
-def _look(
+def _identify_model(
     endpoint: requests.Endpoint, call: BeginCall, route: routes.Route, body: routes.Body
 ) -> ModelIdentity:
-    """Ask the server what it serves, with the credentials and certificates of the call."""
+    """Ask the server what it serves, with the credentials and certificates of the call.
+
+    This may make one small, billed call of the model, to learn which snapshot its name means.
+    """
     headers = {**dict(call.headers), **call.connection.headers}
     url = call.url.partition("#")[0]
 

@@ -6,7 +6,7 @@ import secrets
 
 from evalcache.hooks import credentials
 from evalcache.hooks.messages import BeginCall, EndCall, Pass, Reply, Send
-from evalcache.identity.secrets import without_secrets
+from evalcache.identity.secrets import cleaned_setting
 from evalcache.owner.fingerprints import last_seen, note_name, remember
 from evalcache.owner.http import formats
 from evalcache.owner.state import RunState
@@ -19,7 +19,7 @@ _under_way: dict[int, tuple[RunState, str]] = {}
 
 def begin(state: RunState, call: BeginCall) -> Reply | Send | Pass:
     """Answer a replay's request for the list, or have the client send it."""
-    name = note_name("models", without_secrets(call.url))
+    name = note_name("models", cleaned_setting(call.url))
     if state.run.replay and (listed := last_seen(state, name, str)):
         headers = {"content-type": "application/json", "x-evalcache": "hit"}
         return Reply(200, headers, [listed.encode()])

@@ -5,7 +5,7 @@ import re
 from evalcache.canonical import digest
 from evalcache.hooks.fetch import Connection
 from evalcache.hooks.messages import AfterOtherPost, BeginCall
-from evalcache.identity.secrets import without_secrets
+from evalcache.identity.secrets import cleaned_setting
 from evalcache.identity.servers import Server
 from evalcache.owner.state import RunState
 
@@ -31,4 +31,4 @@ def before(state: RunState, call: BeginCall) -> AfterOtherPost | None:
             member.flush()
     # A body that we cannot read may be another in every run.
     body = (call.digest or state.run.id) if call.content is None else call.content
-    return AfterOtherPost(origin, digest("post", [without_secrets(call.url), body])[:16].encode())
+    return AfterOtherPost(origin, digest("post", [cleaned_setting(call.url), body])[:16].encode())

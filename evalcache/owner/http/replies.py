@@ -284,7 +284,7 @@ def _texts(route: Route, events: list[Any]) -> list[str]:
 
 
 def _members(value: Any, names: Collection[str]) -> list[tuple[str, Any]]:
-    """Return the members that have one of these names, at any depth."""
+    """Return the members with these names, but none inside `embedding`, `logprobs` or `tools`."""
     found = []
     for name, member in value.items() if type(value) is dict else enumerate(value):
         if name in names:

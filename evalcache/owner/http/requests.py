@@ -14,7 +14,7 @@ from evalcache.adapters.routes import lora_adapters_in
 from evalcache.hooks import credentials
 from evalcache.hooks.fetch import Connection
 from evalcache.identity.config import build_identity
-from evalcache.identity.secrets import is_secret, masked, without_credentials, without_secrets
+from evalcache.identity.secrets import cleaned_options, cleaned_setting, digested, is_secret
 from evalcache.identity.served import LOOK_SECONDS
 from evalcache.identity.servers import Server
 from evalcache.ignoring import IgnoreRules
@@ -25,7 +25,8 @@ from evalcache.owner.http.server_state import Conversations
 from evalcache.owner.state import RunState
 from evalcache.owner.watch import ServerWatch
 
-# They say who calls, or how the bytes travel. Every other header is keyed.
+# These say who calls, or how the bytes travel. Any other header is keyed, unless it is a
+# credential or a rule ignores it. `to_request` also keys `accept` where it picks the format.
 UNKEYED_HEADERS = (
     "accept", "accept-encoding", "accept-language", "amz-sdk-*", "b3", "baggage", "cache-control",
     "connection", "content-length", "content-type", "cookie", "date", "expect", "helicone-auth",
@@ -66,7 +67,7 @@ class Endpoint:
         self._state = state
         facts = {"harness": "http", "name": name, "url": address}
         # A Host header can choose among the servers behind one address.
-        if host and f"//{host}/" not in f"{without_secrets(address)}/":
+        if host and f"//{host}/" not in f"{cleaned_setting(address)}/":
             facts["host"] = host
         options: dict[str, Any] = {
             "verified": False,
@@ -98,8 +99,8 @@ class Endpoint:
             state.endpoints[subject] = Endpoint(state, *subject)
         return state.endpoints[subject]
 
-    def just_seen(self, process: int) -> ModelIdentity | None:
-        """Return the model, if that takes no look at its server."""
+    def model_if_current(self, process: int) -> ModelIdentity | None:
+        """Return the model that was last found here, or None if the server must be asked again."""
         if not self._last:
             return None
         model, watch = self._last
@@ -160,7 +161,7 @@ def to_request(
             credentials.learn(value)
         elif not is_secret(name, value, is_setting=True):
             params.setdefault(f"url {name}=", []).append(
-                value if name in _READABLE_QUERIES else masked(value)
+                value if name in _READABLE_QUERIES else digested(value)
             )
     if not route.needs_prompt or route.whole is Whole.BYTES:  # Such a reply may have any format.
         params["header accept"] = [v for k, v in headers if k.lower() == "accept" and v != "*/*"]
@@ -178,7 +179,7 @@ def place_of(request: Request) -> str | None:
     It is not keyed. It leads a miss to the stored row that is most like it.
     """
     turns = next((v for k, v in request.params.items() if k in _PROMPTS and type(v) is list), [])
-    later = itertools.takewhile(lambda turn: not _has_query(turn), reversed(turns))
+    later = itertools.takewhile(lambda turn: not _has_question_marker(turn), reversed(turns))
     count = len(list(later))
     images = [
         zlib.crc32(text.encode(errors="replace")) for text in _long_texts(turns[-1 - count :][:1])
@@ -186,9 +187,9 @@ def place_of(request: Request) -> str | None:
     return f"{count} {images}" if count or images else None
 
 
-def _has_query(value: Any) -> bool:
+def _has_question_marker(value: Any) -> bool:
     members = value.values() if type(value) is dict else value
-    return value == () or (type(value) in (dict, list) and any(map(_has_query, members)))
+    return value == () or (type(value) in (dict, list) and any(map(_has_question_marker, members)))
 
 
 def _long_texts(value: Any) -> Iterator[str]:
@@ -228,7 +229,7 @@ def beside_the_body(query: str, headers: Mapping[str, str]) -> Body:
 @functools.lru_cache(maxsize=16)
 def _cleaned(options_as_json: str) -> Body:
     """Return options without credentials. This is cached, as a run's calls mostly share them."""
-    return dict(without_credentials(json.loads(options_as_json)))
+    return dict(cleaned_options(json.loads(options_as_json)))
 
 
 def is_deterministic(route: Route, body: Body) -> bool:
@@ -254,7 +255,7 @@ def _keyed_value(header: str, value: str) -> Any:
         return value
     if credentials.is_credential_name(header):  # It is keyed, as it may choose the model too.
         credentials.learn(value)
-    return without_credentials({"headers": {header: value}})["headers"]
+    return cleaned_options({"headers": {header: value}})["headers"]
 
 
 def _last_user_message(prompt: Any) -> tuple[Any, Any]:

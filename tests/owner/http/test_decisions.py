@@ -1,10 +1,12 @@
 """What a model or its provider decided is stored. A failure is asked again, but replays."""
 
 import asyncio
+import builtins
 import contextlib
 import itertools
 import json
 import random
+import sys
 import threading
 import time
 import urllib.request
@@ -16,6 +18,7 @@ import pytest
 import requests
 
 import evalcache
+from evalcache.hooks.raised import Raised
 from tests.owner.http.clients import ASKED, CLIENTS, KEY, ask
 from tests.support.commands import counts
 from tests.support.scripted_server import Response, completion, stream
@@ -175,6 +178,12 @@ def test_a_replay_raises_what_the_client_raised(scripted, post, failure):
     with replay_of("run") as replay:
         assert script() == cold
     assert (counts(replay.report), replay.report["failed"]) == ((1, 0), 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs ExceptionGroup")
+def test_an_exception_that_cannot_be_rebuilt_keeps_its_text():
+    error = builtins.ExceptionGroup("several", [ValueError()])
+    assert repr(Raised.of(error).rebuilt()) == repr(error)
 
 
 def test_a_pack_s_failure_comes_in_its_place_even_if_the_store_has_the_answer(scripted):
