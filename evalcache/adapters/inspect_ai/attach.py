@@ -19,7 +19,7 @@ from typing import Any
 from evalcache.adapters import dates
 from evalcache.adapters.hooks import Harness, patch_on_import, wrap
 from evalcache.adapters.inspect_ai import identity, requests, scopes
-from evalcache.adapters.inspect_ai.call import generate
+from evalcache.adapters.inspect_ai.interception import generate
 from evalcache.errors import AttachError
 from evalcache.hooks.exits import explained
 

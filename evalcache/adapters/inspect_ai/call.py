@@ -6,7 +6,6 @@ the sample's limits just as it did the first time.
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -22,21 +21,17 @@ from evalcache.adapters.inspect_ai.scopes import Provider
 from evalcache.adapters.inspect_ai.time_limits import Clock
 from evalcache.adapters.models import let_pass_through, runs_user_code
 from evalcache.adapters.routes import SMALL_PROMPT, SMALL_TOKENS
-from evalcache.errors import EvalcacheError, ReplayMissError
+from evalcache.errors import ReplayMissError
 from evalcache.hooks.computing import computing
-from evalcache.hooks.exits import explained
 from evalcache.hooks.messages import Failure, HasResponses, LookUp
 from evalcache.hooks.raised import Raised
 from evalcache.hooks.run import Run
-from evalcache.hooks.sessions import current
 from evalcache.identity import served
 from evalcache.identity.values import changes
 from evalcache.ignoring import IgnoreRules
 from evalcache.keys import ModelIdentity, as_sample, make_entry
 
-_calling: ContextVar["_Call | None"] = ContextVar("evalcache_calling", default=None)
-# The call whose provider is at work, and the last request of this branch of a sample's work.
-_answering: ContextVar["_Call | None"] = ContextVar("evalcache_answering", default=None)
+# The last request in this branch of a sample's work.
 _branch: ContextVar[str] = ContextVar("evalcache_branch", default="")
 # Stored in place of an output that a provider got from other models. They are cached themselves,
 # each under its own key and with its own token usage.
@@ -47,75 +42,14 @@ _WHOLE_SECONDS = "whole_seconds"
 _OUT_OF_TIME = "out_of_time"
 # How far two runs of one sample may drift apart, and how long a replay waits to be cancelled.
 _JITTER_SECONDS, _CANCELLED_WITHIN_SECONDS = 0.5, 60
-_intercepting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-async def generate(real: Callable[[], Awaitable[Any]], given: dict[str, Any]) -> Any:
-    """Run `Model._generate` with Inspect's cache off, and ours before the provider."""
-    import anyio
-
-    model, run = given["self"], current()
-    assert run
-    _intercept(model.api)
-    call = _Call(model, run, given.get("cache"), given.get("attempts") is not None)
-    given["cache"] = False
-    if outer := _answering.get():
-        outer.delegates = True
-    token = _calling.set(call)
-    try:
-        output, event = await real()
-    except anyio.get_cancelled_exc_class():
-        await call.end_cancelled()
-        raise
-    except _RecordedError as recorded:
-        raise recorded.raised.rebuilt() from None
-    except Exception as error:
-        call.end({"error": list(Raised.of(error))}, Failure.RETRYABLE)
-        raise
-    finally:
-        call.end(call.failed_output, Failure.RETRYABLE)
-        _calling.reset(token)
-    if call.was_hit:
-        event.cache = "read"
-    if call.seconds is not None:  # Inspect has put the time of the lookup there.
-        output.time = call.seconds
-    return output, event
-
-
-class _RecordedError(Exception):
+class RecordedError(Exception):
     """Carries a replayed error past Inspect's retries, which the recorded run has used up."""
 
     def __init__(self, raised: Raised) -> None:
         super().__init__(raised.text)
         self.raised = raised
-
-
-def _intercept(api: Any) -> None:
-    """Wrap the provider's `generate` where it is defined."""
-    owner: Any = next(each for each in (api, *type(api).__mro__) if "generate" in vars(each))
-    real = vars(owner)["generate"]
-    if real in _intercepting:
-        return
-    is_method = owner is not api
-
-    @functools.wraps(real, updated=())
-    async def intercepted(*args: Any, **kwargs: Any) -> Any:
-        call = _calling.get()
-        # Inspect passes all by name, so a call with more than `self` is someone else's.
-        if call is None or list(map(id, args)) != ([id(call.model.api)] if is_method else []):
-            return await real(*args, **kwargs)
-        tokens = _calling.set(None), _answering.set(call)
-        try:
-            with explained():
-                return await call.attempt(lambda: real(*args, **kwargs), kwargs)
-        except EvalcacheError as error:
-            raise scopes.fatal(error) from None
-        finally:
-            _calling.reset(tokens[0])
-            _answering.reset(tokens[1])
-
-    _intercepting.add(intercepted)
-    owner.generate = intercepted
 
 
 class _Ticket(NamedTuple):
@@ -129,7 +63,7 @@ class _Ticket(NamedTuple):
     give_back: Callable[[], None]
 
 
-class _Call:
+class Call:
     """One `Model._generate`. Each of Inspect's tries at the provider is an `attempt`."""
 
     def __init__(self, model: Any, run: Run, policy: Any, has_sidecar: bool) -> None:
@@ -223,7 +157,7 @@ class _Call:
         if "output" in failure:
             return requests.to_output(failure["output"])
         if "error" in failure:
-            raise _RecordedError(Raised(*failure["error"]))
+            raise RecordedError(Raised(*failure["error"]))
         await self._clock.run_out()
         await anyio.sleep(_CANCELLED_WITHIN_SECONDS)
         raise ReplayMissError("The recorded run cancelled a call that this replay waits for.")
