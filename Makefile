@@ -22,14 +22,19 @@ QUICK := $(wildcard tests/test_*.py) $(addprefix tests/,cli store runs leaks) \
 # As after an install, or each of the many processes that tests start would compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check test test-oldest test-versions test-vllm lint demo bench
+.PHONY: check test test-all test-extended test-oldest test-versions test-vllm lint demo bench
 
 check: lint
-	$(BIN)/pytest -n 2 -q -rfE -m "not slow" -p tests.support.no_harness \
+	$(BIN)/pytest -n 2 -q -rfE -m "not slow and not extended" -p tests.support.no_harness \
 		$(QUICK) tests/owner tests/hooks tests/docs/test_pages.py
 
-test: lint $(OLD)
-	$(BIN)/pytest -n 2 --dist loadfile
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile -m "not extended"
+
+test-all: test test-extended
+
+test-extended: $(OLD)
+	$(BIN)/pytest -n 2 --dist loadfile -m extended
 
 # These quick tests run with each dependency at the floor that pyproject.toml declares.
 test-oldest: $(OLDEST)/.installed

@@ -7,6 +7,7 @@ import warnings
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import extended
 from tests.support.commands import OFFLINE
 
 runpy.run_path(str(OFFLINE / "sitecustomize.py"))
@@ -17,6 +18,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    extended.mark(items)
 
 
 def pytest_sessionfinish():

@@ -9,18 +9,15 @@ from tests.docs.transcripts import agree, follow
 from tests.support.commands import ROOT, execute
 
 
-@pytest.mark.extended
 def test_the_readme_s_example(scratch):
     assert follow(ROOT / "README.md", EVALCACHE_STORE=str(scratch / "evalcache")) > 3
 
 
-@pytest.mark.extended
 def test_the_tutorial(monkeypatch):
     monkeypatch.delenv("EVALCACHE_STORE")
     assert follow(ROOT / "docs/tutorial.md") > 10
 
 
-@pytest.mark.extended
 def test_the_demo():
     done = execute(sys.executable, ROOT / "docs/demo/run.py")
     assert done.returncode == 0, done.stderr

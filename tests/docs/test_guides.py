@@ -11,7 +11,6 @@ import pytest
 from tests.docs.transcripts import follow, steps, typed
 from tests.support.commands import ROOT, run_ok
 
-pytestmark = pytest.mark.extended
 DOCS = ROOT / "docs"
 
 

@@ -1,4 +1,4 @@
-"""The real commands of older harnesses, which `make test` puts in .versions."""
+"""The real commands of older harnesses, which `make test-all` puts in .versions."""
 
 import json
 import os
@@ -33,7 +33,7 @@ metric_list: [{metric: exact_match}]
 
 def release(name):
     if not (folder := ROOT / ".versions" / name).is_dir():
-        pytest.skip(f"{name} is installed by: make test")
+        pytest.skip(f"{name} is installed by: make test-all")
     return {"PYTHONPATH": f"{folder}{os.pathsep}{environment()['PYTHONPATH']}"}
 
 
