@@ -21,6 +21,7 @@ from urllib.parse import quote, unquote
 
 PLACEHOLDER_START = "evalcache-secret-"
 PLACEHOLDER = re.compile(PLACEHOLDER_START + "[0-9a-f]{16}")
+_PLACEHOLDER_IN_BYTES = re.compile(PLACEHOLDER.pattern.encode())
 
 _SURE_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|(api|access|private|account)[_-]?(key|token)|credential"
@@ -37,8 +38,9 @@ _SETTING_IN_TEXT = re.compile(r"(?:^|[;&?,\s])(\w+)=([^;&,\s]+)")
 _LONG_WORD = re.compile(r"[\w+-]{16,}")
 # Anything shorter occurs in ordinary text by chance, and so does a plain word or number.
 _SHORTEST, _SHORTEST_PLAIN = 8, 16
-# Some clients sign a new token for every call.
-_MOST_LEARNED = 256
+# Some clients sign a new token for every call. Of the values from headers and settings, this many
+# of the first are kept, as a run's lasting keys are among them, and as many of the latest.
+_KEPT_AT_EACH_END = 128
 
 
 class Known(NamedTuple):
@@ -73,9 +75,8 @@ def known() -> Known:
 def learn(value: str) -> None:
     """Note a credential from a header or a setting, which may begin with a scheme like `Bearer`."""
     scheme, _, last = value.strip().rpartition(" ")
-    if last in _known.variable_by_value or scheme.startswith(
-        "AWS"
-    ):  # A signature is new in each call.
+    is_signature = scheme.startswith("AWS")  # It is new in each call.
+    if is_signature or last in _known.variable_by_value:
         return
     found = [last, *_generated_words(value)]
     if scheme.lower() == "basic":
@@ -93,7 +94,8 @@ def merge(theirs: Known) -> None:
         _learned.update(
             {k: v for k, v in theirs.variable_by_value.items() if v or k not in _learned}
         )
-        for value in [each for each, name in _learned.items() if not name][:-_MOST_LEARNED]:
+        unnamed = [each for each, name in _learned.items() if not name]
+        for value in unnamed[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]:
             del _learned[value]
         _update(theirs.masked)
 
@@ -101,7 +103,9 @@ def merge(theirs: Known) -> None:
 def occur_in(data: bytes) -> bool:
     """Return whether these bytes hold a credential, in any spelling that `mask` knows."""
     return any(
-        encoded in data for value in known().variable_by_value for encoded in _encoded(value)
+        encoded in data and encoded in _PLACEHOLDER_IN_BYTES.sub(b" ", data)
+        for value in known().variable_by_value
+        for encoded in _encoded(value)
     )
 
 
@@ -110,8 +114,8 @@ def mask(text: str) -> str:
     # One credential may hold another, so the longest goes first.
     for value in sorted(known().variable_by_value, key=len, reverse=True):
         for spelling in _spellings(value):
-            if spelling in text:
-                text = text.replace(spelling, placeholder(spelling))
+            if spelling in text and (masked := _mask_one(spelling, text)) != text:
+                text = masked
                 _note_masked(value)
     return text
 
@@ -153,6 +157,12 @@ def is_credential_name(name: str) -> bool:
     """Return whether a variable, a header or a flag of this name may hold a credential."""
     is_named_so = _SURE_NAME.search(name) or _LIKELY_NAME.search(name)
     return bool(is_named_so) and not _NAME_OF_A_PLACE.search(name)
+
+
+def _mask_one(spelling: str, text: str) -> str:
+    """Leave placeholders whole, though a password such as `secret-1` may be part of one."""
+    either = f"({PLACEHOLDER.pattern})|{re.escape(spelling)}"
+    return re.sub(either, lambda found: found[1] or placeholder(spelling), text)
 
 
 def _in_environment() -> Iterator[tuple[str, str]]:

@@ -150,10 +150,42 @@ def test_a_variable_that_only_has_a_credential_s_name_is_not_masked(monkeypatch,
 
 def test_pack_checks_again_for_a_credential_that_the_run_did_not_hold(monkeypatch):
     with evalcache.session(tag="run"):
-        Store().get_or_compute(Model("m"), [Request("use Late-secret-1")], lambda _: ["a"])
-    monkeypatch.setenv("SERVICE_TOKEN", "Late-secret-1")
+        Store().get_or_compute(Model("m"), [Request("use Late-Token-71")], lambda _: ["a"])
+    monkeypatch.setenv("SERVICE_TOKEN", "Late-Token-71")
     status, output = command("pack", "run", "run.zip")
     assert (status, "SERVICE_TOKEN" in output, Path("run.zip").exists()) == (2, True, False)
+
+
+def test_a_password_that_is_part_of_a_placeholder_leaves_that_whole(monkeypatch):
+    def answer():
+        return Store().get_or_compute(Model("m"), [Request("q")], lambda _: ["is Hunter-22"])
+
+    monkeypatch.setenv("DB_PASSWORD", "Hunter-22")
+    monkeypatch.setenv("OTHER_PASSWORD", "e-secret")
+    for expected in ((0, 1), (1, 0)):
+        with evalcache.session(tag="run") as session:
+            assert answer() == ["is Hunter-22"]
+        assert counts(session.report) == expected
+    with replay_of("run"):
+        assert answer() == ["is Hunter-22"]
+
+
+def test_a_lasting_key_stays_masked_beside_a_new_token_for_every_call(scripted):
+    scripted.respond = echo
+    script = f"""if True:
+        import json, urllib.request
+        for number in range(300):
+            text = "Use Lasting-Key-7" if number == 299 else str(number)
+            body = {{"model": "m", "messages": [{{"content": text}}], "api_key": "Lasting-Key-7"}}
+            request = urllib.request.Request(
+                "{scripted.url}/chat/completions",
+                json.dumps(body).encode(),
+                {{"Authorization": f"Bearer Signed-Token-{{number}}"}},
+            )
+            urllib.request.urlopen(request).read()
+    """
+    assert counts(run_ok(sys.executable, "-", input=script)) == (0, 300)
+    assert b"Lasting-Key-7" not in all_stored_bytes()
 
 
 def test_a_reply_may_repeat_the_name_and_description_of_a_tool_s_password(scripted):
