@@ -21,12 +21,17 @@ EXTENDED = (
     "owner/http/test_decisions.py::test_a_run_that_went_on",
     "owner/http/test_guards.py",
     # Tests that start many processes, or a server program
+    "adapters/inspect_ai/test_command_line.py::"
+    "test_five_epochs_give_five_answers_and_eight_cost_three_more[lighteval]",
+    "adapters/lighteval/test_benchmarks.py::test_gsm8k",
+    "adapters/lighteval/test_command_line.py::test_a_moved",
     "adapters/lighteval/test_ranks.py",
     "adapters/lm_eval/test_ranks.py",
     "hooks/test_environments.py",
     "identity/test_disclosures.py",
     "identity/test_processes.py",
     "identity/test_real_servers.py",
+    "leaks/test_parallel.py::test_a_ray_cluster",
     "leaks/test_real_cases.py",
     "leaks/test_scale.py",
     "legacy/test_examples.py",
@@ -36,6 +41,7 @@ EXTENDED = (
     "runs/test_browser.py",
     "runs/test_reviewing.py",
     "store/test_damage.py",
+    "store/test_growth.py",
     "store/test_s3.py",
     "test_odd_input.py",
 )
