@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import structs
 
 from evalcache.adapters.endings import UNNAMED_MODEL
-from evalcache.canonical import decode, digest
+from evalcache.canonical import DEEPEST, decode, digest, encode_key
 from evalcache.errors import EncodingError, ReplayMissError, StoreError
 from evalcache.hooks.messages import Commit, Committed, Fail, Failure, Found, LookUp, Put
 from evalcache.identity.served import lacks_evidence
@@ -327,9 +327,18 @@ def _note_samples(
         is_mark = type(response) is dict and response.keys() & {"delegated", "out_of_time"}
         if response and not is_mark:
             with contextlib.suppress(EncodingError):
-                question = f"{model.id[:16]} {entry.task} {entry.clues[:4].hex()}"
+                question = entry_key(model.id, _without_epoch(entry.request), 0)[:8].hex()
                 samples.append(
                     (question, entry.key[:8].hex(), digest("", output_of(response))[:16])
                 )
     if samples:
         state.note({"samples": samples})
+
+
+def _without_epoch(request: bytes) -> bytes:
+    """Return what a request shares with its repeats, as Inspect numbers those inside it."""
+    if b"epoch" not in request:
+        return request
+    fields = decode(request)
+    fields["params"].pop("epoch", None)
+    return encode_key(fields, "request", DEEPEST + 2)

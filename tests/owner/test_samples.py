@@ -263,3 +263,11 @@ def test_a_session_that_overrides_the_run_s_repeat_is_pointed_out():
 def test_a_run_that_used_a_second_store_can_be_packed():
     report = in_session(lambda: roll(Store("second")))[1]
     assert store_command("pack", report["run"], "run.zip")[0] == 0
+
+
+@pytest.mark.parametrize(("openings", "warnings"), [("ab", []), ("aa", [True])])
+def test_conversations_that_only_end_alike_are_not_called_copies(scripted, openings, warnings):
+    with evalcache.session() as session:
+        for opening in openings:
+            ask(scripted, messages=[{"role": "system", "content": opening}, *BODY["messages"]])
+    assert ["all copies" in each for each in session.report["warnings"]] == warnings
