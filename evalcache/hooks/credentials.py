@@ -40,7 +40,7 @@ _LONG_WORD = re.compile(r"[\w+-]{16,}")
 _SHORTEST, _SHORTEST_PLAIN = 8, 16
 # Some clients sign a new token for every call. Of the values from headers and settings, this many
 # of the first are kept, as a run's lasting keys are among them, and as many of the latest.
-_KEPT_AT_EACH_END = 128
+_KEPT_AT_EACH_END = 256
 
 
 class Known(NamedTuple):

@@ -337,7 +337,7 @@ def _note_samples(
 
 def _without_epoch(request: bytes) -> bytes:
     """Return what a request shares with its repeats, as Inspect numbers those inside it."""
-    if b"epoch" not in request:
+    if b"epoch" not in request:  # This spares most requests, images among them, a decoding.
         return request
     fields = decode(request)
     fields["params"].pop("epoch", None)

@@ -174,18 +174,19 @@ def test_a_lasting_key_stays_masked_beside_a_new_token_for_every_call(scripted):
     scripted.respond = echo
     script = f"""if True:
         import json, urllib.request
-        for number in range(300):
-            text = "Use Lasting-Key-7" if number == 299 else str(number)
+        for number in range(600):
+            text = "Use Lasting-Key-7 or Signed-Token-350" if number == 599 else str(number)
             body = {{"model": "m", "messages": [{{"content": text}}], "api_key": "Lasting-Key-7"}}
             request = urllib.request.Request(
                 "{scripted.url}/chat/completions",
                 json.dumps(body).encode(),
-                {{"Authorization": f"Bearer Signed-Token-{{number}}"}},
+                {{"Authorization": f"Bearer Signed-Token-{{number:03}}"}},
             )
             urllib.request.urlopen(request).read()
     """
-    assert counts(run_ok(sys.executable, "-", input=script)) == (0, 300)
+    assert counts(run_ok(sys.executable, "-", input=script)) == (0, 600)
     assert b"Lasting-Key-7" not in all_stored_bytes()
+    assert b"Signed-Token-350" not in all_stored_bytes()
 
 
 def test_a_reply_may_repeat_the_name_and_description_of_a_tool_s_password(scripted):
